@@ -32,6 +32,7 @@ def measure_energy(
     sync: Callable[[], object] | None = None,
     units: Mapping[str, Count] | None = None,
     fingerprint: str | None = None,
+    cycle: int = 1,
     *,
     meter: str = "auto",
     gpus: int | str | Sequence[int | str] = (),
@@ -64,7 +65,7 @@ def measure_energy(
         cleanup.callback(locks.release)
         locks.hold(meters.likely_sensors(cuda_index=0))  # the first call must not disturb another measurement
         return Bench(meters, locks, limits).measure(
-            Task.of_function(function, args, kwargs, setup, sync, units, fingerprint)
+            Task.of_function(function, args, kwargs, setup, sync, units, fingerprint, cycle)
         )
 
 

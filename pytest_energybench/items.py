@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.measure.task import Task
+from pytest_energybench.torch_state import TorchState
 
 Job = TypeVar("Job")
 """Whatever a kind needs to run one of its items."""
@@ -73,6 +74,14 @@ class FunctionSpec(Generic[Job]):
     """Of that function, each with whether it must be a fixture. Any of them may be parametrised."""
 
 
+class PassedOver(NamedTuple):
+    """Something that was meant for us, and that no test runs."""
+
+    problem: str
+    path: Path | None = None
+    """With a path it is an error of that file. Without one it may be intended, and is a warning."""
+
+
 Declared = Callable[[str], Mapping[str, Callable[..., Any]]]
 """Gives the user's functions that a decorator gave this attribute, and that are visible from the file, by name."""
 
@@ -81,6 +90,8 @@ class RunningTest(Protocol):
     """What an item may ask of the test that runs it."""
 
     measuring: bool
+    torch_state: TorchState
+    """torch's settings before the test's own fixtures ran. They are put back after it."""
     fixtures: Mapping[str, Any]
     """The values of the declared function's parameters that pytest supplies."""
     variant: str
@@ -105,11 +116,18 @@ class ItemKind(Protocol[Job]):
     Made once for a run. Its methods are called in this order, and any may raise EnergybenchError.
     """
 
+    decorator: str
+    """The attribute that its decorator gives a function."""
+
     def claims(self, file: DataFile) -> bool: ...
 
     def functions(
         self, file: DataFile, declared: Declared, warn: Callable[[str], None]
     ) -> Sequence[FunctionSpec[Job]]: ...
+
+    def passed_over(self, declared: Declared) -> Iterable[PassedOver]:
+        """Asked once all files are collected. `declared` covers every conftest.py."""
+        return ()
 
     def deselected(self, items: Sequence[ItemSpec[Job]], collection_failed: bool) -> Iterable[ItemSpec[Job]]:
         """Of all its items that were collected, those that its options leave out."""

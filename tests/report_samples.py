@@ -2,6 +2,7 @@
 
 import json
 
+from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import compare_runs
 from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Subject, Trace
@@ -61,7 +62,9 @@ def model(joules=640.0, seconds=2.0, batch_size=8, precision="bf16", **fields):
 
 def gated(before, after, *fail, **policy):
     limits = Policy.from_flags(fail or ["energy:5%"])
-    return compare_runs(Run("0001_main", before), Run("0002_head", after), Policy(limits.thresholds, **policy))
+    return compare_runs(
+        Baseline.of([Run("0001_main", before)]), Run("0002_head", after), Policy(limits.thresholds, **policy)
+    )
 
 
 def history(count=6):
@@ -88,7 +91,7 @@ def history(count=6):
         runs.append(
             Run(f"{number:04}_main", records, datetime=f"2025-03-{number:02}T10:00:00", commit=f"{number}a" * 20)
         )
-    return [*runs[:-1], compare_runs(runs[-2], runs[-1], Policy.from_flags(["energy:5%"]))]
+    return [*runs[:-1], compare_runs(Baseline.of([runs[-2]]), runs[-1], Policy.from_flags(["energy:5%"]))]
 
 
 def save(path, run):

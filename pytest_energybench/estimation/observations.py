@@ -59,6 +59,7 @@ class Measurement:
     seconds: float = 0.0
     learning_s: float = 0.0
     """Spent on testing the sensors, which is done once a run."""
+    one_off_s: float = 0.0
 
     @property
     def is_idle(self) -> bool:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from pytest_energybench import device
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError, MeterError, option
 from pytest_energybench.estimation import activity, diagnosis
 from pytest_energybench.estimation.observations import Chunk, Measurement
+from pytest_energybench.measure import caveats, tracers
 from pytest_energybench.measure.device_selection import DeviceSelection
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.meter_pool import MeterPool
@@ -20,7 +22,6 @@ from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.work import Site, Work
 from pytest_energybench.meters.lock import CPU, SensorLocks
-from pytest_energybench.meters.readings import now_s
 from pytest_energybench.results.record import MeterInfo, Metric, Record
 
 __tracebackhide__ = True
@@ -52,7 +53,7 @@ class Bench:
         vet: Callable[[Record], None] = lambda _: None,
     ) -> None:
         """The sources of `earlier_meter` are read again, if they can be trusted. `vet` is shown the blank record
-        once the meter is known, and may raise to spare the measurement. The caller releases the locks."""
+        once the meter is known. It may add to it, or raise to spare the measurement. The caller releases the locks."""
         self._meters, self._locks, self.limits = meters, locks, limits
         self._earlier_meter, self._vet = earlier_meter, vet
         self._sources = {one.uuid: one.source for one in earlier_meter.devices if one.source} if earlier_meter else {}
@@ -71,7 +72,7 @@ class Bench:
         """Warm up and measure, on another meter if the work turns out to run elsewhere."""
         for unit, count in task.work.units.items():
             checked_count(unit, 1 if callable(count) else count)
-        loop = Loop(task.work, task.work.sync or device.synchronize)
+        loop = Loop(task.work, task.work.sync or device.synchronize, self.limits.max_s)
         selection = DeviceSelection(self._meters, loop)
         with contextlib.ExitStack() as sampling:
 
@@ -89,7 +90,7 @@ class Bench:
                     begun = begin(sampler)
                     warm_up = loop.warm_up() if loop.call_s < _EXPENSIVE_CALL_S else warm_up
                 blank = self._vetted_blank(sampler, task)
-                measurement, warm_up = sampler.measure(loop, self.limits, warm_up), None
+                measurement, warm_up = _measured(sampler, loop, self.limits, warm_up), None
                 if (sampler := selection.after_measuring(sampler, measurement)) is begun:
                     break
         self._placed = _Placed(task, loop, sampler, blank, sampler.is_gpu and selection.is_known_to_run_on(sampler))
@@ -99,16 +100,16 @@ class Bench:
         """Measure the same task on the same meter, with no warm-up."""
         assert self._placed is not None
         with self._sampling(self._placed.sampler):
-            measurement = self._placed.sampler.measure(self._placed.loop, limits, None)
+            measurement = _measured(self._placed.sampler, self._placed.loop, limits, None)
         return self._keep(self._placed, measurement)
 
     def measure_part(self, work: Work) -> dict[str, Metric]:
         """The metrics of other work, on the meter of the task."""
         if self._placed is None:
             raise EnergybenchError("measure_part uses the meter of the test's own measurement. Call it after that.")
-        loop = Loop(work, work.sync or device.waiter_for_gpus_in_use())
+        loop = Loop(work, work.sync or device.waiter_for_gpus_in_use(), self.limits.max_s)
         with self._sampling(self._placed.sampler):
-            return metrics_of(self._placed.sampler.measure(loop, self.limits, loop.warm_up()), work)
+            return metrics_of(_measured(self._placed.sampler, loop, self.limits, loop.warm_up()), work)
 
     @contextlib.contextmanager
     def window(
@@ -131,10 +132,11 @@ class Bench:
                 sampling.enter_context(self._sampling(sampler))
                 sampler.open_window()
             bystanders, allocations = meters.bystanders(), device.allocations()
-            start_s = now_s()
-            yield
-            wait()
-            chunk = Chunk(start_s, now_s(), 1)
+            with tracers.paused():
+                start_s = now_s()
+                yield
+                wait()
+                chunk = Chunk(start_s, now_s(), 1)
             unmetered = bystanders.were_quiet(bystanders.stirred(sensors))
             closed = [(sampler, sampler.close_window(chunk)) for sampler in reversed(samplers)]
         busy = [(sampler, measurement) for sampler, measurement in closed if sampler.is_gpu and not measurement.is_idle]
@@ -172,8 +174,9 @@ class Bench:
             except MeterError as error:
                 parts[name] = error
         self._say_if_waiting(placed, measurement)
+        measurement.warnings += tracers.warnings()
         self.record = build_record(placed.blank, placed.task, measurement, parts)
-        chunks, batch = measurement.chunks, placed.task.work.batch
+        chunks, batch = measurement.chunks, placed.task.work.calls_in_one
         self.seconds_per_call = [(one.end_s - one.start_s - one.setup_s) / one.calls / batch for one in chunks]
         self.calls_per_round = statistics.median_low(chunk.calls for chunk in chunks) * batch
         return self.record
@@ -190,6 +193,17 @@ class Bench:
         elif busy_share is not None and busy_share < activity.WAITING_SHARE and not (site and site.external):
             is_grave = busy_share < _WAITING_SHARE_BY_LAUNCH.get(launch, _WAITING_SHARE)
             (measurement.warnings if is_grave else measurement.notes).append(diagnosis.waiting_for_host(busy_share))
+
+
+def _measured(sampler: Sampler, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement:
+    with tracers.paused():  # the warm-up is traced, so that the work still counts as covered
+        measurement = sampler.measure(loop, limits, warm_up)
+        if loop.calls_made == 1 and loop.work.had_one_off and loop.work.had_one_off():
+            first, measurement = measurement, sampler.measure(loop, limits, None)
+            measurement.seconds, measurement.learning_s = first.seconds + measurement.seconds, first.learning_s
+    caveats.widen(measurement, loop)
+    caveats.add_notes(measurement, loop, limits)
+    return measurement
 
 
 def _sensors(sampler: Sampler) -> list[str]:

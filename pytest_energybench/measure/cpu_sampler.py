@@ -7,14 +7,16 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation.intervals import Figure, ratio
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, time_per_call
+from pytest_energybench.estimation.one_offs import seconds_of
 from pytest_energybench.measure import cpu_speed, heap
 from pytest_energybench.measure.loop import CHUNK_S, Loop
 from pytest_energybench.measure.stopping import CPU_RULE, Limits
 from pytest_energybench.meters.cpu import CpuMeter, cpu_identity
-from pytest_energybench.meters.readings import Identity, MeterKind, now_s
+from pytest_energybench.meters.readings import Identity, MeterKind
 
 _RERUN_SCATTER = 0.05  # taken for work on a CPU when there are too few calls to measure it
 _WARM_UP_SHARE = 0.2
@@ -51,23 +53,26 @@ class CpuSampler:
         stopped_by, before_s = "max-time", cpu_speed.reference_s()
         for calls in loop.sizes(limits.max_s):
             chunk, joules = self._with_setup(loop) if loop.work.setup else self._metered(loop, calls)
+            loop.note(chunk)
             after_s = cpu_speed.reference_s()
             rounds.append(_Round(chunk, joules, max(before_s, after_s)))
-            before_s, elapsed_s, used = after_s, now_s() - began_s, _warm_and_quiet(rounds)
+            steady = rounds[loop.first_calls.steady_from([one.chunk for one in rounds]) :]
+            before_s, elapsed_s, used = after_s, now_s() - steady[0].chunk.start_s, _warm_and_quiet(steady)
+            doubt_share = loop.first_calls.doubt_share([one.chunk for one in used])
             waiting = self._speed.is_slowed(_reference_s(used)) and elapsed_s < _WAIT_FOR_QUIET_S
-            if not waiting and rule.is_met(elapsed_s, _per_call(used).half_width_share):
+            if not waiting and rule.is_met(elapsed_s, max(_per_call(used).half_width_share, doubt_share)):
                 stopped_by = "precision"
                 break
         self._speed.note(_reference_s(used), waited=self._speed.is_slowed(_reference_s(used)) and not waiting)
         measurement = self._measurement([one.chunk for one in used], _per_call(used), _reference_s(used))
-        measurement.trace = [(one.chunk.end_s, one.joules / _busy_s(one.chunk)) for one in rounds]
+        measurement.trace = [(one.chunk.end_s, one.joules / seconds_of(one.chunk)) for one in rounds]
         return dataclasses.replace(measurement, stopped_by=stopped_by, seconds=now_s() - began_s)
 
     def open_window(self) -> None:
         self.meter.resume()
 
     def close_window(self, chunk: Chunk) -> Measurement:
-        energy_j, seconds = self.meter.pause(), _busy_s(chunk)
+        energy_j, seconds = self.meter.pause(), seconds_of(chunk)
         once = ratio([energy_j], [1], _RERUN_SCATTER).half_width_share
         figure = Figure.around(energy_j, min(1, once + _RESOLUTION_S / seconds))
         measurement = self._measurement([chunk], figure, cpu_speed.reference_s())
@@ -80,21 +85,22 @@ class CpuSampler:
 
     def _metered(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
         self.meter.resume()
-        chunk = loop.chunk(calls, with_setup=False)
+        chunk = loop.run(calls * loop.work.cycle, with_setup=False)._replace(calls=calls)
         return chunk, self.meter.pause()
 
     def _with_setup(self, loop: Loop) -> tuple[Chunk, float]:
         """Make one chunk of calls, with the meter paused for each setup."""
         start_s = now_s()
         calls: list[tuple[Chunk, float]] = []
-        while not calls or now_s() - start_s < CHUNK_S:
+        while not calls or len(calls) % loop.work.cycle or now_s() - start_s < CHUNK_S:
             loop.set_up()
-            calls.append(self._metered(loop, 1))
+            self.meter.resume()
+            calls.append((loop.run(1, with_setup=False), self.meter.pause()))
         seconds = now_s() - start_s
-        loop.call_s = seconds / len(calls)
         units = tuple(map(sum, zip(*(call.units for call, _ in calls), strict=True)))
-        setup_s = seconds - sum(_busy_s(call) for call, _ in calls)
-        return Chunk(start_s, start_s + seconds, len(calls), setup_s, units), sum(joules for _, joules in calls)
+        setup_s = seconds - sum(seconds_of(call) for call, _ in calls)
+        chunk = Chunk(start_s, start_s + seconds, len(calls) // loop.work.cycle, setup_s, units)
+        return chunk, sum(joules for _, joules in calls)
 
     def _measurement(self, chunks: list[Chunk], energy_j: Figure, reference_s: float) -> Measurement:
         if energy_j.value <= 0:
@@ -106,10 +112,6 @@ class CpuSampler:
         device = DeviceFigures(self.identities[0], self.meter.source, energy_j, energy_j.scaled(1 / time_s.value))
         device.reference_s = reference_s
         return Measurement([device], time_s, chunks)
-
-
-def _busy_s(chunk: Chunk) -> float:
-    return max(chunk.end_s - chunk.start_s - chunk.setup_s, 1e-9)
 
 
 def _warm_and_quiet(rounds: Sequence[_Round]) -> list[_Round]:

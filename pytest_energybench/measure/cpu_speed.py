@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-import time
 
+from pytest_energybench.clock import thread_cpu_s
 from pytest_energybench.measure import host_cache
 from pytest_energybench.meters.cpu import cpu_identity
 
@@ -18,10 +18,10 @@ _QUICKER_RATIO = 1.05  # worth writing down
 def reference_s() -> float:
     """The CPU time of a fixed piece of work, about a quarter of a millisecond."""
     for _ in range(2):  # the first time warms the caches
-        began_s, total = time.thread_time(), 0
+        began_s, total = thread_cpu_s(), 0
         for number in range(4000):
             total += number * number & 7
-    return time.thread_time() - began_s
+    return thread_cpu_s() - began_s
 
 
 class CpuSpeed:

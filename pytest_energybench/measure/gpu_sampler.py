@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Mapping, Sequence
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation import diagnosis, steal
 from pytest_energybench.estimation.observations import Chunk, Measurement
@@ -19,7 +20,7 @@ from pytest_energybench.measure.monitor.server import MonitorServer, SensorFacts
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
 from pytest_energybench.measure.work import Work
 from pytest_energybench.meters.cpu import starved_s
-from pytest_energybench.meters.readings import Identity, MeterKind, now_s
+from pytest_energybench.meters.readings import Identity, MeterKind
 
 _RAMP_S = 0.35
 _PULSE_UPDATES, _LONGEST_PULSING_S = 12, 1.5
@@ -111,14 +112,15 @@ class GpuSampler:
             self._monitor.ask(MonitorServer.open_window)
             chunks = [loop.chunk(calls) for calls in loop.sizes(limits.max_s)]
             measurement = dataclasses.replace(
-                self._monitor.ask(MonitorServer.close_window, chunks), stopped_by="max-time"
+                self._monitor.ask(MonitorServer.close_window, chunks[loop.first_calls.steady_from(chunks) :]),
+                stopped_by="max-time",
             )
         measurement.seconds = now_s() - (warm_up.start_s if warm_up else began_s)
         return measurement
 
     def _fitted(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement | None:
         monitor = self._monitor
-        monitor.tell(MonitorServer.start_repeating, GPU_RULE.under(limits), warm_up, loop.work.warm_up is None)
+        monitor.tell(MonitorServer.start_repeating, GPU_RULE.under(limits), warm_up, loop.first_calls)
         cores_before = steal.CoreTime.now()
         stopped_by, last_end_s, starved_before_s = "max-time", None, starved_s()
         for calls in loop.sizes(limits.max_s):
@@ -154,7 +156,7 @@ class GpuSampler:
         if share < _NEGLIGIBLE_SETUP_SHARE:
             return
         self.begin({device.identity.uuid: device.source for device in measurement.devices})
-        alone = Loop(Work(loop.set_up), loop.sync)
+        alone = Loop(Work(loop.set_up, cycle=loop.work.cycle), loop.sync)
         by_uuid = {one.identity.uuid: one.energy_j for one in self._repeat(alone, limits, alone.warm_up()).devices}
         for device in measurement.devices:
             net_j = device.energy_j.minus(by_uuid[device.identity.uuid]) if device.identity.uuid in by_uuid else None

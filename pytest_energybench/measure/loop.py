@@ -6,62 +6,90 @@ from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.estimation.observations import Chunk
+from pytest_energybench.estimation.one_offs import FirstCalls, pace_s
+from pytest_energybench.measure.lazy import Finisher, is_lazy
 from pytest_energybench.measure.work import Work
-from pytest_energybench.meters.readings import now_s
 
 CHUNK_S = 0.04  # long enough that the wait's few microseconds vanish
 _GROWTH = 8
+_FIRST_FEW_CALLS, _FAR_SLOWER = 12, 3
 
 
 class Loop:
-    def __init__(self, work: Work, sync: Callable[[], object]) -> None:
+    """Where the work has a cycle, each call that the loop counts is one whole cycle."""
+
+    def __init__(self, work: Work, sync: Callable[[], object], max_s: float = 0) -> None:
         self.work, self.sync = work, sync
         self.result: Any = None
         """What the last call returned."""
         self.call_s = 0.0
+        self.calls_made = 0
+        self.first_calls = FirstCalls(is_cold=work.warm_up is not None)
         self._counters = [count for count in work.units.values() if callable(count)]
+        self._finish, self._may_be_lazy = Finisher(max_s), True
         self._calls = 1
 
     def warm_up(self) -> Chunk:
         if self.work.warm_up is None:
             return self.chunk(1)
         start_s = now_s()
-        self.work.warm_up()
+        self._finish(self.work.warm_up())
         self.sync()
         self.call_s = now_s() - start_s
         return Chunk(start_s, start_s + self.call_s, 1)
 
     def sizes(self, max_s: float, chunk_s: float = CHUNK_S) -> Iterator[int]:
-        """How many calls to make next: one chunk at least, and then as many as end within `max_s`."""
-        deadline_s = now_s() + max_s
+        """How many calls to make next: one chunk at least, and then as many as end within `max_s`.
+
+        The time of what may be one-offs does not count, or they would use it up and be all that was measured.
+        """
+        began_s = now_s()
+        left_s = max_s
         while True:
-            wanted_s = min(chunk_s, max_s / 4, deadline_s - now_s())
+            wanted_s = min(chunk_s, max_s / 4, left_s)
             yield max(1, min(_GROWTH * self._calls, round(wanted_s / max(self.call_s, 1e-9))))
-            if now_s() + self.call_s > deadline_s:
+            suspects, quickest_s = self._suspects(began_s)
+            left_s = began_s + max_s + sum(chunk.end_s - chunk.start_s for chunk in suspects) - now_s()
+            if (quickest_s if suspects and suspects[-1] is self.first_calls.chunks[-1] else self.call_s) > left_s:
                 return
 
-    def chunk(self, calls: int, with_setup: bool = True) -> Chunk:
-        call, setup = self.work.call, self.work.setup if with_setup else None
+    def chunk(self, calls: int) -> Chunk:
+        chunk = self.run(calls * self.work.cycle, self.work.setup is not None)._replace(calls=calls)
+        self.note(chunk)
+        return chunk
+
+    def note(self, chunk: Chunk) -> None:
+        self._calls, self.call_s = chunk.calls, (chunk.end_s - chunk.start_s) / chunk.calls
+        self.calls_made += chunk.calls
+        self.first_calls.add(chunk)
+
+    def run(self, calls: int, with_setup: bool) -> Chunk:
+        """Make single calls, whatever the cycle, and wait for them."""
+        call, finish = self.work.call, self._finish
         setup_s, totals, result = 0.0, [0.0] * len(self._counters), None
         self.result = None  # so that two large outputs are not held at once
         start_s = now_s()
-        if setup is None and not totals:
+        if with_setup or totals or self._may_be_lazy:
+            self._may_be_lazy = False
             for _ in repeat(None, calls):
-                result = call()
-        else:
-            for _ in repeat(None, calls):
-                if setup:
+                if with_setup:
                     setup_s += self.set_up()
-                result = call()
-                if setup:
+                if is_lazy(result := call()):
+                    result, self._may_be_lazy = finish(result), True
+                if with_setup:
                     self.sync()
                 for place, count in enumerate(self._counters):
                     totals[place] += float(count(result))
+        else:
+            for _ in repeat(None, calls):
+                result = call()
+            self._may_be_lazy, result = is_lazy(result), finish(result)
         launched_s = now_s()
         self.sync()
         end_s = now_s()
-        self.result, self._calls, self.call_s = result, calls, (end_s - start_s) / calls
+        self.result = result
         return Chunk(start_s, end_s, calls, setup_s, tuple(totals), queued_s=end_s - launched_s)
 
     def set_up(self) -> float:
@@ -71,3 +99,17 @@ class Loop:
             self.work.setup()
             self.sync()
         return now_s() - start_s
+
+    def _suspects(self, since_s: float) -> tuple[list[Chunk], float]:
+        """The chunks among the first few calls that were far slower than the quickest, and that quickest pace."""
+        chunks, calls_before, found = self.first_calls.chunks, 0, []
+        quickest_s = min((pace_s([chunk]) for chunk in chunks), default=0.0)
+        for chunk in chunks:
+            if (
+                calls_before < _FIRST_FEW_CALLS
+                and chunk.start_s >= since_s
+                and pace_s([chunk]) > _FAR_SLOWER * quickest_s
+            ):
+                found.append(chunk)
+            calls_before += chunk.calls
+        return found, quickest_s

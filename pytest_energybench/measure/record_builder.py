@@ -36,7 +36,7 @@ def checked_count(unit: object, count: object) -> float:
 
 
 def metrics_of(measurement: Measurement, work: Work) -> dict[str, Metric]:
-    devices, energy_j, batch = measurement.devices, measurement.energy_j, work.batch
+    devices, energy_j, batch = measurement.devices, measurement.energy_j, work.calls_in_one
     metrics = {
         "energy": _metric(energy_j.scaled(1 / batch), "J"),
         "power": _metric(Figure.total(device.power_w for device in devices), "W"),
@@ -48,7 +48,7 @@ def metrics_of(measurement: Measurement, work: Work) -> dict[str, Metric]:
     calls = sum(chunk.calls for chunk in measurement.chunks)
     counted = (sum(totals) / calls for totals in zip(*(chunk.units for chunk in measurement.chunks), strict=True))
     for unit, count in work.units.items():
-        per_call = checked_count(unit, next(counted) if callable(count) else count)
+        per_call = checked_count(unit, next(counted) if callable(count) else checked_count(unit, count) * work.cycle)
         metrics[f"energy_per_{unit}"] = _metric(energy_j.scaled(1 / per_call), "J")
     return metrics
 
@@ -74,6 +74,7 @@ def blank_record(sampler: Sampler, meters: MeterPool, task: Task) -> Record:
         meter=meter,
         versions=versions,
         fingerprint=task.fingerprint,
+        recipe=task.recipe,
         subject=task.subject or Subject(),
         method=dict(task.method),
     )
@@ -84,7 +85,7 @@ def build_record(
 ) -> Record:
     """The blank record, filled with the measurement and with the task's annotations."""
     __tracebackhide__ = True
-    metrics, batch = metrics_of(measurement, task.work), task.work.batch
+    metrics, batch = metrics_of(measurement, task.work), task.work.calls_in_one
     added = task.annotate(Measured(metrics, parts))
     record = blank.model_copy(deep=True)
     record.metrics, record.counts, record.details = metrics | added.metrics, added.counts, added.details
@@ -97,6 +98,7 @@ def build_record(
         calls=batch * sum(chunk.calls for chunk in chunks),
         seconds=measurement.seconds,
         learning_s=measurement.learning_s,
+        one_off_s=measurement.one_off_s,
         stopped_by=measurement.stopped_by,
     )
     if trace := measurement.trace[:: 1 + len(measurement.trace) // (_TRACE_POINTS + 1)]:

@@ -19,7 +19,8 @@ def read_choice(texts: Mapping[str, str]) -> MeterChoice:
     return MeterChoice(
         meter=texts.get("meter", "auto").lower(),
         gpus=tuple(texts.get("gpus", "").replace(",", " ").split()),
-        watts_per_core=_number(texts, "watts_per_core", lambda text: parse_amount(text, "W")) or DEFAULT_WATTS_PER_CORE,
+        watts_per_core=_number(texts, "watts_per_core", lambda text: parse_amount(text, "W", "core"))
+        or DEFAULT_WATTS_PER_CORE,
         powercap=Path(texts.get("powercap", POWERCAP)),
     )
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import numbers
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.measure.lazy import Finisher
 from pytest_energybench.measure.work import Count, Work, shapes_fingerprint
 
 if TYPE_CHECKING:
@@ -44,6 +47,8 @@ class Task:
     """Other work, measured on the same meter after each measurement of the whole."""
     annotate: Callable[[Measured], Annotations] = lambda _: Annotations()
     """Called after each measurement. It measures nothing itself."""
+    recipe: str | None = None
+    """A hash of what generated inputs were made from, where they depend on the implementation too."""
 
     @classmethod
     def of_function(
@@ -55,15 +60,18 @@ class Task:
         sync: Callable[[], object] | None,
         units: Mapping[str, Count] | None,
         fingerprint: str | None,
+        cycle: int = 1,
     ) -> Task:
         """Make a task of the arguments that `energybench.pedantic` and `measure_energy` share."""
+        if isinstance(cycle, bool) or not isinstance(cycle, numbers.Integral) or cycle < 1:
+            raise EnergybenchError(f"cycle is {cycle!r}. Give the number of calls after which they repeat, 1 or more.")
         kwargs = kwargs or {}
         call = functools.partial(function, *args, **kwargs) if args or kwargs else function
         if setup:
             call, setup = _fed_by(setup, function, call)
         if fingerprint is None:
             fingerprint = shapes_fingerprint([*args, *(kwargs[name] for name in sorted(kwargs))])
-        return cls(Work(call, sync, setup, units or {}), fingerprint)
+        return cls(Work(call, sync, setup, units or {}, cycle=int(cycle)), fingerprint)
 
 
 def _fed_by(
@@ -71,9 +79,12 @@ def _fed_by(
 ) -> tuple[Callable[[], object], Callable[[], None]]:
     """The call and its setup, where the setup may return the call's `(args, kwargs)`."""
 
+    finish = Finisher()
+
     def prepare() -> None:
         nonlocal call
         given = setup()
+        given = finish(given) if isinstance(given, Awaitable) else given
         if isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[1], Mapping):
             call = functools.partial(function, *given[0], **given[1])
 

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.meters.gpu import Gpu, watts_now
-from pytest_energybench.meters.readings import UTILISATION_LAG_S, now_s
+from pytest_energybench.meters.readings import UTILISATION_LAG_S
 
 _POWER_LAG_S = 0.25  # until earlier work has left the power reading
 _SHORTEST_RUN_S = 0.6

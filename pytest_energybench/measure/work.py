@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pytest_energybench import device
+from pytest_energybench.measure import lazy
+from pytest_energybench.measure.stopping import DEFAULT_MAX_S
 
 Count = float | Callable[[Any], float]
 
@@ -38,13 +40,23 @@ class Work:
     """Stands in for the unmeasured first call, so that a long call need run only once."""
     site: Site | None = None
     """None finds it from torch, after the first call."""
+    cycle: int = 1
+    """Calls differ, and repeat after this many. Only whole cycles are measured."""
+    had_one_off: Callable[[], bool] | None = None
+    """Asked where `warm_up` stood in and one call was all that was made. If so, another is measured."""
+
+    @property
+    def calls_in_one(self) -> int:
+        """How many calls of the measured thing the loop makes for each one that it counts."""
+        return self.batch * self.cycle
 
     def run_once(self) -> Any:
         """Make one unmeasured call, and return its result."""
         __tracebackhide__ = True
         if self.setup:
             self.setup()
-        result = self.call()
+        if not lazy.awaits_its_caller(result := self.call()):
+            result = lazy.Finisher(DEFAULT_MAX_S)(result)
         (self.sync or device.synchronize)()
         return result
 

@@ -14,8 +14,9 @@ from typing import Literal, Protocol
 
 import psutil
 
+from pytest_energybench.clock import now_s, process_cpu_s, thread_cpu_s
 from pytest_energybench.errors import MeterError
-from pytest_energybench.meters.readings import Identity, now_s
+from pytest_energybench.meters.readings import Identity
 
 DEFAULT_WATTS_PER_CORE = 10.0
 _RESCAN_S = 0.2  # listing processes takes milliseconds
@@ -72,9 +73,9 @@ class CpuTimeEstimate:
         self.watts_per_core = watts_per_core
         self._server_pid, self._monitor_pid = server_pid, monitor_pid
         # Of this process, a server's time is none, or if it runs here, all but the client's thread's.
-        self._own_cpu_s: Callable[[], float] = time.process_time
+        self._own_cpu_s: Callable[[], float] = process_cpu_s
         if server_pid == os.getpid():
-            self._own_cpu_s = lambda: time.process_time() - time.thread_time()
+            self._own_cpu_s = lambda: process_cpu_s() - thread_cpu_s()
         elif server_pid:
             self._own_cpu_s = lambda: 0.0
         self._others: list[psutil.Process] = []

@@ -8,9 +8,10 @@ from typing import Any
 
 import pynvml
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, under_pytest
 from pytest_energybench.meters.gpu import ReadError
-from pytest_energybench.meters.readings import COUNTER, INSTANT, RING, USAGE, Identity, MeterKind, Status, now_s
+from pytest_energybench.meters.readings import COUNTER, INSTANT, RING, USAGE, Identity, MeterKind, Status
 
 _VALUE_FIELDS = {0: "dVal", 1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5: "siVal"}  # by nvmlValueType_t
 _MASK = "CUDA_VISIBLE_DEVICES"

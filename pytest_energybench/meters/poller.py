@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.meters.gpu import Gpu, ReadError
-from pytest_energybench.meters.readings import RING, Readings, Update, now_s
+from pytest_energybench.meters.readings import RING, Readings, Update
 from pytest_energybench.meters.ring import RingClock
 
 _STATUS_INTERVAL_S = 0.1

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import time
 from typing import Literal, NamedTuple
-
-now_s = time.perf_counter
 
 MeterKind = Literal["nvml", "rapl", "estimate"]
 CPU_METERS = ("rapl", "estimate")

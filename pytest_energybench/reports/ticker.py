@@ -6,8 +6,9 @@ import contextlib
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterator
+
+from pytest_energybench.clock import now_s
 
 _QUIET_S = 2.0
 _SAVE_CURSOR, _RESTORE_CURSOR, _CLEAR_TO_END = "\x1b7", "\x1b8", "\x1b[K"
@@ -20,13 +21,13 @@ def ticking() -> Iterator[None]:
     if not sys.stdout.isatty():
         yield
         return
-    done, began_s, terminal = threading.Event(), time.monotonic(), os.dup(sys.stdout.fileno())
+    done, began_s, terminal = threading.Event(), now_s(), os.dup(sys.stdout.fileno())
 
     def tick() -> None:
         if done.wait(_QUIET_S):
             return
         while not done.is_set():
-            text = f" measuring, {time.monotonic() - began_s:.0f} s"
+            text = f" measuring, {now_s() - began_s:.0f} s"
             os.write(terminal, f"{_SAVE_CURSOR}{_NO_WRAP}{text}{_CLEAR_TO_END}{_WRAP}{_RESTORE_CURSOR}".encode())
             done.wait(1)
         os.write(terminal, _CLEAR_TO_END.encode())

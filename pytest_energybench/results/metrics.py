@@ -41,6 +41,11 @@ def unit_of(metric: object) -> str:
     raise EnergybenchError(f"unknown metric {metric!r}. {suggestion(str(metric), METRICS)}")
 
 
+def counted_for(metric: str) -> str:
+    """What a metric is for one of: "token" for energy_per_token."""
+    return metric.partition("energy_per_")[2] or ("request" if metric == "time_to_first_token" else "call")
+
+
 def is_metered(unit: str) -> bool:
     """Whether a figure in this unit comes from the energy meter. Times and speeds come from the clock."""
     return unit.startswith(("J", "W"))

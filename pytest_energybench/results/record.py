@@ -32,6 +32,7 @@ class ReasonCode(enum.StrEnum):
     OTHER_POWER_LIMIT = "other-power-limit"
     OTHER_METHOD = "other-method"
     OTHER_INPUTS = "other-inputs"
+    OTHER_COUNTS = "other-counts"
     MIG = "mig"
 
 
@@ -129,6 +130,8 @@ class Sampling(Stored):
     """All the time spent, warm-up included."""
     learning_s: float = 0
     """Spent before that on testing the sensors, which is done once a run."""
+    one_off_s: float = 0
+    """What the first calls took beyond the steady pace, as in compiling. It is not in the figures."""
     stopped_by: str
     attempts: int = 1
     """How often the gate had it measured. The figures are from the last time."""
@@ -181,6 +184,12 @@ class Record(Stored):
     counts: dict[str, int | float] = {}
     fingerprint: str = ""
     """A hash of the work, never of the implementation."""
+    recipe: str | None = None
+    """A hash of what generated inputs were made from. Equal recipes are the same work, whatever the fingerprints."""
+    parameters: str | None = None
+    """A hash of the parameters behind a positional id, such as `cfg0`."""
+    thresholds: dict[str, float] | None = None
+    """The test's own, from its marks or its config. Absent from the runs of earlier releases."""
     outcome: str = "passed"
     warnings: list[str] = []
     """What cast doubt on the measurement. `--energybench-strict` fails on these."""

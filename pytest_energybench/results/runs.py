@@ -12,7 +12,9 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from pytest_energybench.errors import InputError
 from pytest_energybench.formats.text import read_json
 from pytest_energybench.formats.validation import NUMERIC, validate
+from pytest_energybench.results.parameters import parameters_hash
 from pytest_energybench.results.record import SCHEMA, Record
+from pytest_energybench.results.scope import Scope
 
 KEY = "energybench"
 """Of a row's `extra_info`, and of the run's own marks at the top of the file."""
@@ -39,7 +41,11 @@ class Run:
     problems: list[str] = dataclasses.field(default_factory=list)
     """Why the gate failed, other than by a record's verdict."""
     selection: str = ""
-    """The paths and filters that chose its tests. Empty if it took them all."""
+    """Its scope in words. Empty if it took every test."""
+    scope: Scope | None = None
+    """Absent from the runs of earlier releases."""
+    removed: list[str] = dataclasses.field(default_factory=list)
+    """Tests of the baseline that this run lacks, and whose loss was accepted."""
 
     @property
     def failed(self) -> bool:
@@ -50,8 +56,15 @@ class Run:
         """The records that can serve as a baseline."""
         return {nodeid: record for nodeid, record in self.records.items() if record.outcome == "passed"}
 
+    def has_dropped(self, nodeid: str) -> bool:
+        """Whether the run shows that this test is no longer measured: it was removed, or it skipped."""
+        if record := self.records.get(nodeid):
+            return record.outcome == "skipped"
+        is_covered = not self.partial and (self.scope.covers(nodeid) if self.scope else not self.selection)
+        return nodeid in self.removed or (is_covered and nodeid not in self.unmeasured)
+
     def marks(self) -> dict[str, Any]:
-        kept = {name: getattr(self, name) for name in _Marks.model_fields}
+        kept = _Marks(**{name: getattr(self, name) for name in _Marks.model_fields}).model_dump()
         return kept | {"schema": SCHEMA, "gate_failed": self.gate_failed or self.failed}
 
 
@@ -59,8 +72,10 @@ class _Marks(BaseModel):
     partial: bool = False
     gate_failed: bool = False
     selection: str = ""
+    scope: Scope | None = None
     baseline: str | None = None
     vanished: list[str] = []
+    removed: list[str] = []
     unmeasured: list[str] = []
     problems: list[str] = []
 
@@ -72,6 +87,7 @@ class _Stats(BaseModel):
 class _SavedRow(BaseModel):
     fullname: str
     stats: _Stats
+    params: Any = None
     extra_info: dict[str, Any] = {}
 
 
@@ -101,7 +117,10 @@ def load_run(path: Path) -> Run:
         elif row.fullname in run.records:
             raise InputError(path, row.fullname, "the run is corrupt: this test has two rows. Remove one of the two.")
         else:
-            run.records[row.fullname] = _record(row.extra_info[KEY], path, row.fullname)
+            record = run.records[row.fullname] = _record(row.extra_info[KEY], path, row.fullname)
+            # Earlier releases stored no hash, but pytest-benchmark kept the parameters that are plain data.
+            if not record.parameters and isinstance(row.params, dict) and "UNSERIALIZABLE[" not in str(row.params):
+                record.parameters = parameters_hash(row.fullname, row.params)
     return run
 
 

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from report_samples import card, cpu_estimate, gated, history, kernel, metric, model, record
 
+from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import compare_runs
 from pytest_energybench.reports.terminal import render
@@ -83,7 +84,7 @@ def test_an_accepted_change_is_shown_as_accepted():
 
 
 def test_a_kept_budget_is_not_called_new():
-    run = compare_runs(Run("", {}), Run("now", {"t.py::test_a": record(1)}), Policy(budgets={"energy": 2}))
+    run = compare_runs(Baseline(name=""), Run("now", {"t.py::test_a": record(1)}), Policy(budgets={"energy": 2}))
     assert "1 in budget" in shown(run)
     assert "New" not in shown(run)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pytest_energybench.cli.doctor.findings import describe, replayed
 from pytest_energybench.cli.doctor.recordings import Recording, load_recordings, save_recordings
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError, MeterError
 from pytest_energybench.estimation import falling_edge
 from pytest_energybench.estimation.observations import Chunk
@@ -19,7 +20,7 @@ from pytest_energybench.meters.cpu import DEFAULT_WATTS_PER_CORE
 from pytest_energybench.meters.gpu import Gpu, open_backend
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.meters.rapl import Rapl
-from pytest_energybench.meters.readings import COUNTER, now_s
+from pytest_energybench.meters.readings import COUNTER
 
 LoadFunction = Callable[[float], object]
 """Keeps a GPU busy for about that many seconds, and waits for it."""

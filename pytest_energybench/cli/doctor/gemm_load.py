@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Callable
 
 from pytest_energybench import device
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 
 _SIDE = 4096
@@ -27,8 +27,8 @@ def gemm_load(uuid: str) -> Callable[[float], None] | None:
     wait = device.waiter(target)
 
     def load(seconds: float) -> None:
-        until_s = time.perf_counter() + seconds
-        while time.perf_counter() < until_s:
+        until_s = now_s() + seconds
+        while now_s() < until_s:
             for _ in range(_CALLS_BETWEEN_WAITS):
                 torch.matmul(a, b, out=out)
             wait()

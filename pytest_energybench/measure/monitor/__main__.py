@@ -1,4 +1,4 @@
-"""The monitor process: answers requests until its parent ends. Its arguments are a socket and the parent's pid."""
+"""The monitor process: answers requests until its parent ends. Its arguments are two pipes and the parent's pid."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ _PARENT_POLL_S = 0.25
 _SWITCH_INTERVAL_S = 0.0005  # so that fitting delays no reading's time stamp by more
 
 
-def _serve(line: Connection) -> None:
+def _serve(requests: Connection, responses: Connection) -> None:
     server: MonitorServer | None = None
     advising = False
     while True:
-        # While work runs we nap, and do not wait on the line: waking us could take the loop's core from it.
-        if server and advising and not line.poll():
+        # While work runs we nap, and do not wait on the pipe: waking us could take the loop's core from it.
+        if server and advising and not requests.poll():
             try:
                 advice: Advice | MeterError = server.advise()
             except MeterError as error:
                 advice = error
             advising = isinstance(advice, Advice) and not advice.stop
             if advice != Advice():
-                line.send(Response(None, advice))
+                responses.send(Response(None, advice))
             time.sleep(_NAP_S)
             continue
-        request: Request = line.recv()
+        request: Request = requests.recv()
         in_library_call.set(request.in_library_call)
         try:
             server = server or MonitorServer()
@@ -45,21 +45,21 @@ def _serve(line: Connection) -> None:
             server is not None and server.active and (advising or request.method is MonitorServer.start_repeating)
         )
         if request.number is not None:
-            line.send(Response(request.number, answer))
+            responses.send(Response(request.number, answer))
 
 
 def _exit_with(parent_pid: int) -> None:
-    """Exit once the parent has gone. A forked child of it can hold the line open after that."""
+    """Exit once the parent has gone. A forked child of it can hold the pipes open after that."""
     while os.getppid() == parent_pid:
         time.sleep(_PARENT_POLL_S)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes the line
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes the pipes
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(int(sys.argv[3]),), daemon=True).start()
     try:
-        _serve(Connection(int(sys.argv[1])))
+        _serve(Connection(int(sys.argv[1]), writable=False), Connection(int(sys.argv[2]), readable=False))
     except (EOFError, ConnectionError):
         os._exit(0)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import select
-import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing import Pipe
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from pytest_energybench.errors import MeterError, in_library_call
@@ -26,18 +25,19 @@ Answer = TypeVar("Answer")
 
 class Monitor:
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
+        # One-way pipes, as a duplex one is a socket, which a test suite may forbid.
+        (their_requests, self._requests), (self._responses, their_responses) = Pipe(False), Pipe(False)
+        with their_requests, their_responses:
+            theirs = [their_requests.fileno(), their_responses.fileno()]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __package__, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", __package__, *map(str, theirs), str(os.getpid())],
+                pass_fds=theirs,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | _ONE_THREAD,
             )
-        self._line = Connection(ours.detach())
         self._readable = select.poll()
-        self._readable.register(self._line, select.POLLIN)
+        self._readable.register(self._responses, select.POLLIN)
         self._asked = 0
         self.pid = self._process.pid
 
@@ -46,7 +46,8 @@ class Monitor:
         return self._process.poll() is None
 
     def close(self) -> None:
-        self._line.close()
+        self._requests.close()
+        self._responses.close()
         self._process.kill()
         self._process.wait()
 
@@ -90,13 +91,13 @@ class Monitor:
 
     def _send(self, request: Request) -> None:
         try:
-            self._line.send(request)
+            self._requests.send(request)
         except OSError:
             raise self._ended() from None
 
     def _receive(self) -> Response:
         try:
-            response: Response = self._line.recv()
+            response: Response = self._responses.recv()
         except (EOFError, OSError):
             raise self._ended() from None
         return response

@@ -10,6 +10,7 @@ import numpy as np
 from pytest_energybench.estimation.estimator import WIDEST_PHASE_GAP
 from pytest_energybench.estimation.intervals import Figure
 from pytest_energybench.estimation.observations import Chunk
+from pytest_energybench.estimation.one_offs import FirstCalls
 from pytest_energybench.estimation.sensor_model import Estimate, SensorModel
 from pytest_energybench.estimation.steps import Sensor
 from pytest_energybench.measure.stopping import StoppingRule
@@ -31,38 +32,51 @@ class Advice(NamedTuple):
 
 
 class Convergence:
-    def __init__(self, cards: Sequence[SensorModel], rule: StoppingRule, warm_up: Chunk | None, is_call: bool) -> None:
-        """`is_call` says that the warm-up was a call like the others."""
-        self.chunks: list[Chunk] = []
-        self._cards, self._rule, self._warm_up, self._is_call = cards, rule, warm_up, is_call
+    def __init__(
+        self, cards: Sequence[SensorModel], rule: StoppingRule, warm_up: Chunk | None, first_calls: FirstCalls
+    ) -> None:
+        self._chunks: list[Chunk] = []
+        self._cards, self._rule, self._warm_up, self._first_calls = cards, rule, warm_up, first_calls
         self._judged_s = self._paused_s = 0.0
         self.is_done = False
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        """Those that come after every one-off cost."""
+        return self._chunks and self._chunks[self._first_calls.steady_from(self._chunks) :]
 
     def add(self, chunk: Chunk) -> None:
         if first := self._warm_up:
             self._warm_up = None
             first_s, call_s = first.end_s - first.start_s, (chunk.end_s - chunk.start_s) / chunk.calls
-            if self._is_call and (first_s < _BRIEF_S or abs(first_s / call_s - 1) < _SAME_TIME_SHARE):
-                self.chunks.append(first._replace(end_s=min(chunk.start_s, first.end_s + 0.001)))
+            if first in self._first_calls.chunks and (
+                first_s < _BRIEF_S or abs(first_s / call_s - 1) < _SAME_TIME_SHARE
+            ):
+                self._chunks.append(first._replace(end_s=min(chunk.start_s, first.end_s + 0.001)))
             else:  # it may have been compiling, with the GPU idle
                 for card in self._cards:
                     card.note_work([first._replace(start_s=first.end_s - min(first_s, call_s))])
-        self.chunks.append(chunk)
+        self._chunks.append(chunk)
+        self._first_calls.add(chunk)
 
     def advise(self) -> Advice:
-        if not self.chunks:
+        if not self._chunks or self._chunks[-1].end_s == self._judged_s:
             return Advice()
-        end_s = self.chunks[-1].end_s
-        elapsed_s = end_s - self.chunks[0].start_s
+        chunks = self.chunks
+        end_s = chunks[-1].end_s
+        elapsed_s = end_s - chunks[0].start_s
         if elapsed_s < self._rule.min_s or end_s <= self._judged_s + _JUDGE_EVERY_SHARE * elapsed_s:
             return Advice()
         self._judged_s = end_s
-        estimates = [card.estimate(self.chunks) for card in self._cards]
+        estimates = [card.estimate(chunks) for card in self._cards]
         ready = [one.figures for one in estimates if one and len(one.steps) >= _FEWEST_STEPS]
         if len(ready) < len(estimates):
             return Advice()
         busy = [figures for figures in ready if not figures.is_idle] or ready
         half_width_share = Figure.total(figures.energy_j for figures in busy).half_width_share
+        half_width_share = max(
+            half_width_share, *(self._first_calls.doubt_share(one.chunks) for one in estimates if one)
+        )
         if self._rule.is_met(elapsed_s, half_width_share, self._under_way_s()):
             self.is_done = all(_has_seen_enough(one, elapsed_s) for one in estimates if one)
             return Advice(stop=self.is_done)
@@ -70,11 +84,11 @@ class Convergence:
 
     def _under_way_s(self) -> float:
         """The work that will be done before the loop hears our advice. It waits for that only after a long call."""
-        seconds = self.chunks[-1].end_s - self.chunks[-1].start_s
+        seconds = self._chunks[-1].end_s - self._chunks[-1].start_s
         return seconds if seconds <= LONG_CALL_S else 0.0
 
     def _phase_shift_s(self) -> float:
-        last = self.chunks[-1]
+        last = self._chunks[-1]
         for card in self._cards:
             sensor = card.sensor
             pause_s = phase_shift_s(sensor, (last.end_s - last.start_s) / last.calls)

@@ -6,6 +6,7 @@ import contextlib
 import math
 import time
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.estimation import activity, calibration, diagnosis, falling_edge
 from pytest_energybench.estimation.idle_power import LEAK_SPAN_K
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures
@@ -13,7 +14,7 @@ from pytest_energybench.estimation.sensor_model import SensorModel
 from pytest_energybench.measure import host_cache
 from pytest_energybench.meters.gpu import Gpu, ReadError
 from pytest_energybench.meters.poller import Poller
-from pytest_energybench.meters.readings import COUNTER, INSTANT, USAGE, UTILISATION_LAG_S, Status, now_s
+from pytest_energybench.meters.readings import COUNTER, INSTANT, USAGE, UTILISATION_LAG_S, Status
 
 _FAST_POLL_S = 0.001
 _SURVEY_S, _LONGEST_SURVEY_S = 0.85, 2.2

@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.estimation import calibration, diagnosis
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, time_per_call
+from pytest_energybench.estimation.one_offs import FirstCalls
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor.convergence import Advice, Convergence
 from pytest_energybench.measure.monitor.live_gpu import LiveGpu
 from pytest_energybench.measure.stopping import StoppingRule
 from pytest_energybench.meters.gpu import open_backend
-from pytest_energybench.meters.readings import now_s
 
 _HISTORY_S = 20.0  # kept between measurements, to sharpen the grid
 _TRACE_POINTS = 120
@@ -85,8 +86,8 @@ class MonitorServer:
             live.pulsed = True
             card.note_work(chunks)
 
-    def start_repeating(self, rule: StoppingRule, warm_up: Chunk | None, is_call: bool) -> None:
-        self._convergence = Convergence(self._cards(), rule, warm_up, is_call)
+    def start_repeating(self, rule: StoppingRule, warm_up: Chunk | None, first_calls: FirstCalls) -> None:
+        self._convergence = Convergence(self._cards(), rule, warm_up, first_calls)
 
     def add(self, chunk: Chunk) -> None:
         if self._convergence:

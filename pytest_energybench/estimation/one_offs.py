@@ -1,0 +1,84 @@
+"""Tells one-off costs, such as compiling and autotuning, from the steady work. Pure functions of the calls' times."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pytest_energybench.estimation.intervals import ratio
+from pytest_energybench.estimation.observations import Chunk
+
+FIRST_CHUNKS = 32
+"""A one-off is looked for in this many. A cost that comes later is part of the work."""
+_SLOWER, _COLD_SLOWER = 1.5, 1.02
+_PROOF_MULTIPLE = 3  # of the calls up to a slow one, which must follow with none like it: it may come round again
+_DWARFING_MULTIPLE = 2
+_ENOUGH_CHUNKS = 4  # to show their own scatter
+
+
+def seconds_of(chunk: Chunk) -> float:
+    return max(chunk.end_s - chunk.start_s - chunk.setup_s, 1e-9)
+
+
+def pace_s(chunks: Sequence[Chunk]) -> float:
+    return sum(map(seconds_of, chunks)) / sum(chunk.calls for chunk in chunks)
+
+
+class FirstCalls:
+    """The first chunks that a piece of work ever ran, warm-up included.
+
+    `is_cold` says that something else stood in for the warm-up, so that the very first call may hold one-off costs.
+    """
+
+    def __init__(self, is_cold: bool = False) -> None:
+        self.chunks: list[Chunk] = []
+        self._is_cold = is_cold
+
+    def add(self, chunk: Chunk) -> None:
+        if len(self.chunks) < FIRST_CHUNKS:
+            self.chunks.append(chunk)
+
+    def steady_from(self, chunks: Sequence[Chunk]) -> int:
+        """The index of the first of these chunks that comes after every one-off."""
+        earlier = self._before(chunks)
+        return max(0, self._steady_from([*earlier, *chunks]) - len(earlier))
+
+    def doubt_share(self, used: Sequence[Chunk]) -> float:
+        """The least half-width for a figure from so few chunks, given every call that was seen and is no one-off."""
+        if len(used) >= _ENOUGH_CHUNKS:
+            return 0.0
+        seen = [*self._before(used), *used]
+        seen = seen[min(self._steady_from(seen), len(seen) - len(used)) :]
+        found = ratio(list(map(seconds_of, seen)), [chunk.calls for chunk in seen], assumed_scatter=0)
+        return (found.high - found.value) / pace_s(used)
+
+    def one_off_s(self, used: Sequence[Chunk]) -> float:
+        """How much longer than the steady pace the slow calls before these chunks took."""
+        steady_s = pace_s(used)
+        return sum(
+            seconds_of(chunk) - steady_s * chunk.calls
+            for at, chunk in enumerate(self._before(used))
+            if pace_s([chunk]) > steady_s * (_COLD_SLOWER if self._is_cold and not at else _SLOWER)
+        )
+
+    def _before(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+        return [chunk for chunk in self.chunks if chunk.end_s <= chunks[0].start_s]
+
+    def _steady_from(self, seen: Sequence[Chunk]) -> int:
+        seconds, calls = list(map(seconds_of, seen)), [chunk.calls for chunk in seen]
+        all_s, all_calls = sum(seconds), sum(calls)
+        for start in range(min(len(seen) - 1, FIRST_CHUNKS), 0, -1):
+            calls_after = all_calls - sum(calls[:start])
+            steady_s = (all_s - sum(seconds[:start])) / calls_after
+            excess_s = seconds[start - 1] - steady_s * calls[start - 1]
+            if start == 1 and self._is_cold:
+                return int(seconds[0] / calls[0] > _COLD_SLOWER * max(pace_s([chunk]) for chunk in seen[1:]))
+            if (
+                calls_after >= _PROOF_MULTIPLE * (all_calls - calls_after)
+                and seconds[start - 1] > _SLOWER * steady_s * calls[start - 1]
+                and all(
+                    excess_s > _DWARFING_MULTIPLE * (later_s - steady_s * count)
+                    for later_s, count in zip(seconds[start:], calls[start:], strict=True)
+                )
+            ):
+                return start
+        return 0

@@ -36,7 +36,7 @@ def capture(
     workload: str | None = None,
     max_entries: int = 32,
 ) -> Iterator[Callable[..., Any]]:
-    """Write the dataset `path`, with an entry for the first call of each distinct set of shapes and scalars.
+    """Write the dataset `path`, with an entry for each distinct call: by shapes, strides and other arguments.
 
     target: a dotted name such as "torch.nn.functional.rms_norm", which is patched while the context lasts;
         a torch module, whose calls are watched; or a function, whose recording stand-in the context gives.
@@ -86,13 +86,15 @@ class _Recorder:
         self._module = function if isinstance(function, torch.nn.Module) else None
         self._device = torch.device("cpu")
         self._seen: set[str] = set()
+        self._dropped: dict[str, str] = {}
+        """The arguments that the dataset lacks, each with the reason."""
         self.calls: list[tuple[Shapes, dict[str, Any]]] = []
 
     def record(self, args: tuple[Any, ...], kwargs: Values) -> None:
         """Record the arguments. This comes before the call, which may change them."""
         values = self._named(args, kwargs)
         found = tensors.tensors_in(values)
-        kinds = {name: (tensor.shape, tensor.dtype) for name, tensor in found.items()}
+        kinds = {name: (tensor.shape, _strides(tensor), tensor.dtype) for name, tensor in found.items()}
         if (key := ascii(sorted({**values, **kinds}.items()))) in self._seen:
             return
         self._seen.add(key)
@@ -101,14 +103,16 @@ class _Recorder:
         shapes = {name: tuple(tensor.shape) for name, tensor in found.items()}
         if self._definition:
             self._check(self._definition, values, shapes)
-        inputs = {name: {"format": "scalar", "value": value} for name, value in values.items()}
-        self.calls.append((shapes, inputs | {name: self._saved(tensor) for name, tensor in found.items()}))
+        inputs = {name: _descriptor(value) for name, value in values.items() if name not in found}
+        self.calls.append((shapes, {name: inputs.get(name) or self._saved(found[name]) for name in values}))
 
     def write(self) -> None:
         if not self.calls:
             return
         if left_out := len(self._seen) - len(self.calls):
             warnings.warn(f"{self._path} leaves out {left_out} further kinds of call. Raise max_entries.", stacklevel=1)
+        for name, reason in self._dropped.items():
+            warnings.warn(f"{self._path} lacks the argument {name!r}, {reason}. Pass it in your kernel.", stacklevel=1)
         every = [shapes for shapes, _ in self.calls]
         axes = [_axes_of(self._definition, shapes) for shapes in every] if self._definition else _varying(every)
         libs = {"torch": str(torch.__version__), **({"cuda": torch.version.cuda} if torch.version.cuda else {})}
@@ -125,11 +129,21 @@ class _Recorder:
     def _named(self, args: tuple[Any, ...], kwargs: Values) -> Values:
         """Name the arguments by the Definition's names; where the function uses others, in the Definition's order."""
         values = {f"arg{at}": value for at, value in enumerate(args)} | kwargs
+        defaults: Values = {}
         if self._signature and not any(p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values()):
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            values = {name: value for name, value in bound.arguments.items() if not isinstance(value, dict)} | kwargs
-        values = {name: value for name, value in values.items() if isinstance(value, torch.Tensor | int | float)}
+            values = {name: value for name, value in bound.arguments.items() if name not in _catch_all(bound)} | kwargs
+            defaults = {name: parameter.default for name, parameter in self._signature.parameters.items()}
+        others = {name: value for name, value in values.items() if not isinstance(value, torch.Tensor | int | float)}
+        kept = {name for name, value in others.items() if _is_literal(value)}
+        if self._definition:
+            kept &= self._definition.inputs.keys()
+        for name in others.keys() - kept:
+            if others[name] is not defaults.get(name):
+                is_plain = _is_literal(others[name])
+                self._dropped[name] = "which the Definition lacks" if is_plain else f"a {type(others[name]).__name__}"
+        values = {name: value for name, value in values.items() if name in kept or name not in others}
         if not self._definition:
             return values
         own = {name: getattr(self._module, name, None) for name in self._definition.inputs}  # such as its weight
@@ -150,7 +164,7 @@ class _Recorder:
             if problem:
                 raise EnergybenchError(f"In a call of {self._workload}, {name!r} {problem}. Correct the Definition.")
 
-    def _saved(self, tensor: torch.Tensor) -> dict[str, str]:
+    def _saved(self, tensor: torch.Tensor) -> dict[str, Any]:
         """Save a tensor in a file named by its content, so that a weight is stored once."""
         self._device = tensor.device if tensor.device.type == "cuda" else self._device
         copy = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -159,7 +173,26 @@ class _Recorder:
             file.parent.mkdir(parents=True, exist_ok=True)
             save_file({"tensor": copy}, partial := file.with_suffix(".part"))
             partial.replace(file)
-        return {"format": "safetensors", "path": relative, "tensor_key": "tensor"}
+        return {"format": "safetensors", "path": relative, "tensor_key": "tensor", **_strides(tensor)}
+
+
+def _strides(tensor: torch.Tensor) -> dict[str, list[int]]:
+    return {} if tensor.is_contiguous() else {"strides": list(tensor.stride())}
+
+
+def _catch_all(bound: inspect.BoundArguments) -> list[str]:
+    return [name for name, one in bound.signature.parameters.items() if one.kind is one.VAR_KEYWORD]
+
+
+def _is_literal(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_literal, value))
+    return value is None or isinstance(value, str | int | float | torch.dtype)
+
+
+def _descriptor(value: object) -> dict[str, Any]:
+    plain = json.loads(json.dumps(value, default=lambda dtype: {"dtype": tensors.dtype_name(dtype)}))
+    return {"format": "scalar" if isinstance(value, int | float) else "literal", "value": plain}
 
 
 def _axes_of(definition: Definition, shapes: Shapes) -> dict[str, int]:

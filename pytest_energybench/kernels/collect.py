@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_energybench.errors import EnergybenchError, InputError, suggestion
-from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemSpec, SkipError
+from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemSpec, PassedOver, SkipError
 from pytest_energybench.kernels import calling, declare
 from pytest_energybench.kernels.building import sources
 from pytest_energybench.kernels.formats.cases import (
@@ -23,8 +24,9 @@ from pytest_energybench.kernels.formats.cases import (
     random_entry,
     sweep_points,
 )
-from pytest_energybench.kernels.formats.catalog import Catalog
+from pytest_energybench.kernels.formats.catalog import Catalog, equally_near
 from pytest_energybench.kernels.formats.locations import Locator
+from pytest_energybench.kernels.formats.solution import Solution
 from pytest_energybench.kernels.formats.workloads import Entry, Listed, read_dataset, read_lines
 from pytest_energybench.kernels.job import Contender, Job
 from pytest_energybench.kernels.options import KernelOptions
@@ -32,6 +34,7 @@ from pytest_energybench.results.record import REFERENCE
 
 SEARCH = "search"
 _MISSPELT_LIKENESS = 0.85
+_NAMES_SHOWN = 5
 
 
 class _Source(NamedTuple):
@@ -51,13 +54,53 @@ class Collector:
         self._unswept_axes: dict[str, list[str]] = {}
         """For each Definition that the sweep touches, the var axes that it leaves out."""
         self._dataset_paths: dict[str, Path] = {}
+        self._solutions_seen: dict[Path, Solution] = {}
+        self._solutions_used: set[Path] = set()
+        self._definitions_used: set[Path] = set()
+        self._functions_used: dict[str, set[str]] = {}
+        """For each workload that has items, the names of the declared functions that run on it."""
 
     def functions(self, file: DataFile, declared: Declared, warn: Callable[[str], None]) -> list[FunctionSpec[Job]]:
         source, seen = _Source(file.path, file.is_named, declared, warn), self._catalog.glimpse(file.path)
         if seen and seen.kind == "solution":
             self._validate_solution(source)
             return []
-        return self._of_definition(source) if seen and seen.kind == "definition" else self._of_dataset(source)
+        if seen and seen.kind == "definition":
+            return self._of_definition(source)
+        return self._of_dataset(source, is_lines=bool(seen and seen.kind == "lines"))
+
+    def passed_over(self, declared: Mapping[str, Callable[..., object]]) -> Iterator[PassedOver]:
+        """The Solutions and declared functions that were seen, and that no test runs."""
+        idle = []
+        for path, solution in self._solutions_seen.items():
+            workload = solution.definition or solution.workload or ""
+            if path in self._solutions_used:
+                continue
+            if self._is_beside_a_copy(path, workload):
+                problem = (
+                    f"{path}: the Solution {solution.name} runs on no dataset, though {workload} has one. A nearer "
+                    "copy of the Definition or of the Solution hides one from the other. Remove that copy, give it "
+                    "workloads of its own, or leave the folder out with --ignore."
+                )
+                yield PassedOver(problem, path)
+            else:
+                idle.append(f"{solution.name} ({workload})")
+        if idle:
+            more = f" and {len(idle) - _NAMES_SHOWN} more" * (len(idle) > _NAMES_SHOWN)
+            yield PassedOver(f"no dataset was collected for the Solutions {', '.join(idle[:_NAMES_SHOWN])}{more}.")
+        for name, function in declared.items():
+            fitting = [one for one in self._functions_used if declare.declaration_for(function, one)]
+            if fitting and not any(name in self._functions_used[one] for one in fitting):
+                yield PassedOver(
+                    f"@kernel {name} runs on no dataset of {fitting[0]}, as its conftest.py is in no folder above one."
+                )
+
+    def _is_beside_a_copy(self, solution_path: Path, workload: str) -> bool:
+        """Whether the Solution's Definition equals one that has items. Another problem may share only its name."""
+        with contextlib.suppress(InputError):
+            if path := self._catalog.find_definition(workload, solution_path):
+                return self._catalog.definition(path) in map(self._catalog.definition, self._definitions_used)
+        return False
 
     def check_sweep(self) -> None:
         """Raise if the sweep fits none of the Definitions that were collected."""
@@ -73,20 +116,22 @@ class Collector:
                 f"--energybench-sweep: every var axis needs values. To run {name}, add {_sweep_flags(axes)}"
             )
 
-    def _of_dataset(self, source: _Source) -> list[FunctionSpec[Job]]:
+    def _of_dataset(self, source: _Source, is_lines: bool) -> list[FunctionSpec[Job]]:
         path = source.path
-        if not (entries := (read_lines if path.suffix.lower() == ".jsonl" else read_dataset)(path)):
+        if not (entries := (read_lines if is_lines else read_dataset)(path)):
             raise SkipError(f"{path.name} has no entries.")
         if (dataset := entries[0].dataset) and (other := self._dataset_paths.setdefault(dataset.name, path)) != path:
             source.warn(
                 f"the dataset's name {dataset.name!r} is also that of {other}, but should be unique. Rename one."
             )
-        cases = cases_of(entries, self._catalog, self._locator)
+        cases = cases_of(entries, self._catalog, self._locator, source.warn)
         return self._of_cases(source, cases, searched=cases)
 
     def _of_definition(self, source: _Source) -> list[FunctionSpec[Job]]:
         """The tests of a Definition's file. A Definition has items of its own only in a sweep or a search."""
         definition, options = self._catalog.definition(source.path), self._options
+        if source.path.name == "definition.json" and source.path.with_name("workload.jsonl").exists():
+            definition = definition.as_sol()
         workload = Workload(definition.name, definition, source.path)
         self._var_axes.update(definition.var_axes)
         unswept = [name for name in definition.var_axes if name not in options.sweep]
@@ -111,6 +156,7 @@ class Collector:
         self._warn_if_misspelt(source, solution.name, named, self._catalog.definition_names(source.path))
         if source.is_named:
             raise SkipError(f"to run {solution.name}, name a dataset and add -k {id_safe(solution.name)}")
+        self._solutions_seen[source.path] = solution
 
     def _of_cases(self, source: _Source, cases: Sequence[Case], searched: Sequence[Case]) -> list[FunctionSpec[Job]]:
         templates = {case.workload.name: case for case in reversed(searched)}
@@ -133,18 +179,24 @@ class Collector:
                 found.append(Contender(name, function, declaration))
             else:
                 self._warn_if_misspelt(source, name, declare.workloads_of(function), [workload.name])
-        for path in catalog.find_solutions(workload.name, workload.definition_path, source.path).values():
-            solution = catalog.solution(path)
-            declaration = declare.Declaration(mutates=tuple(solution.spec.mutates))
-            reason = sources.unsupported_language(solution)
-            found.append(Contender(id_safe(solution.name), None, declaration, solution, reason))
-        names = [contender.name for contender in found]
-        for contender in found:
-            is_own_code = not contender.function and not contender.solution
-            if names.count(contender.name) > 1 or (contender.name == REFERENCE) != is_own_code:
-                problem = f"{contender.name!r} is the name of two implementations of {workload.name}, or is reserved."
-                raise InputError(source.path, None, f"{problem} Rename the function or the Solution.")
-        return found or [Contender(REFERENCE, skip_reason=self._why_nothing_runs(source, workload))]
+        self._definitions_used.update(filter(None, [workload.definition_path]))
+        self._functions_used.setdefault(workload.name, set()).update(one.name for one in found if one.function)
+        for name, paths in catalog.find_solutions(workload.name, workload.definition_path, source.path).items():
+            self._solutions_used.update(paths)
+            found.append(self._solution(name, paths))
+        return _named_apart(found, workload) or [
+            Contender(REFERENCE, skip_reason=self._why_nothing_runs(source, workload))
+        ]
+
+    def _solution(self, name: str, paths: list[Path]) -> Contender:
+        if len(paths) > 1:
+            return Contender(id_safe(name), problem=equally_near("Solution", name, paths))
+        try:
+            solution = self._catalog.solution(paths[0])
+        except InputError as error:
+            return Contender(id_safe(name), problem=str(error))
+        declaration = declare.Declaration(mutates=tuple(solution.spec.mutates))
+        return Contender(id_safe(solution.name), None, declaration, solution, sources.unsupported_language(solution))
 
     def _warn_if_misspelt(self, source: _Source, who: str, named: Sequence[str], meant: Sequence[str]) -> None:
         """Warn of a workload's name that looks like a slip.
@@ -163,6 +215,19 @@ class Collector:
             f"nothing to run for {workload.name}: {lack}, and there is no Solution and no "
             f'@kernel("{workload.name}") function. {hint}'.rstrip()
         )
+
+
+def _named_apart(contenders: Sequence[Contender], workload: Workload) -> list[Contender]:
+    """The contenders, with an error in place of those that share a name or take the reference's."""
+    by_name: dict[str, Contender] = {}
+    for contender in contenders:
+        name = contender.name
+        is_reserved = name == REFERENCE and contender != Contender(REFERENCE)
+        if is_reserved or name in by_name:
+            problem = f"{name!r} is the name of two implementations of {workload.name}, or is reserved."
+            contender = Contender(name + "_" * is_reserved, problem=f"{problem} Rename the function or the Solution.")
+        by_name[contender.name] = contender
+    return list(by_name.values())
 
 
 def _function(name: str, jobs: Sequence[Job]) -> FunctionSpec[Job]:

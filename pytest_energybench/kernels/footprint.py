@@ -34,7 +34,7 @@ def touched_bytes(harness: Harness) -> int:
 
 
 def _may_hold_indices(tensor: torch.Tensor) -> bool:
-    return not tensor.is_floating_point() and not tensor.is_complex()
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensors.is_opaque(tensor.dtype))
 
 
 def _can_be_changed(tensor: torch.Tensor) -> bool:
@@ -48,7 +48,7 @@ def _can_be_changed(tensor: torch.Tensor) -> bool:
 
 def _lines(tensor: torch.Tensor) -> torch.Tensor:
     count = tensor.nbytes // _LINE_BYTES
-    return tensors.as_bytes(tensor.detach())[: count * _LINE_BYTES].view(count, _LINE_BYTES)
+    return tensors.as_bytes(tensor.data)[: count * _LINE_BYTES].view(count, _LINE_BYTES)
 
 
 def _touched_share(harness: Harness, name: str) -> float:
@@ -64,7 +64,7 @@ def _touched_share(harness: Harness, name: str) -> float:
             harness.reset()
 
     harness.reset()
-    usual = [one.clone() for one in outputs()]
+    usual = [tensors.copy_of(one.detach()) for one in outputs()]
     written_share = _changed_lines(lines, original_lines) / len(lines) if name in harness.mutates else 0.0
     if not usual or written_share > 1 / 2:
         return 1.0 if written_share > 1 / 2 else written_share

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.kernels import loading, tensors
+from pytest_energybench.kernels import loading, named_inputs, tensors
 from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.definition import Definition, TensorSpec
 from pytest_energybench.kernels.formats.expressions import ExpressionError, parse
 from pytest_energybench.kernels.formats.tensor_files import Header
 from pytest_energybench.kernels.tensors import Values
+from pytest_energybench.torch_state import TorchState
 
 _INTEGER_RANGES = {"bool": (0, 2), "int8": (-128, 128), "uint8": (0, 256)}
 _WIDE_INTEGERS = 1024
@@ -26,14 +27,23 @@ _FLOAT8_LIMIT = 2.0
 
 
 class Inputs:
-    """Loads or draws the inputs of one entry. `custom` is the Definition's own maker of inputs, if it has one."""
+    """Loads or draws the inputs of one entry, with torch set as in `state`.
+
+    `custom` is the Definition's own maker of inputs, if it has one.
+    """
 
     def __init__(
-        self, case: Case, files: Mapping[str, Path], device: torch.device, custom: Callable[..., Any] | None = None
+        self,
+        case: Case,
+        files: Mapping[str, Path],
+        device: torch.device,
+        state: TorchState,
+        custom: Callable[..., Any] | None = None,
     ) -> None:
         self._case, self._files, self._device, self._custom = case, files, device, custom
         self._definition = case.workload.definition
-        self._descriptors = case.entry.inputs
+        self._descriptors, self._state = case.entry.inputs, state
+        self.warnings: list[str] = []
 
     def needed_bytes(self) -> int:
         """The bytes of one copy of the inputs and outputs."""
@@ -49,8 +59,11 @@ class Inputs:
                 values[name] = self._from_file(name)
             elif descriptor.format == "scalar":
                 values[name] = self._scalar(name)
+            elif descriptor.format == "literal":
+                values[name] = _literal(descriptor.value)
             elif descriptor.format == "random":
                 values[name] = self.drawn(name)
+        values |= {name: self._laid_out(name, tensor) for name, tensor in tensors.tensors_in(values).items()}
         if broken := self._broken_constraint(values):
             raise self._case.listed.error(f"{broken}. Correct the axes or the tensors.", "inputs")
         return {
@@ -74,6 +87,7 @@ class Inputs:
             reals = {name: tensor for name, tensor in old.items() if tensors.is_real(tensor)}
             renew = _rescaled if reals else _resampled
             new = {name: renew(tensor, self._generator(name, salt)) for name, tensor in (reals or old).items()}
+        new = {name: _like(old[name], tensor) for name, tensor in new.items()}
         return values if self._broken_constraint({**values, **new}) else {**values, **new}
 
     def fingerprint(self, values: Values) -> str:
@@ -85,7 +99,21 @@ class Inputs:
                 parts.append((name, list(value.shape), str(value.dtype), self._descriptors[name].seed))
             else:
                 parts.append((name, tensors.digest(value)))
+            # Only where they are not the usual, so that earlier releases' fingerprints still hold.
+            if isinstance(value, torch.Tensor) and not value.is_contiguous():
+                parts.append(value.stride())
+            if self._definition and self._descriptors[name].format == "random":
+                parts += filter(None, [_named_distribution(self._definition, name, self._case.axes)])
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+    def _laid_out(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """With the strides that the entry or else the Definition gives, if either does."""
+        declared = self._definition.inputs[name].strides_for(self._case.axes) if self._definition else ()
+        strides = self._descriptors[name].strides or declared
+        if strides and len(strides) != tensor.dim():
+            problem = f"`strides` has {len(strides)} numbers for {tensor.dim()} dimensions. Correct it."
+            raise self._case.listed.error(problem, "inputs", name)
+        return tensors.copy_of(tensor, strides) if strides else tensor
 
     def _from_file(self, name: str) -> Any:
         dtype = torch_dtype(self._definition.inputs[name]) if self._definition else None
@@ -102,22 +130,27 @@ class Inputs:
         if self._definition:
             spec = self._definition.inputs[name]
             header = Header(tuple(tensor.shape), tensors.dtype_name(tensor.dtype), tensor.element_size())
+            is_unchecked = self._definition.is_sol and self._descriptors[name].format == "custom"
+            if is_unchecked and (mismatch := header.mismatch(spec, self._case.axes)):
+                self.warnings.append(f"for {name!r}, {origin} {mismatch}. It is used as it is.")
+                return tensors.copy_of(tensor, device=self._device)
             self._hold_to_definition(name, header, origin)
             if self._definition.is_python_scalar(spec):
                 return tensor.item()
-            tensor = tensor.reshape(spec.shape_for(self._case.axes))
-        return tensor.to(self._device, memory_format=torch.contiguous_format, copy=True)
+            tensor = tensor if spec.shape else tensor.reshape(())
+        return tensors.copy_of(tensor, device=self._device)
 
     def _scalar(self, name: str) -> Any:
         value: Any = self._descriptors[name].value
         if not self._definition:
             return value
         spec = self._definition.inputs[name]
-        if not self._definition.is_python_scalar(spec):
-            return torch.tensor(value, device=self._device).to(torch_dtype(spec))
+        if not self._definition.is_python_scalar(spec) and not self._definition.is_sol:
+            with self._state.applied():
+                return torch.tensor(value, device=self._device).to(torch_dtype(spec))
         if not spec.dtype_is_stated:
             return value
-        return bool(value) if spec.dtype == "bool" else float(value) if "float" in spec.dtype else int(value)
+        return bool(value) if spec.dtype == "bool" else int(value) if "int" in spec.dtype else float(value)
 
     def drawn(self, name: str, salt: str = "") -> Any:
         if not self._definition:
@@ -125,7 +158,8 @@ class Inputs:
                 f"the input {name!r} is random, and there is no Definition named {self._case.workload.name!r} "
                 "to give its shape. Put one in this file's folder or a folder above."
             )
-        return draw(self._definition, name, self._case.axes, self._generator(name, salt))
+        with self._state.applied():
+            return draw(self._definition, name, self._case.axes, self._generator(name, salt))
 
     def _generator(self, name: str, salt: str) -> torch.Generator:
         seed = self._descriptors[name].seed if name in self._descriptors else 0
@@ -137,7 +171,7 @@ class Inputs:
             return {}
         scalars = {name: one.value for name, one in self._descriptors.items() if one.format == "scalar"}
         seed, state = _seed(sorted((name, one.seed) for name, one in wanted.items()), salt), random.getstate()
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+        with self._state.applied(), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
             torch.manual_seed(seed)
             random.seed(seed)
             try:
@@ -169,9 +203,18 @@ def draw(definition: Definition, name: str, axes: Mapping[str, int], generator: 
     spec = definition.inputs[name]
     shape, dtype = spec.shape_for(axes), torch_dtype(spec)
     where: dict[str, Any] = {"generator": generator, "device": generator.device}
-    if dtype == tensors.PACKED:
-        return torch.randint(0, 256, shape, dtype=torch.uint8, **where).view(dtype)
-    if (total := offsets_total(definition, name)) and len(shape) == 1 and not dtype.is_floating_point:
+    if tensors.is_quantised(dtype):
+        return tensors.quantised(torch.randn(shape, **where), dtype)
+    if tensors.is_opaque(dtype):
+        if definition.is_sol and shape and spec.dtype == "float4_e2m1fn_x2":  # its shapes count values, not pairs
+            shape = (*shape[:-1], shape[-1] // 2)
+        whole = (*shape[:-1], shape[-1] * dtype.itemsize) if shape else (dtype.itemsize,)
+        return torch.randint(0, _byte_values(spec.dtype), whole, dtype=torch.uint8, **where).view(dtype).view(shape)
+    if kind := _named_distribution(definition, name, axes):
+        return named_inputs.draw(kind, name, shape, dtype, generator)
+    if dtype.is_complex:
+        tensor = torch.randn(shape, dtype=dtype, **where)
+    elif (total := offsets_total(definition, name)) and len(shape) == 1 and not dtype.is_floating_point:
         tensor = torch.randint(0, axes[total] + 1, shape, **where).sort().values.to(dtype)
         tensor[:1], tensor[-1:] = 0, axes[total]
     elif not dtype.is_floating_point:
@@ -179,6 +222,8 @@ def draw(definition: Definition, name: str, axes: Mapping[str, int], generator: 
         tensor = torch.randint(low, high, shape, dtype=dtype, **where)
     elif name == "probs" and shape:
         tensor = torch.randn(shape, **where).softmax(-1).to(dtype)
+    elif spec.dtype == "float8_e8m0fnu":  # scales, which are powers of two
+        tensor = torch.randn(shape, **where).round_().exp2_().to(dtype)
     elif dtype.itemsize == 1:
         tensor = torch.randn(shape, dtype=torch.float16, **where).clamp_(-_FLOAT8_LIMIT, _FLOAT8_LIMIT).to(dtype)
     else:
@@ -186,6 +231,28 @@ def draw(definition: Definition, name: str, axes: Mapping[str, int], generator: 
     if not definition.is_python_scalar(spec):
         return tensor
     return tensor.item() if dtype == torch.bool else abs(tensor.item())  # a scale, an epsilon or a count
+
+
+def _named_distribution(definition: Definition, name: str, axes: Mapping[str, int]) -> str | None:
+    spec = definition.inputs[name]
+    return named_inputs.distribution(name, spec, spec.shape_for(axes)) if definition.is_sol else None
+
+
+def _byte_values(dtype: str) -> int:
+    """How many values each byte of an opaque dtype can take. An int4 has a byte to itself."""
+    return 1 << (int(dtype[-1]) if re.fullmatch(r"u?int\d", dtype) else 8)
+
+
+def _literal(value: Any) -> Any:
+    """A literal as the function takes it: a list as a tuple, and {"dtype": "float16"} as that dtype."""
+    if isinstance(value, dict) and list(value) == ["dtype"]:
+        return getattr(torch, str(value["dtype"]), value)
+    return tuple(map(_literal, value)) if isinstance(value, list) else value
+
+
+def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    is_alike = (new.stride(), new.requires_grad) == (old.stride(), old.requires_grad)
+    return new if is_alike else tensors.copy_of(new, old.stride()).requires_grad_(old.requires_grad)
 
 
 def offsets_total(definition: Definition, name: str) -> str | None:
@@ -219,11 +286,11 @@ def _rescaled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 def _resampled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Drawn from its own elements, so indices stay in range. Sorted offsets stay sorted, with the same ends."""
-    if tensor.numel() < 2 or tensor.dtype == tensors.PACKED:
+    if tensor.numel() < 2 or tensors.is_opaque(tensor.dtype):
         return tensor
-    flat = tensor.reshape(-1)
+    flat = tensor.detach().reshape(-1)
     picks = torch.randint(0, len(flat), flat.shape, generator=generator, device=flat.device)
-    if tensor.dim() == 1 and bool((flat.long().diff() >= 0).all()):
+    if tensor.dim() == 1 and not tensor.is_complex() and bool((flat.long().diff() >= 0).all()):
         picks = picks.sort().values
         picks[0], picks[-1] = 0, len(flat) - 1
     return flat[picks].view(tensor.shape)

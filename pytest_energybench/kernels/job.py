@@ -20,6 +20,8 @@ class Contender:
     declaration: Declaration = Declaration()  # noqa: RUF009 (it is frozen)
     solution: Solution | None = None
     skip_reason: str | None = None
+    problem: str | None = None
+    """Why its items are errors, such as a fault in its file."""
 
 
 class Job(NamedTuple):

@@ -7,7 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError, suggestion
-from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemKind, ItemSpec, Options, RunningTest
+from pytest_energybench.items import (
+    DataFile,
+    Declared,
+    FunctionSpec,
+    ItemKind,
+    ItemSpec,
+    Options,
+    PassedOver,
+    RunningTest,
+)
+from pytest_energybench.kernels import declare
 from pytest_energybench.kernels.calling import scalar_line
 from pytest_energybench.kernels.collect import Collector
 from pytest_energybench.kernels.formats.cases import Case
@@ -21,6 +31,8 @@ MAX_TENSOR_BYTES = 2**50
 
 
 class Kernels(ItemKind[Job]):
+    decorator = declare.ATTRIBUTE
+
     def __init__(self, options: Options) -> None:
         self.options, self._flagged = KernelOptions.of(options), options.flagged
         self._catalog = Catalog(options.root)
@@ -39,6 +51,9 @@ class Kernels(ItemKind[Job]):
     def functions(self, file: DataFile, declared: Declared, warn: Callable[[str], None]) -> Sequence[FunctionSpec[Job]]:
         return self._collector.functions(file, declared, warn)
 
+    def passed_over(self, declared: Declared) -> Iterable[PassedOver]:
+        return self._collector.passed_over(declared(self.decorator))
+
     def deselected(self, items: Sequence[ItemSpec[Job]], collection_failed: bool) -> Iterable[ItemSpec[Job]]:
         # An ini key holds for every run, even one that collects no kernel. And a collection error explains more.
         if "sweep" in self._flagged and not collection_failed:
@@ -52,6 +67,8 @@ class Kernels(ItemKind[Job]):
 
     def set_up(self, job: Job, missing_fixtures: Sequence[str]) -> None:
         case, definition = job.case, job.case.workload.definition
+        if job.contender.problem:
+            raise EnergybenchError(job.contender.problem)
         for name in missing_fixtures:  # pytest would report a misspelt input beside code that the user never wrote
             known = [*(definition.inputs if definition else case.entry.inputs), *case.axes]
             raise EnergybenchError(

@@ -93,7 +93,7 @@ class Rotation:
     def restore(self, buffers: dict[str, torch.Tensor]) -> None:
         for name in self._harness.mutates:
             if name in buffers:
-                buffers[name].copy_(self._harness.originals[name])
+                tensors.overwrite(buffers[name], self._harness.originals[name])
 
     def reset(self) -> None:
         for buffers in self.sets[1:]:

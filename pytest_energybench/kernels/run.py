@@ -21,12 +21,13 @@ from pytest_energybench.kernels.calling import Implementation
 from pytest_energybench.kernels.checking import reference
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.formats.cases import Case
-from pytest_energybench.kernels.formats.fields import Tolerance
+from pytest_energybench.kernels.formats.fields import SOL_DEFAULTS, Tolerance
 from pytest_energybench.kernels.inputs import Inputs
 from pytest_energybench.kernels.job import Job
 from pytest_energybench.measure.task import Annotations, Measured, Task
 from pytest_energybench.measure.work import Site, Work
 from pytest_energybench.results.record import Subject
+from pytest_energybench.torch_state import TorchState
 
 if TYPE_CHECKING:
     from pytest_energybench.kernels.kind import Kernels
@@ -77,6 +78,7 @@ class _Run:
             harness.run_reference_once(lambda call: test.measure(Task(Work(call, site=self._site()))))
             return
         harness.prepare()
+        harness.try_zeros()
         if not harness.is_reference:
             harness.check_first_call()
             harness.check_new_values("before it is measured")
@@ -127,23 +129,28 @@ class _Run:
         workload = self.job.case.workload
         definition = workload.definition
         run = custom = None
+        state = self.test.torch_state
         if definition and definition.reference:
             origin = f"the reference in {workload.definition_path}"
-            module = self._imported({"reference.py": definition.reference}, "reference.py", origin)
+            with state.applied():  # what the reference sets as it is imported holds for it alone
+                module = self._imported({"reference.py": definition.reference}, "reference.py", origin)
+                state = TorchState()
             run, custom = module.run, getattr(module, definition.custom_inputs_entrypoint or "", None)
         implementation = self._implementation(run)
+        if implementation.function is run:
+            state.restore()
 
         def make_harness(case: Case) -> Harness:
             if not custom and any(descriptor.format == "custom" for descriptor in case.entry.inputs.values()):
                 raise CannotRunError(f"the inputs are made by the reference of {workload.name}, and there is none.")
-            inputs = Inputs(case, self.kernels.files_of(case), self.device, custom)
+            inputs = Inputs(case, self.kernels.files_of(case), self.device, state, custom)
             needed, available = COPIES_TO_CHECK * inputs.needed_bytes(), devices.available_bytes(self.device)
             if needed > available:
                 sizes = (
                     f"{needed / 2**30:,.1f} GiB to be checked, and {self.device} has {available / 2**30:,.1f} GiB free"
                 )
                 raise CannotRunError(f"{case.id} would not fit in memory: it needs {sizes}.")
-            answers = reference.Reference(run, case, definition) if run and definition else None
+            answers = reference.Reference(run, case, definition, state) if run and definition else None
             return Harness(case, implementation, answers, inputs, self._tolerance(case), self.device)
 
         return make_harness
@@ -152,7 +159,7 @@ class _Run:
         """The tolerance that applies to this item. Each setting comes from the last of these that has it."""
         definition, own = case.workload.definition, self.job.contender.declaration
         return (
-            Tolerance()
+            (SOL_DEFAULTS if case.listed.is_sol and case.entry.tolerance else Tolerance())
             .overridden_by(definition.tolerance if definition else None)
             .overridden_by(case.entry.tolerance)
             .overridden_by(self.kernels.options.tolerance_for(case.workload.name))

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from pytest_energybench.formats import dtypes
+
 PIECE_ELEMENTS = 2**19
-PACKED = getattr(torch, "float4_e2m1fn_x2", None)
+_INTEGERS_BY_BYTES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _POISON_BYTE = 0xA5
+_QUANTISATION_STEP = 1 / 32  # so that 8 bits span normal values
 
 Values = dict[str, Any]
 """Tensors and Python scalars, by name."""
@@ -21,9 +24,29 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_opaque(dtype: torch.dtype) -> bool:
+    """Whether torch only stores this dtype, as it does packed float4, so that only its bits can be compared."""
+    return dtype_name(dtype) in dtypes.OPAQUE
+
+
+def is_quantised(dtype: torch.dtype) -> bool:
+    return dtype_name(dtype).startswith("q")
+
+
+def quantised(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.quantize_per_tensor(values, _QUANTISATION_STEP, 0, dtype)
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of an opaque dtype as integers, and a quantised one as its values. Any other as it is."""
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor.view(_INTEGERS_BY_BYTES[tensor.element_size()]) if is_opaque(tensor.dtype) else tensor
+
+
 def is_real(value: Any) -> bool:
     """Whether this is a tensor of floating-point numbers that torch can convert."""
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != PACKED
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and not is_opaque(value.dtype)
 
 
 def tensors_in(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -31,12 +54,34 @@ def tensors_in(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def copied(values: Mapping[str, Any]) -> Values:
-    return {**values, **{name: tensor.clone() for name, tensor in tensors_in(values).items()}}
+    return {**values, **{name: copy_of(tensor) for name, tensor in tensors_in(values).items()}}
+
+
+def copy_of(
+    tensor: torch.Tensor, strides: Sequence[int] | None = None, device: torch.device | None = None
+) -> torch.Tensor:
+    """A copy with these strides, or else with its own. `clone` would close the gaps in a slice."""
+    if tensor.is_quantized:
+        return tensor.to(device, copy=True)
+    bits = bits_of(tensor.detach())
+    new = torch.empty_strided(bits.shape, strides or bits.stride(), dtype=bits.dtype, device=device or bits.device)
+    overwrite(new, bits)
+    return (new.view(tensor.dtype) if is_opaque(tensor.dtype) else new).requires_grad_(tensor.requires_grad)
+
+
+def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy the values, unseen by autograd, which would refuse a backward pass through a tensor that we had reset."""
+    once = tuple(slice(None if stride else 1) for stride in target.stride())  # a broadcast dimension is stored once
+    with torch.inference_mode():  # which may write to tensors that were made in that mode, too
+        if target.is_quantized:
+            target.copy_(source)
+        else:
+            bits_of(target.data)[once].copy_(bits_of(source.data)[once])
 
 
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Views that cover it in row-major order, and keep rows whole where they can."""
-    tensor = tensor.detach()
+    tensor = bits_of(tensor.detach())
     if tensor.numel() <= PIECE_ELEMENTS:
         yield torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
     elif tensor[0].numel() > PIECE_ELEMENTS:
@@ -47,7 +92,7 @@ def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def as_bytes(piece: torch.Tensor) -> torch.Tensor:
-    flat = piece.reshape(-1)
+    flat = bits_of(piece).resolve_conj().resolve_neg().reshape(-1)
     return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
@@ -62,7 +107,7 @@ def distance(one: torch.Tensor, other: torch.Tensor) -> float:
     """The Euclidean distance. It is infinite where the two differ in form, or in what is no finite number."""
     if identical(one, other):
         return 0.0
-    if (one.shape, one.dtype) != (other.shape, other.dtype) or one.dtype == PACKED:
+    if (one.shape, one.dtype) != (other.shape, other.dtype) or is_opaque(one.dtype):
         return math.inf
     squares = 0.0
     for a, b in zip(map(_wide, pieces(one)), map(_wide, pieces(other)), strict=True):
@@ -88,6 +133,8 @@ def digest(tensor: torch.Tensor) -> str:
 
 
 def has_nan(value: Any) -> bool:
+    if isinstance(value, torch.Tensor) and value.is_complex():
+        value = torch.view_as_real(value.resolve_conj())
     if not is_real(value):
         return isinstance(value, float) and math.isnan(value)
     return any(bool(piece.float().isnan().any()) for piece in pieces(value))
@@ -95,10 +142,8 @@ def has_nan(value: Any) -> bool:
 
 def poison(tensor: torch.Tensor) -> None:
     """Fill with what no kernel would write: NaN, a large odd integer, or the opposite of each truth value."""
-    with torch.inference_mode():  # which may write to tensors that were made in that mode, too
-        tensor = tensor.detach()
-        if tensor.dtype == PACKED:
-            tensor = tensor.view(torch.uint8)
+    with torch.inference_mode():  # as in `overwrite`
+        tensor = bits_of(tensor.data)
         if is_real(tensor):
             tensor.fill_(math.nan)
         elif not tensor.is_contiguous():
@@ -107,6 +152,21 @@ def poison(tensor: torch.Tensor) -> None:
             tensor.logical_not_()
         else:
             as_bytes(tensor).fill_(_POISON_BYTE)
+
+
+def is_zero(tensor: torch.Tensor) -> bool:
+    return not any(bool(_wide(piece).any()) for piece in pieces(tensor))
+
+
+def zeros(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] | None = None
+) -> torch.Tensor:
+    """Zeros of any dtype, which `torch.zeros` cannot make. With strides of 0 they take no memory."""
+    if is_quantised(dtype):
+        return quantised(torch.zeros(shape, device=device), dtype)
+    zero = torch.zeros(dtype.itemsize, dtype=torch.uint8, device=device).view(dtype)
+    dense = torch.empty(shape, device="meta").stride()
+    return copy_of(zero.as_strided(shape, [0] * len(shape)), strides or dense)
 
 
 def is_poison(tensor: torch.Tensor) -> bool:

@@ -5,8 +5,6 @@ import torch
 from kernel_files import RANDOM, definition, entry, file, tensor
 from safetensors.torch import save_file
 
-from pytest_energybench.formats import dtypes
-
 WRONG = """
 def case(function):
     return kernel("op")(function)
@@ -240,13 +238,19 @@ def test_a_sampling_kernel_brings_its_own_check(repo):
 
 
 def test_every_dtype_is_drawn_and_checked_empty_or_not(repo):
-    names = [name for name in dtypes.BYTES if hasattr(torch, name)]
+    names = {str(one).removeprefix("torch.") for one in vars(torch).values() if isinstance(one, torch.dtype)}
     for name in names:
-        repo.write(f"{name}.json", definition("x.clone()", dtype=name, name=name))
+        repo.write(f"{name}.json", definition("x", dtype=name, name=name))
     repo.kernels("""
-        def flipped(x):
-            return x.view(torch.uint8).flip(0).view(x.dtype) if len(x) else x.clone()
-        copies, flips = kernel("*")(lambda x, y: y.copy_(x)), kernel("*")(lambda x: flipped(x))
+        @kernel("*")
+        def copies(x, y):
+            if len(x):
+                y.copy_(x) if x.is_quantized else y.view(torch.uint8).copy_(x.view(torch.uint8))
+        @kernel("*")
+        def flips(x):
+            if x.is_quantized:
+                return torch.quantize_per_tensor(x.dequantize().flip(0), x.q_scale(), 0, x.dtype)
+            return x.view(torch.uint8).flip(0).view(x.dtype) if len(x) else x
     """)
     result = repo.pytester.runpytest("--energybench", "--benchmark-disable", "--energybench-sweep=n=0,4")
     result.assert_outcomes(passed=5 * len(names), failed=len(names))

@@ -74,7 +74,9 @@ def test_a_kernel_applies_to_its_own_folder_and_below(repo):
 
 
 def test_the_name_reference_is_reserved(repo):
-    repo.simple('reference = kernel("op")(lambda x: x)', reference=None).collect().assert_refused("reserved")
+    repo.simple('reference = kernel("op")(lambda x: x)', reference=None).check().assert_failed(
+        "reference_", "reserved", outcome="error"
+    )
 
 
 @pytest.mark.parametrize("arguments", [{"atol": -1}, {"rtol": "1%"}, {"matched_ratio": 0}, {"check": True}])

@@ -67,12 +67,12 @@ def test_a_file_with_any_one_change_is_read_or_refused(tmp_path_factory, place, 
     catalog = Catalog(folder)
     with contextlib.suppress(EnergybenchError):
         listed = read_lines(folder / place[0]) if place[0] == "trace.jsonl" else read_dataset(folder / "data.json")
-        cases = cases_of(listed, catalog, Locator(folder))
+        cases = cases_of(listed, catalog, Locator(folder), warn=print)
         assert len({case.id for case in cases}) == len(listed)
         for case in cases:
             assert all(type(size) is int and size >= 0 for size in case.axes.values())
             assert not case.workload.definition or case.workload.definition.bytes_for(case.axes) >= 0
-        for path in catalog.find_solutions("op", folder / "op.json", folder / "data.json").values():
+        for (path,) in catalog.find_solutions("op", folder / "op.json", folder / "data.json").values():
             assert catalog.solution(path).sources
         Locator(folder).locate(str(value), [folder])
 

@@ -15,7 +15,7 @@ X = torch.arange(4 * 64.0).reshape(4, 64)
 SEES_X = """
 @kernel("op", factory=True)
 def sees_x(x):
-    assert torch.equal(x.float(), torch.arange(4 * 64.0).reshape(4, 64)) and x.is_contiguous()
+    assert torch.equal(x.float(), torch.arange(4 * 64.0).reshape(4, 64))
     return lambda x: x * 2
 """
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1024\n"

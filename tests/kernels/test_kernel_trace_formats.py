@@ -40,8 +40,13 @@ def test_a_bad_line_is_named(repo):
     repo.write("op.json", definition())
     repo.write("op.jsonl", [trace("a"), trace("b", x={"type": "sparse"})])
     repo.collect().assert_refused("op.jsonl: line 2, workload.inputs.x", "unknown kind of input 'sparse'")
-    repo.write("op.jsonl", json.dumps([trace("a")]))
-    repo.collect().assert_refused("op.jsonl: line 1", "a JSON array")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_workload_file_may_hold_an_array(repo, indent):
+    repo.write("op.json", definition())
+    repo.write("op.jsonl", json.dumps([trace("a"), trace("b")], indent=indent))
+    repo.check().assert_passed(2)
 
 
 def test_a_sol_problem_has_expr_axes_custom_inputs_and_tolerances(repo):
@@ -116,7 +121,11 @@ def test_what_cannot_run_here_is_skipped_and_what_is_broken_fails(repo, monkeypa
         (solution("cuda", "", [("k.cu", "//")], language="CUDA", entry_point="k.cu::run"), "skipped", "@kernel"),
         (solution("triton", BY_VALUE, language="triton"), "skipped", "Triton"),
         (solution("library", "import no_such_library"), "skipped", "no_such_library, which is not installed"),
-        (solution("gpu", "def run(a): raise RuntimeError('CUDA is required')"), "skipped", "needs a GPU"),
+        (solution("guard", "def run(a):\n if not a.is_cuda: raise RuntimeError('no')"), "skipped", "needs a GPU"),
+        (solution("asserts", "def run(a): assert a.device.type == 'cuda'"), "skipped", "needs a GPU"),
+        (solution("moves", "def run(a): return a.cuda() * 2"), "skipped", "needs a GPU"),
+        (solution("typo", "def run(a): return gpu"), "failed", "NameError"),
+        (solution("says_so", "def run(a): raise RuntimeError('bad CUDA tile')"), "failed", "bad CUDA tile"),
         (solution("own_module", "from . absent import run"), "failed", "ModuleNotFoundError"),
         (solution("raises", "def run(a):\n    return a[99]"), "failed", "return a[99]"),
         (solution("arity", "def run(a, b, c): ..."), "failed", "takes (a, b, c), but is called with (x, y)"),
@@ -133,7 +142,9 @@ def test_what_cannot_run_here_is_skipped_and_what_is_broken_fails(repo, monkeypa
 @pytest.mark.parametrize("path", ["../out.py", "/tmp/out.py", "C:\\out.py", "a/../../out.py"])
 def test_a_source_cannot_be_written_outside_its_folder(repo, path):
     repo.simple().write("bad.json", solution("bad", BY_VALUE, [(path, "")]))
-    repo.check().assert_refused("bad.json: line", "sources[1].path", "leads out of")
+    run = repo.check()
+    run.assert_failed("bad", "bad.json: line", "sources[1].path", "leads out of", outcome="error")
+    assert run.outcome("reference") == "passed"
 
 
 TRITON = """

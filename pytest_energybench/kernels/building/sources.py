@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import hashlib
 import importlib
@@ -9,6 +10,7 @@ import importlib.util
 import os
 import re
 import sys
+import traceback
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,7 +20,8 @@ from pytest_energybench.kernels.formats.solution import Solution
 
 _RUNNABLE = {"python", "pytorch", "torch", "triton"}
 _NEVER_HIDDEN = {*sys.stdlib_module_names, "numpy", "torch", "triton"}
-_NEEDS_A_GPU = re.compile(r"\b(cuda|nvidia|gpu)\b|0 active drivers", re.IGNORECASE)
+_ASKS_FOR_CUDA = re.compile(r"\.is_cuda\b|\bcuda\.(is_available|device_count)\(|\.type [!=]= 'cuda'")
+_STARTS_A_GPU = ("torch.cuda", "triton.runtime.driver", "triton.backends")  # modules that fail where there is none
 
 
 class CannotRunError(EnergybenchError):
@@ -99,6 +102,26 @@ def _passed_through(error: BaseException, folder: Path) -> bool:
 def _what_is_lacking(error: Exception, own: set[str], on_cpu: bool) -> str | None:
     if isinstance(error, ModuleNotFoundError) and error.name and error.name.partition(".")[0] not in own:
         return f"its code imports {error.name}, which is not installed."
-    if on_cpu and _NEEDS_A_GPU.search(said := str(error).partition("\n")[0]) and "out of memory" not in said:
-        return f"its code needs a GPU, and the device is the CPU: {said}"
+    if on_cpu and _is_for_want_of_a_gpu(error):
+        said = str(error).partition("\n")[0]
+        return f"its code needs a GPU, and the device is the CPU: {said or type(error).__name__}"
     return None
+
+
+def _is_for_want_of_a_gpu(error: Exception) -> bool:
+    """Whether it was raised in starting CUDA, or by the code's own test for CUDA. Its words prove nothing."""
+    frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+    if not isinstance(error, RuntimeError | AssertionError | ValueError | TypeError | OSError):
+        return False
+    if str(frame.f_globals.get("__name__")).startswith(_STARTS_A_GPU):
+        return not isinstance(error, TypeError)
+    tests: list[ast.expr] = []
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(Path(frame.f_code.co_filename).read_bytes())):
+            guarded = [*node.body, *node.orelse] if isinstance(node, ast.If) else [node]
+            raises = (one for one in guarded if isinstance(one, ast.Raise if isinstance(node, ast.If) else ast.Assert))
+            if isinstance(node, ast.If | ast.Assert) and any(
+                one.lineno <= line <= (one.end_lineno or 0) for one in raises
+            ):
+                tests.append(node.test)
+    return any(_ASKS_FOR_CUDA.search(ast.unparse(test)) for test in tests)

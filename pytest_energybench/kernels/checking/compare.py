@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 
 import numpy
 import torch
 
 from pytest_energybench.kernels import tensors
+from pytest_energybench.kernels.checking import sizes
+from pytest_energybench.kernels.checking.conditioning import Noise
+from pytest_energybench.kernels.checking.sizes import ENOUGH_TO_AVERAGE
 from pytest_energybench.kernels.formats.fields import Tolerance
 
-ENOUGH_TO_AVERAGE = 32
 _MASK_VALUE = 0.99e9  # this large, a value is a stand-in for infinity, and says nothing of its neighbours' size
-_RMS_PER_MEAN = math.sqrt(math.pi / 2)  # the mean is used because outliers sway it less
 _NEXT_TO_NOTHING = 1e-30
 _NOISE_PER_ELEMENT, _NOISE_OVERALL = 6.0, 1.5
 
@@ -23,7 +25,7 @@ class Precision:
     relative: float
     """Allowed in one element, as a share of its own size."""
     of_row: float
-    """Allowed on top, as a share of the typical size in its row: a sum near zero is as rough as its neighbours."""
+    """Allowed on top, as a share of the typical size of the elements that are like it."""
     overall: float
     """Allowed in the root mean square. It catches a small bias that each element alone would pass with."""
 
@@ -35,6 +37,7 @@ PRECISIONS = {
     "bfloat16": Precision(4e-2, 4e-2, 1.6e-2),
     "float8_e4m3fn": Precision(0.13, 0.04, 0.07),
     "float8_e5m2": Precision(0.26, 0.04, 0.14),
+    "float8_e8m0fnu": Precision(0, 0, 0),
 }
 _EXACT = Precision(0, 0, 0)
 
@@ -45,29 +48,27 @@ class _Tally:
     unforgivable: bool = False
     """Whether something fails it whatever share may be wrong: NaN, a wrong infinity, an error above the cap."""
     error_squares: float = 0
+    noise_squares: float = 0
     relative_squares: float = 0
     reference_squares: float = 0
     worst: tuple[float, int, float, float, float] = (-1, 0, 0, 0, 0)
     """Its error over what is allowed, its flat index, its value, the reference's, and what is allowed."""
 
 
-def difference(got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance, noise: float = 0) -> str | None:
-    """What is wrong with `got`, which has the shape of `want`. `noise` is how far rounding of the inputs
-    moves a typical element of the reference."""
+def difference(got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance, noise: Noise | None = None) -> str | None:
+    """What is wrong with `got`, which has the shape of `want`."""
     if not want.numel() or (got.device == want.device and tensors.identical(got, want)):
         return None
-    if want.dtype == tensors.PACKED:
-        got, want = got.view(torch.uint8), want.view(torch.uint8)
-    elif want.is_complex():
-        got, want = torch.view_as_real(got), torch.view_as_real(want)
+    got, want = (torch.view_as_real(one.resolve_conj()) if one.is_complex() else one for one in (got, want))
     tally, start = _Tally(), 0
-    for got_piece, want_piece in zip(tensors.pieces(got), tensors.pieces(want), strict=True):
-        _add(tally, got_piece.to(want.device), want_piece, start, tolerance, noise)
+    noises = noise.pieces() if noise else itertools.repeat(None)
+    for got_piece, want_piece, moved in zip(tensors.pieces(got), tensors.pieces(want), noises, strict=False):
+        _add(tally, got_piece.to(want.device), want_piece, start, tolerance, moved)
         start += want_piece.numel()
     count = want.numel()
     if tally.unforgivable or count - tally.wrong < (tolerance.matched_ratio or 1) * count:
         problem = f"{tally.wrong:,} of {count:,} elements ({100 * tally.wrong / count:.3g}%) are wrong"
-    elif overall := _overall_error(tally, want, tolerance, noise):
+    elif overall := _overall_error(tally, want, tolerance):
         limit = _precision(want.dtype).overall
         problem = (
             f"the elements are off by {overall:.2%} overall, and {tensors.dtype_name(want.dtype)} allows {limit:.3%}"
@@ -84,7 +85,7 @@ def difference(got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance, nois
 def _precision(dtype: torch.dtype) -> Precision:
     if not dtype.is_floating_point:
         return _EXACT
-    return PRECISIONS.get(tensors.dtype_name(dtype), PRECISIONS["float8_e5m2"])
+    return PRECISIONS.get(tensors.dtype_name(dtype).replace("e4m3fnuz", "e4m3fn"), PRECISIONS["float8_e5m2"])
 
 
 def _smallest_step(dtype: torch.dtype) -> float:
@@ -93,7 +94,9 @@ def _smallest_step(dtype: torch.dtype) -> float:
     return info.tiny * info.eps if info.max < _MASK_VALUE else info.tiny
 
 
-def _add(tally: _Tally, got: torch.Tensor, want: torch.Tensor, start: int, tolerance: Tolerance, noise: float) -> None:
+def _add(
+    tally: _Tally, got: torch.Tensor, want: torch.Tensor, start: int, tolerance: Tolerance, moved: Noise | None
+) -> None:
     if want.is_floating_point():
         dtype, wide = want.dtype, torch.float64 if want.dtype == torch.float64 else torch.float32
         got, want = got.to(wide), want.to(wide)
@@ -101,7 +104,10 @@ def _add(tally: _Tally, got: torch.Tensor, want: torch.Tensor, start: int, toler
         size = want.abs()
         ordinary = size < min(_MASK_VALUE, torch.finfo(dtype).max * 0.99)
         size.nan_to_num_(0, 0)
-        typical = _typical(size, ordinary)
+        groups = sizes.populations(size, ordinary)
+        typical = sizes.typical(size, groups)
+        noise = moved.of_each(want, groups) if moved else torch.zeros((), dtype=wide, device=want.device)
+        tally.noise_squares += float((noise * ordinary).square_().sum())
         allowed = _allowed(size, typical, dtype, tolerance, noise)
         unit = (size + typical).masked_fill_(~ordinary, math.inf).clamp_(min=_smallest_step(dtype))
         beyond_underflow = (error - _smallest_step(dtype)).clamp_(min=0)
@@ -124,27 +130,21 @@ def _add(tally: _Tally, got: torch.Tensor, want: torch.Tensor, start: int, toler
         tally.worst = (float(excess[at]), start + at, value, wanted, bound)
 
 
-def _typical(size: torch.Tensor, ordinary: torch.Tensor) -> torch.Tensor:
-    """The typical size of each row, or of the whole piece where rows are short."""
-    along = -1 if size.shape[-1] >= ENOUGH_TO_AVERAGE else tuple(range(size.dim()))
-    return (size * ordinary).sum(along, keepdim=True) / ordinary.sum(along, keepdim=True).clamp(min=1) * _RMS_PER_MEAN
-
-
 def _allowed(
-    size: torch.Tensor, typical: torch.Tensor, dtype: torch.dtype, tolerance: Tolerance, noise: float
+    size: torch.Tensor, typical: torch.Tensor, dtype: torch.dtype, tolerance: Tolerance, noise: torch.Tensor
 ) -> torch.Tensor:
     precision = _precision(dtype)
     relative = size * (precision.relative if tolerance.rtol is None else tolerance.rtol)
     if tolerance.atol is not None:
         return relative.add_(tolerance.atol)
     of_row = typical * (precision.of_row if tolerance.rtol is None else tolerance.rtol)
-    return relative.add_(of_row.clamp_(min=max(_NOISE_PER_ELEMENT * noise, _smallest_step(dtype))))
+    return relative.add_(of_row.maximum(_NOISE_PER_ELEMENT * noise).clamp_(min=_smallest_step(dtype)))
 
 
-def _overall_error(tally: _Tally, want: torch.Tensor, tolerance: Tolerance, noise: float) -> float | None:
+def _overall_error(tally: _Tally, want: torch.Tensor, tolerance: Tolerance) -> float | None:
     """Describe the root mean square error, if it is too large. A tolerance that the user set is the whole test."""
     if tolerance.model_dump(exclude_none=True) or want.numel() < ENOUGH_TO_AVERAGE or not tally.reference_squares:
         return None
     overall = math.sqrt(tally.relative_squares / tally.reference_squares)
-    within_noise = math.sqrt(tally.error_squares / want.numel()) <= _NOISE_OVERALL * noise
+    within_noise = tally.error_squares <= _NOISE_OVERALL**2 * tally.noise_squares
     return overall if overall > _precision(want.dtype).overall and not within_noise else None

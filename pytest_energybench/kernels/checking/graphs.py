@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from pytest_energybench import device as devices
+from pytest_energybench.clock import now_s
 from pytest_energybench.kernels import tensors
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.tensors import Values
@@ -53,10 +54,10 @@ def _mostly(shows_fault: Callable[[], bool]) -> bool:
 
     A vote, since a stalled host can hide a fault in any one attempt, and a shared GPU can feign one.
     """
-    votes, deadline_s = {True: 0, False: 0}, time.perf_counter() + _VOTING_S
+    votes, deadline_s = {True: 0, False: 0}, now_s() + _VOTING_S
     while max(votes.values()) < _ATTEMPTS:
         votes[shows_fault()] += 1
-        if votes[False] > votes[True] and time.perf_counter() > deadline_s:
+        if votes[False] > votes[True] and now_s() > deadline_s:
             break
     return votes[True] == _ATTEMPTS
 
@@ -69,7 +70,7 @@ def _is_stale(harness: Harness, replay: Callable[[], Any], values: Values) -> bo
 
     def outputs(call: Callable[[], Any]) -> list[torch.Tensor]:
         harness.reset(values)
-        return [tensor.clone() for tensor in harness.written_by(call)]
+        return [tensors.copy_of(tensor.detach()) for tensor in harness.written_by(call)]
 
     replayed, called = outputs(replay), outputs(harness.bound())
     gaps = [tensors.distance(*pair) for pair in zip(replayed, called, strict=False)]
@@ -90,6 +91,6 @@ def _rounding(tensor: torch.Tensor) -> float:
 
 
 def _seconds(call: Callable[[], object]) -> float:
-    start_s = time.perf_counter()
+    start_s = now_s()
     call()
-    return time.perf_counter() - start_s
+    return now_s() - start_s

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from pytest_energybench import device as devices
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError, suggestion
 from pytest_energybench.kernels import calling, tensors
 from pytest_energybench.kernels.checking import outputs, verify
@@ -53,7 +53,7 @@ class Harness:
         self._output_names = list(definition.outputs) if definition else []
         self._comparison = verify.Comparison(case, definition, tolerance, self._answer) if definition else None
         self._expected: Answer | None = None
-        self.warnings: list[str] = []
+        self.warnings = inputs.warnings
         self.drawn_scalars: Values = {}
         """Those that nothing gives a value, in a sweep or a search."""
         self.originals = inputs.load()
@@ -61,6 +61,7 @@ class Harness:
         self._others = {**case.axes, **implementation.fixtures}
         self._caller = calling.caller_for(implementation, self._input_names, self._output_names, self._others)
         self._prepared_with: list[str] = []
+        self._has_tried_other_inputs = False
 
     @property
     def is_reference(self) -> bool:
@@ -134,15 +135,18 @@ class Harness:
         self._allocate_destinations()
         if self._declared.factory:
             self._run_factory()
-        if self._comparison and (expected := self.expect()):
-            for name in self._comparison.zeros_would_pass(expected.outputs):
-                self.warnings.append(f"the tolerance is so loose that zeros would pass for {name!r}. Tighten it.")
+        self.expect()
         if not self.is_checked:
             lack = "has no reference" if self._definition else "has no Definition"
             self.warnings.append(f"correctness was not checked: {self.case.workload.name} {lack}.")
 
     def check_first_call(self) -> None:
         self.check(self.bound(), "on its first call")
+
+    def try_zeros(self) -> None:
+        """Warn if a kernel that only writes zeros would pass."""
+        if self._expected:
+            self._try_cheap_answer(self._expected.zeroed(), "zeros")
 
     def check(self, call: Callable[[], Any], when: str, hint: str = "") -> None:
         """Check one call on the entry's own values."""
@@ -184,6 +188,14 @@ class Harness:
                 self._judge(result, values, expected)
             elif expected and self._expected:
                 self._judge_closure(result, values, expected, self._expected)
+        if expected and not self._has_tried_other_inputs:
+            self._has_tried_other_inputs = True
+            if any(
+                not tensors.identical(one, self.originals[name]) for name, one in tensors.tensors_in(values).items()
+            ):
+                self._try_cheap_answer(expected, "the answer for other inputs")
+            if self._comparison:
+                self._comparison.forget_probes()  # they are as large as the outputs
 
     def check_not_memoised(self) -> None:
         """Check that unseen values take no longer than seen ones.
@@ -219,7 +231,7 @@ class Harness:
     def reset(self, values: Values | None = None) -> None:
         for name, tensor in tensors.tensors_in(self.live).items():
             if name in self.originals:
-                tensor.copy_((values or self.originals)[name])
+                tensors.overwrite(tensor, (values or self.originals)[name])
             else:
                 tensors.poison(tensor)
         self.wait()  # a side stream would not wait for these copies
@@ -235,10 +247,10 @@ class Harness:
 
     def _seconds(self, values: Values) -> float:
         self.reset(values)
-        call, start = self.bound(), time.perf_counter()
+        call, start = self.bound(), now_s()
         call()
         self.wait()
-        return time.perf_counter() - start
+        return now_s() - start
 
     def _judge(self, result: Any, values: Values, expected: Answer | None) -> None:
         self.wait()
@@ -259,8 +271,25 @@ class Harness:
                 self._compare(got, expected, values)
             except WrongAnswerError:
                 if not self._matches_with_tf32(got, values):
+                    self._blame_a_random_reference(expected, values)
                     raise
         self._poison(got)
+
+    def _blame_a_random_reference(self, expected: Answer, values: Values) -> None:
+        assert self._comparison is not None
+        try:
+            again = self._answer(values).outputs
+            self._comparison.judge(again, expected.outputs, values)
+        except WrongAnswerError:
+            raise FaultyReferenceError(
+                f"The reference in {self.case.workload.definition_path} is at fault: it gives another answer each time "
+                "for the same inputs, so no kernel can match it. Remove its randomness, such as dropout in training "
+                f"mode, or judge the output with @kernel(check=...).\nEntry: {self.case}"
+            ) from None
+
+    def _try_cheap_answer(self, cheap: Answer, what: str) -> None:
+        if self._comparison and self._expected and not self._declared.check:
+            self.warnings += self._comparison.blind_spots(cheap, what, self._expected, self.originals)
 
     def _compare(self, got: Values, expected: Answer, values: Values) -> None:
         assert self._comparison is not None
@@ -347,7 +376,7 @@ class Harness:
                 scalars[name] = caller.defaults[name] if name in caller.defaults else lent[0]
             elif self._definition and self._definition.inputs[name].optional:
                 scalars[name] = None
-            elif self.case.is_generated:
+            elif self.case.is_generated or self.case.listed.is_sol:
                 scalars[name] = self.drawn_scalars[name] = self._inputs.drawn(name)
             else:
                 problem = f"the scalar {name!r} has no value here, and no default in the function."
@@ -358,8 +387,7 @@ class Harness:
         for name, spec in self._definition.outputs.items() if self._definition else ():
             if name in self._caller.takes and name not in self.live:
                 shape = spec.shape_for(self.case.axes)
-                self.live[name] = torch.empty(shape, dtype=torch_dtype(spec), device=self.device)
-                tensors.as_bytes(self.live[name]).zero_()  # not every dtype has torch.zeros
+                self.live[name] = tensors.zeros(shape, torch_dtype(spec), self.device, spec.strides_for(self.case.axes))
 
     def _run_factory(self) -> None:
         name, factory = self.implementation.name, self._caller
@@ -371,7 +399,7 @@ class Harness:
         self._prepared_with = [name for name in factory.takes if name in self.live]
         for prepared, tensor in tensors.tensors_in(self.originals).items():
             if not tensors.identical(tensor, self.live[prepared]):  # repacked where it lay, so the factory keeps it
-                self.live[prepared] = tensor.clone()
+                self.live[prepared] = tensors.copy_of(tensor)
         rest = [name for name in self._input_names if name not in factory.takes]
         others = [*self._others, *factory.takes]
         caller = calling.by_name(made, f"what {name} returns", rest, self._output_names, others)

@@ -40,7 +40,7 @@ def named(result: Any, names: Sequence[str]) -> Values:
         raise WrongAnswerError(f"it returned {len(items)} values for {len(names)} outputs. {wanted}")
     outputs = {name: _as_torch(item) for name, item in zip(names, items, strict=True)}
     for name, value in outputs.items():
-        if not isinstance(value, torch.Tensor | int | float):
+        if not isinstance(value, torch.Tensor | int | float | complex):
             raise WrongAnswerError(f"its output {name!r} is a {type(value).__name__}. Return a tensor or a number")
     return outputs
 

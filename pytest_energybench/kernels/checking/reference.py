@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from pytest_energybench import device
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import calling, tensors
@@ -15,6 +17,7 @@ from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.definition import Definition
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.results.record import REFERENCE
+from pytest_energybench.torch_state import TorchState
 
 __tracebackhide__ = True
 
@@ -28,14 +31,25 @@ class Answer:
     outputs: Values
     changed_inputs: Values
 
+    def zeroed(self) -> Answer:
+        def zero(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return type(value)()
+            return tensors.zeros(value.shape, value.dtype, value.device, [0] * value.dim())
+
+        return Answer(
+            *({name: zero(one) for name, one in each.items()} for each in (self.outputs, self.changed_inputs))
+        )
+
 
 def as_implementation(function: Callable[..., Any]) -> calling.Implementation:
     return calling.Implementation(REFERENCE, function, called_by="either", takes_destinations=False)
 
 
 class Reference:
-    def __init__(self, function: Callable[..., Any], case: Case, definition: Definition) -> None:
-        self._case, self._definition = case, definition
+    def __init__(self, function: Callable[..., Any], case: Case, definition: Definition, state: TorchState) -> None:
+        """It always runs with torch set as in `state`, whatever a kernel has changed."""
+        self._case, self._definition, self._state = case, definition, state
         self.caller = calling.caller_for(as_implementation(function), list(definition.inputs), [], [])
         self.mutates: set[str] | None = None
         """Known after the first answer."""
@@ -45,11 +59,11 @@ class Reference:
 
         `values` stay as they are. `scalars` stand in for those that the entry leaves out.
 
-        `exact` switches TF32 off. Without it, the reference runs as torch is set.
+        `exact` switches TF32 off. Without it, the reference runs as torch was set before the item.
         """
         at_risk = values if self.mutates is None else {name: values[name] for name in self.mutates}
         private = {**values, **tensors.copied(at_risk)}
-        with device.exact_float32() if exact else contextlib.nullcontext():
+        with self._state.applied(), device.exact_float32() if exact else contextlib.nullcontext():
             result = self.caller.bound({**scalars, **private})()
         if self.mutates is None:
             given = tensors.tensors_in(values)

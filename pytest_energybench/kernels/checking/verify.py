@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,39 +25,69 @@ class Comparison:
         self, case: Case, definition: Definition, tolerance: Tolerance, answer: Callable[[Values], Answer]
     ) -> None:
         self._case, self._definition, self._tolerance, self._answer = case, definition, tolerance, answer
+        self._probed: Values | None = None
+        self._probes: list[Answer | None] = []
 
     def judge(self, got: Values, expected: Values, values: Values, changed_inputs: bool = False) -> None:
         for name, wanted in expected.items():
-            mine, want = outputs.comparable(got[name], wanted, self._definition, name)
-            problem = compare.difference(mine, want, self._tolerance)
-            if problem and self._tolerance.atol is None and not tensors.has_nan(mine):
-                rerun = functools.partial(self._rerun, name, want, changed_inputs)
-                problem = compare.difference(
-                    mine, want, self._tolerance, conditioning.rounding_noise(rerun, values, want)
-                )
-            if problem:
-                what = "the input" if changed_inputs else "the output"
-                raise WrongAnswerError(f"in {what} {name!r}, {problem}{self._hint(mine)}")
-            # A file's blanket tolerance may be larger than a whole softmax.
-            if self._case.entry.tolerance and _is_zero(mine) and not _is_zero(want):
-                raise WrongAnswerError(f"the output {name!r} is all zeros, and the reference's is not")
+            if problem := self._problem(name, got[name], wanted, values, changed_inputs):
+                raise WrongAnswerError(problem)
 
-    def zeros_would_pass(self, expected: Values) -> list[str]:
-        """The outputs for which a tolerance that the user set is too loose to mean anything."""
-        if not self._tolerance.model_dump(exclude_none=True):
-            return []
-        return [
-            name
-            for name, want in tensors.tensors_in(expected).items()
-            if not _is_zero(want) and not compare.difference(want.new_zeros(()).expand_as(want), want, self._tolerance)
-        ]
+    def blind_spots(self, cheap: Answer, what: str, expected: Answer, values: Values) -> Iterator[str]:
+        """Warnings of where a cheap wrong answer would pass. `what` names it.
 
-    def _rerun(self, name: str, want: torch.Tensor, changed_inputs: bool, values: Values) -> torch.Tensor:
-        try:
-            answer = self._answer(values)
-        except FaultyReferenceError:  # a nudge took an input out of its domain
-            return want
-        return torch.as_tensor((answer.changed_inputs if changed_inputs else answer.outputs)[name])
+        An output that it equals may be a constant by design, so that counts only if it would pass for all of them.
+        """
+        passed, tried = [], 0
+        for got, wanted, is_input in [
+            (cheap.outputs, expected.outputs, False),
+            (cheap.changed_inputs, expected.changed_inputs, True),
+        ]:
+            for name in wanted:
+                mine, want = outputs.comparable(got[name], wanted[name], self._definition, name)
+                tried += bool(want.numel())
+                if want.numel() and not self._problem(
+                    name, got[name], wanted[name], values, is_input, refuse_zeros=False
+                ):
+                    passed.append((name, not tensors.distance(mine, want)))
+        if loose := [name for name, is_equal in passed if not is_equal]:
+            yield from (f"the tolerance is so loose that {what} would pass for {name!r}. Tighten it." for name in loose)
+        elif passed and len(passed) == tried:
+            yield (
+                f"the check cannot fail for a kernel that does nothing: {what} would pass, as the reference gives "
+                "the same. Give the entry inputs that its output depends on."
+            )
+
+    def forget_probes(self) -> None:
+        self._probed, self._probes = None, []
+
+    def _problem(
+        self, name: str, got: Any, wanted: Any, values: Values, is_input: bool, refuse_zeros: bool = True
+    ) -> str | None:
+        mine, want = outputs.comparable(got, wanted, self._definition, name)
+        problem = compare.difference(mine, want, self._tolerance)
+        if problem and self._tolerance.atol is None and not tensors.has_nan(mine):
+            moved = [self._probe(values, at) for at in range(conditioning.probes_for(want))]
+            again = [(one.changed_inputs if is_input else one.outputs)[name] if one else want for one in moved]
+            if again:
+                noise = conditioning.Noise.of([torch.as_tensor(one, dtype=want.dtype) for one in again], values)
+                problem = compare.difference(mine, want, self._tolerance, noise)
+        if problem:
+            return f"in {'the input' if is_input else 'the output'} {name!r}, {problem}{self._hint(mine)}"
+        # A file's blanket tolerance may be larger than a whole softmax.
+        if refuse_zeros and self._case.entry.tolerance and tensors.is_zero(mine) and not tensors.is_zero(want):
+            return f"the output {name!r} is all zeros, and the reference's is not"
+        return None
+
+    def _probe(self, values: Values, number: int) -> Answer | None:
+        """The reference's answer for inputs moved by a rounding step. None if that took one out of its domain."""
+        if self._probed is not values:
+            self._probed, self._probes = values, []
+        if number == len(self._probes):
+            self._probes.append(None)
+            with contextlib.suppress(FaultyReferenceError):
+                self._probes[number] = self._answer(conditioning.nudged(values, number))
+        return self._probes[number]
 
     def _hint(self, got: torch.Tensor) -> str:
         if tensors.is_poison(got):
@@ -100,7 +130,3 @@ def _as_returned(named: Values | None) -> Any:
     if not named:
         return None
     return next(iter(named.values())) if len(named) == 1 else tuple(named.values())
-
-
-def _is_zero(tensor: torch.Tensor) -> bool:
-    return tensor.dtype != tensors.PACKED and not any(bool(piece.double().any()) for piece in tensors.pieces(tensor))

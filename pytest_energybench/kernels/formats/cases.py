@@ -8,11 +8,12 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, InputError, suggestion
-from pytest_energybench.formats.validation import MAX_SWEEP_POINTS
+from pytest_energybench.formats.validation import MAX_SWEEP_POINTS, place_in
 from pytest_energybench.kernels.formats.catalog import Catalog
 from pytest_energybench.kernels.formats.definition import Definition, TensorSpec
 from pytest_energybench.kernels.formats.expressions import ExpressionError
@@ -50,11 +51,11 @@ class Case:
     @property
     def is_generated(self) -> bool:
         """By a sweep or a search, so that no file lists it."""
-        return not self.listed.line and not self.listed.dataset
+        return not self.listed.line and not self.listed.location
 
     def __str__(self) -> str:
         listed = self.listed
-        place = f"line {listed.line}" if listed.line else "".join(f"entries[{at}]" for at in listed.location[1:])
+        place = f"line {listed.line}" if listed.line else place_in(None, listed.location[: 1 + bool(listed.dataset)])
         facts = [f"{name}={value}" for name, value in self.var_axes.items()]
         facts += [f"uuid {self.entry.uuid}"] if self.entry.uuid else []
         return f"{self.id} ({', '.join(filter(None, [str(listed.path), place, *facts]))})"
@@ -66,12 +67,13 @@ def id_safe(name: str) -> str:
     return _NOT_IN_IDS.sub("_", name)
 
 
-def cases_of(entries: Sequence[Listed], catalog: Catalog, locator: Locator) -> list[Case]:
+def cases_of(entries: Sequence[Listed], catalog: Catalog, locator: Locator, warn: Callable[[str], None]) -> list[Case]:
     @functools.cache
     def workload_named(name: str | None) -> Workload:
         start = entries[0].path
         path = catalog.find_definition(name, start) if name else catalog.definition_beside(start)
         definition = catalog.definition(path) if path else None
+        definition = definition.as_sol() if definition and name is None else definition
         return Workload(definition.name if definition else name or start.parent.name, definition, path)
 
     @functools.cache
@@ -85,7 +87,10 @@ def cases_of(entries: Sequence[Listed], catalog: Catalog, locator: Locator) -> l
     cases: dict[str, Case] = {}
     by_uuid: dict[tuple[str, str], Case] = {}
     copies: dict[str, int] = {}
+    extras: dict[str, None] = {}
     for listed in entries:
+        if listed.is_sol and (definition := workload_named(None).definition):
+            extras |= dict.fromkeys(_extras(listed.entry, definition))
         case = checked_case(listed, workload_named(listed.workload))
         if case.entry.uuid and (first := by_uuid.setdefault((case.workload.name, case.entry.uuid), case)) is not case:
             if first.entry == case.entry:
@@ -98,12 +103,18 @@ def cases_of(entries: Sequence[Listed], catalog: Catalog, locator: Locator) -> l
             copies[case.id] = copy = copies.get(case.id, 0) + 1
             case = dataclasses.replace(case, id=_id(case.var_axes, tag(case.id, copy)))
         cases[case.id] = case
+    for text in extras:
+        warn(text)
     return list(cases.values())
 
 
 def checked_case(listed: Listed, workload: Workload) -> Case:
     entry, definition = listed.entry, workload.definition
     axes = _checked_axes(listed, definition) if definition else entry.axes
+    identity = entry.uuid or (entry.identity, entry.tolerance and entry.tolerance.model_dump(exclude_none=True))
+    if definition and listed.is_sol:
+        entry = _as_sol_takes_it(entry, definition)
+        listed = dataclasses.replace(listed, entry=entry)
     for name, descriptor in entry.inputs.items():
         if problem := _input_problem(name, descriptor, workload):
             raise listed.error(problem, "inputs", name)
@@ -112,8 +123,27 @@ def checked_case(listed: Listed, workload: Workload) -> Case:
             line = f'{json.dumps(name)}: {{"type": "random"}}'
             raise listed.error(f"the input {name!r} is missing. Add its file, or the line {line}.", "inputs")
     named = {name: axes[name] for name in definition.var_axes} if definition else axes
-    identity = entry.uuid or (entry.identity, entry.tolerance and entry.tolerance.model_dump(exclude_none=True))
     return Case(_id(named, tag(listed.workload, identity)), listed, workload, axes)
+
+
+def _as_sol_takes_it(entry: Entry, definition: Definition) -> Entry:
+    """Without the inputs that the Definition lacks, and with random values for the tensors that the line omits."""
+    omitted = (
+        name for name, spec in definition.inputs.items() if not definition.is_python_scalar(spec) and not spec.optional
+    )
+    given = {name: descriptor for name, descriptor in entry.inputs.items() if name in definition.inputs}
+    return entry.model_copy(update={"inputs": dict.fromkeys(omitted, Descriptor(format="random")) | given})
+
+
+def _extras(entry: Entry, definition: Definition) -> Iterator[str]:
+    """Warnings of what SOL-ExecBench accepts in a line, though it may be a slip."""
+    for name in sorted(entry.inputs.keys() - definition.inputs.keys()):
+        yield f"{definition.name} has no input {name!r}, so it is left out. {suggestion(name, definition.inputs)}"
+    for name, value in entry.axes.items():
+        if (axis := definition.axes.get(name)) is None:
+            yield f"{definition.name} has no axis {name!r}, so it sizes nothing. {suggestion(name, definition.axes)}"
+        elif axis.type == "const" and value != axis.value:
+            yield f"a line sets the const axis {name!r} to {value}, in place of {axis.value}."
 
 
 def random_entry(definition: Definition, axes: Mapping[str, int], like: Entry | None = None) -> Entry:
@@ -148,7 +178,7 @@ def _id(axes: Mapping[str, int], ending: str) -> str:
 def _checked_axes(listed: Listed, definition: Definition) -> dict[str, int]:
     given = listed.entry.axes
     for name in given:
-        if name not in definition.axes:
+        if name not in definition.axes and not definition.is_sol:
             problem = f"{definition.name} has no axis {name!r}. {suggestion(name, definition.var_axes)}"
             raise listed.error(problem, "axes", name)
     for name in definition.var_axes:
@@ -159,7 +189,7 @@ def _checked_axes(listed: Listed, definition: Definition) -> dict[str, int]:
         broken = definition.broken_constraint(axes)
     except ExpressionError as error:
         raise listed.error(str(error), "axes") from None
-    for name, value in given.items():
+    for name, value in {} if definition.is_sol else given.items():
         # Only the Workload Dataset forbids repeating a fixed value.
         if (kind := definition.axes[name].type) != "var" and (listed.dataset or value != axes[name]):
             problem = f"{name!r} is a {kind} axis, which {definition.name} sets to {axes[name]}. Remove it here."
@@ -172,6 +202,9 @@ def _checked_axes(listed: Listed, definition: Definition) -> dict[str, int]:
 def _input_problem(name: str, descriptor: Descriptor, workload: Workload) -> str | None:
     if (definition := workload.definition) is None:
         return None
+    spec = definition.inputs.get(name)
+    if spec and descriptor.strides is not None and len(descriptor.strides) != len(spec.shape or ()):
+        return f"`strides` has {len(descriptor.strides)} numbers for {len(spec.shape or ())} dimensions. Correct it."
     if name not in definition.inputs:
         return f"{definition.name} has no input {name!r}. {suggestion(name, definition.inputs)}"
     if descriptor.format == "custom" and not definition.custom_inputs_entrypoint:
@@ -179,12 +212,12 @@ def _input_problem(name: str, descriptor: Descriptor, workload: Workload) -> str
     return _scalar_problem(definition.inputs[name], descriptor.value) if descriptor.format == "scalar" else None
 
 
-def _scalar_problem(spec: TensorSpec, value: float | None) -> str | None:
+def _scalar_problem(spec: TensorSpec, value: Any) -> str | None:
     if spec.shape:
         return (
             f"the Definition has a tensor of the shape [{', '.join(spec.shape)}], not a scalar. Give a file or random."
         )
-    if "float" not in spec.dtype and not float(value or 0).is_integer():
+    if not re.search("float|complex", spec.dtype) and not float(value or 0).is_integer():
         return f"the Definition has the dtype {spec.dtype}, but the value is {value}. Give a whole number."
     return None
 

@@ -54,18 +54,18 @@ class Catalog:
     def definition_names(self, start: Path) -> list[str]:
         return [name for kind, name in self._index(self.folders(start)[-1]) if kind == "definition"]
 
-    def find_solutions(self, workload: str, definition: Path | None, start: Path) -> dict[str, Path]:
-        """The Solutions of a Definition, by name.
+    def find_solutions(self, workload: str, definition: Path | None, start: Path) -> dict[str, list[Path]]:
+        """The Solutions of a Definition, by name. Several that share a name and are equally near are all given.
 
         One that has a Definition of the same name nearer to itself belongs to that one.
         """
-        found: dict[str, Path] = {}
+        found: dict[str, list[Path]] = {}
         for folder in self.folders(start):
             by_name: dict[str, list[_Card]] = {}
             for card in self._index(folder).get(("solution", workload), ()):
                 if card.name not in found and self._belongs(card, definition):
                     by_name.setdefault(card.name, []).append(card)
-            found.update((name, _only(cards, folder, start)) for name, cards in by_name.items())
+            found.update((name, _nearest(cards, folder)) for name, cards in by_name.items())
         return found
 
     def _belongs(self, solution: _Card, definition: Path | None) -> bool:
@@ -130,10 +130,17 @@ def trace_set_root(file: Path) -> Path | None:
     return None
 
 
-def _only(cards: list[_Card], folder: Path, start: Path) -> Path:
+def _nearest(cards: list[_Card], folder: Path) -> list[Path]:
     nearest = [card for card in cards if card.path.parent == folder] or cards
-    if len({card.path.resolve() for card in nearest}) > 1:
-        first, paths = nearest[0], " and ".join(sorted({str(card.path) for card in nearest}))
-        problem = f"more than one {first.kind.title()} could be {first.name!r}, and they are equally near: {paths}."
-        raise InputError(start, None, f"{problem} Remove or rename all but one.")
-    return nearest[0].path
+    return sorted({card.path.resolve(): card.path for card in reversed(nearest)}.values())
+
+
+def _only(cards: list[_Card], folder: Path, start: Path) -> Path:
+    if len(paths := _nearest(cards, folder)) > 1:
+        raise InputError(start, None, equally_near("Definition", cards[0].name, paths))
+    return paths[0]
+
+
+def equally_near(kind: str, name: str, paths: list[Path]) -> str:
+    listed = " and ".join(map(str, paths))
+    return f"more than one {kind} could be {name!r}, and they are equally near: {listed}. Remove or rename all but one."

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -44,19 +44,38 @@ class TensorSpec(OpenModel):
     """Axis names or sizes. null is a Python scalar."""
     dtype: dtypes.DType = "float16"
     optional: bool = False
+    strides: list[Dimension] | None = None
+    """In elements, as axis names or numbers. Default: row-major, or as the file or the custom function has them."""
+    description: Any = None
+
+    @model_validator(mode="after")
+    def _has_a_stride_for_each_dimension(self) -> Self:
+        if self.strides is not None and len(self.strides) != len(self.shape or ()):
+            raise ValueError("`strides` and `shape` differ in length. Give one stride for each dimension.")
+        return self
 
     @property
     def dtype_is_stated(self) -> bool:
         return "dtype" in self.model_fields_set
 
     def shape_for(self, axes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(axes[size] if size in axes else int(size) for size in self.shape or ())
+        return _sizes(self.shape, axes)
+
+    def strides_for(self, axes: Mapping[str, int]) -> tuple[int, ...]:
+        """Empty where the Definition gives none."""
+        return _sizes(self.strides, axes)
 
     def bytes_for(self, axes: Mapping[str, int]) -> int:
         return math.prod(self.shape_for(axes)) * dtypes.BYTES[self.dtype]
 
 
+def _sizes(written: list[str] | None, axes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(axes[size] if size in axes else int(size) for size in written or ())
+
+
 class Definition(OpenModel):
+    is_sol: ClassVar[bool] = False
+
     name: Name
     type: str | None = None
     """The category, in the first generation."""
@@ -77,8 +96,12 @@ class Definition(OpenModel):
         return {**data, "reference": None} if is_placeholder else data
 
     def is_python_scalar(self, spec: TensorSpec) -> bool:
-        """The shape [] meant a scalar until `op_type` came in. Since then it is a tensor with no dimension."""
-        return spec.shape is None or (not spec.shape and self.op_type is None)
+        """The shape [] meant a scalar in the first generation. Since then it is a tensor with no dimension."""
+        is_first_generation = self.op_type is None and not (self.is_sol and self.type is None)
+        return spec.shape is None or (not spec.shape and is_first_generation)
+
+    def as_sol(self) -> Definition:
+        return _SolDefinition.model_construct(self.model_fields_set, **dict(self))
 
     @functools.cached_property
     def var_axes(self) -> list[str]:
@@ -92,9 +115,9 @@ class Definition(OpenModel):
         return {name: derived[name] for name in order.static_order() if name in derived}
 
     def all_axes(self, given: Mapping[str, int]) -> dict[str, int]:
-        """Every axis, from the var ones."""
+        """Every axis, from the var ones. In a SOL-ExecBench problem, any others that are given count too."""
         values = {name: axis.value or 0 for name, axis in self.axes.items() if axis.type == "const"}
-        values |= {name: given[name] for name in self.var_axes}
+        values |= given if self.is_sol else {name: given[name] for name in self.var_axes}
         for name, expression in self.derived_axes.items():
             value = expression.evaluate(values)
             if not isinstance(value, int | float) or not 0 <= value < 2**63 or value % 1:
@@ -115,6 +138,12 @@ class Definition(OpenModel):
         return sum(spec.bytes_for(axes) for spec in (*self.inputs.values(), *self.outputs.values()))
 
 
+class _SolDefinition(Definition):
+    """A Definition as SOL-ExecBench reads it. Its files have no mark of their own, so their workloads' form tells."""
+
+    is_sol: ClassVar[bool] = True
+
+
 def read_definition(path: Path) -> Definition:
     definition = validate(Definition, read_json(path), path)
     if fault := _unknown_name(definition) or _cycle(definition) or _faulty_reference(definition):
@@ -127,8 +156,9 @@ def _unknown_name(definition: Definition) -> tuple[Location, str] | None:
     uses: list[tuple[Location, set[str], set[str]]] = []
     for group, specs in (("inputs", definition.inputs), ("outputs", definition.outputs)):
         for name, spec in specs.items():
-            sizes = {size for size in spec.shape or () if not (size.isdecimal() and len(size) < 19)}
-            uses.append(((group, name, "shape"), sizes, axes))
+            for key, written in (("shape", spec.shape), ("strides", spec.strides)):
+                sizes = {size for size in written or () if not (size.isdecimal() and len(size) < 19)}
+                uses.append(((group, name, key), sizes, axes))
     for name, axis in definition.axes.items():
         if axis.expression:
             uses.append((("axes", name, "expression"), set(parse(axis.expression).names), axes))

@@ -80,3 +80,7 @@ class Tolerance(OpenModel):
 
     def overridden_by(self, other: Tolerance | None) -> Tolerance:
         return self.model_copy(update=other.model_dump(exclude_none=True)) if other else self
+
+
+SOL_DEFAULTS = Tolerance(atol=1e-2, rtol=1e-2, matched_ratio=0.99)
+"""What a SOL-ExecBench line's tolerance means by the keys that it leaves out."""

@@ -47,6 +47,8 @@ def glimpse(path: Path) -> Glimpse | None:
     if not signs:
         return None
     text = head(path)
+    if text.lstrip("\ufeff \t\r\n").startswith("[") and (listed := _recognised(text, _SIGNS[".jsonl"])):
+        return listed  # lines, saved as one array
     seen = _recognised(text, signs)
     if seen is None and _LONG_VALUE_KEY.search(text):
         return _recognised(head(path, _LONG_HEAD_BYTES), signs)

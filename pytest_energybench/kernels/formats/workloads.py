@@ -8,7 +8,7 @@ import hashlib
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, Field, field_validator, model_validator
+from pydantic import AliasChoices, Field, JsonValue, RootModel, ValidationInfo, field_validator, model_validator
 
 from pytest_energybench.errors import InputError, suggestion
 from pytest_energybench.formats.text import head, read_json, read_json_lines
@@ -17,7 +17,7 @@ from pytest_energybench.kernels.formats.fields import Name, OpenModel, Size, Tol
 
 MAX_ENTRIES = 100_000
 FILE_FORMATS = ("safetensors", "numpy_npy", "pytorch_pt")
-_FORMATS = (*FILE_FORMATS, "scalar", "random", "custom")
+_FORMATS = (*FILE_FORMATS, "scalar", "literal", "random", "custom")
 _FORMAT_ALIASES = {"numpy_npz": "numpy_npy", "npy": "numpy_npy", "npz": "numpy_npy", "pt": "pytorch_pt"}
 _TAG_CHARACTERS = 8
 
@@ -25,12 +25,15 @@ _TAG_CHARACTERS = 8
 class Descriptor(OpenModel):
     """Where one input's value comes from."""
 
-    format: Literal["safetensors", "numpy_npy", "pytorch_pt", "scalar", "random", "custom"] = Field(
+    format: Literal["safetensors", "numpy_npy", "pytorch_pt", "scalar", "literal", "random", "custom"] = Field(
         validation_alias=AliasChoices("format", "type")
     )
     path: Name | None = None
     tensor_key: str | None = None
-    value: bool | int | float | None = None
+    value: JsonValue = None
+    """A scalar's number. A literal is any other argument, such as a text, and is passed as it stands."""
+    strides: list[Size] | None = None
+    """In elements. A safetensors file cannot hold them."""
     seed: Size = 0
 
     @classmethod
@@ -46,7 +49,9 @@ class Descriptor(OpenModel):
 
     @field_validator("value", mode="before")
     @classmethod
-    def _is_a_number(cls, value: Any) -> Any:
+    def _is_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.data.get("format") == "literal":
+            return value
         if isinstance(value, str):
             if (word := value.strip().lower()) in ("true", "false"):
                 return word == "true"
@@ -58,7 +63,10 @@ class Descriptor(OpenModel):
 
     @model_validator(mode="after")
     def _has_what_its_format_needs(self) -> Self:
-        for key, needed in (("path", self.format in FILE_FORMATS), ("value", self.format == "scalar")):
+        needs = {"path": self.format in FILE_FORMATS} | (
+            {} if self.format == "literal" else {"value": self.format == "scalar"}
+        )
+        for key, needed in needs.items():
             if needed and getattr(self, key) is None:
                 raise ValueError(f"the required key {key!r} is missing from this {self.format} input. Add it.")
             if not needed and getattr(self, key) is not None:
@@ -69,7 +77,8 @@ class Descriptor(OpenModel):
     def identity(self) -> tuple[object, ...]:
         """What identifies the input, however its descriptor was spelt."""
         path = self.path and self.path.replace("\\", "/").removeprefix("./")
-        return self.format, path, self.tensor_key, None if self.value is None else float(self.value), self.seed
+        value = float(self.value) if isinstance(self.value, int | float) else self.value
+        return self.format, path, self.tensor_key, value, self.seed, *(self.strides or ())
 
 
 def _format(written: Any) -> str:
@@ -133,6 +142,10 @@ class Listed:
     line: int | None = None
     dataset: WorkloadDataset | None = None
 
+    @property
+    def is_sol(self) -> bool:
+        return self.workload is None
+
     def error(self, problem: str, *steps: str) -> InputError:
         return InputError(self.path, place_in(self.path, (*self.location, *steps), self.line), problem)
 
@@ -149,17 +162,29 @@ def read_dataset(path: Path) -> list[Listed]:
 
 
 def read_lines(path: Path) -> list[Listed]:
+    """The entries of a file that has one on each line, or all in one JSON array."""
     if head(path).lstrip("\ufeff \t\r\n").startswith("["):
-        raise InputError(path, "line 1", "this is a JSON array. Remove the brackets, and put one object on each line.")
+        items = read_json(path)
+        _check_count(len(items), path)
+        if items and isinstance(items[0], dict) and _is_trace(items[0]):
+            traces = validate(RootModel[list[TraceLine]], items, path).root
+            return [Listed(one.workload, one.definition, path, (at, "workload")) for at, one in enumerate(traces)]
+        return [
+            Listed(one, None, path, (at,)) for at, one in enumerate(validate(RootModel[list[Entry]], items, path).root)
+        ]
     listed = []
     for count, (line, data) in enumerate(read_json_lines(path), start=1):
         _check_count(count, path)
-        if isinstance(data, dict) and any(key.lower() in ("workload", "definition") for key in data):
+        if isinstance(data, dict) and _is_trace(data):
             trace = validate(TraceLine, data, path, line)
             listed.append(Listed(trace.workload, trace.definition, path, ("workload",), line))
         else:
             listed.append(Listed(validate(Entry, data, path, line), None, path, (), line))
     return listed
+
+
+def _is_trace(data: dict[str, Any]) -> bool:
+    return any(key.lower() in ("workload", "definition") for key in data)
 
 
 def _check_count(count: int, path: Path) -> None:

@@ -22,6 +22,8 @@ from pytest_energybench.models.selection import Selector
 
 
 class Models(ItemKind[ModelCase]):
+    decorator = ATTRIBUTE
+
     def __init__(self, options: Options) -> None:
         self._options, self._loaded = options, ModelCache()
 

@@ -75,7 +75,7 @@ def cut_to_fit(prompt: Prompt, room: int, count: CountTokens) -> Prompt:
         if not prompt.messages:
             return dataclasses.replace(prompt, text=prompt.text[:characters])
         messages = [{**message, "content": message["content"][:characters]} for message in prompt.messages]
-        return Prompt.of_messages(messages, prompt.max_new_tokens)
+        return dataclasses.replace(Prompt.of_messages(messages, prompt.max_new_tokens), fields=prompt.fields)
 
     kept = bisect.bisect_right(range(1, longest), room, key=lambda characters: count(cut(characters)))
     if not kept:

@@ -28,13 +28,17 @@ class Passes:
     """The measured call: runs a pass, and remembers what the record needs of it."""
 
     def __init__(self, run: Pass) -> None:
-        self._run = run
+        self._run, self._passes = run, 0
         self.last: list[Reply] = []
         self._latency_s: collections.deque[list[float]] = collections.deque(maxlen=_PASSES_KEPT)
         self._first_token_s: collections.deque[list[float]] = collections.deque(maxlen=_PASSES_KEPT)
 
     def __call__(self) -> list[Reply]:
         replies = self.last = self._run()
+        self._passes += 1
+        if self._passes == 2:  # the first may have held one-off costs
+            self._latency_s.clear()
+            self._first_token_s.clear()
         if not output_tokens(replies):
             raise EnergybenchError("Every reply was empty, so there is no energy per token. Check the engine.")
         self._latency_s.append([reply.done_s - reply.sent_s for reply in replies])

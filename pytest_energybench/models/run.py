@@ -13,7 +13,7 @@ from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.items import Options, RunningTest
 from pytest_energybench.measure.task import Annotations, Measured, Task
 from pytest_energybench.measure.work import Count, Site, Work
-from pytest_energybench.models import metrics
+from pytest_energybench.models import first_pass, metrics
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.engines.base import Engine
 from pytest_energybench.models.engines.pretrained import ModelCache
@@ -22,7 +22,7 @@ from pytest_energybench.models.engines.user_engine import UserEngine
 from pytest_energybench.models.formats.prompts import Prompt
 from pytest_energybench.models.formats.sweep import unused_keys
 from pytest_energybench.models.metrics import Passes
-from pytest_energybench.models.selection import fingerprint
+from pytest_energybench.models.selection import fingerprint, recipe
 from pytest_energybench.results.record import Subject
 
 __tracebackhide__ = True
@@ -62,9 +62,10 @@ def _transformers(case: ModelCase, models: ModelCache, options: Options) -> tupl
 
 
 def _server(case: ModelCase, test: RunningTest) -> tuple[Engine, Site]:
-    from pytest_energybench.models.engines.server_address import address_of
+    from pytest_energybench.models.engines.server_address import address_of, check_sockets
     from pytest_energybench.models.engines.server_engine import ServerEngine
 
+    check_sockets()
     from_fixture = test.optional_fixture("base_url") if case.config.base_url is None else None
     engine = ServerEngine(case.config, address_of(case.config, str(from_fixture or "")))
     return engine, Site(external=True, server_pid=engine.pid)
@@ -79,6 +80,7 @@ def _task(case: ModelCase, engine: Engine, site: Site | None, with_prefill: bool
         prompts = [engine.fit(prompt) for prompt in asked]
     if unused := unused_keys(config):
         engine.notes.append(f"The {case.implementation} backend does not use {', '.join(unused)}.")
+    engine.check_fields(prompts)
     work, passes = _work(engine, prompts, site)
 
     parts, prefill_passes = {}, None
@@ -104,7 +106,7 @@ def _task(case: ModelCase, engine: Engine, site: Site | None, with_prefill: bool
         implementation=case.implementation,
         axes=case.point.axes,
     )
-    return Task(work, fingerprint(asked, config), subject, parts=parts, annotate=annotate)
+    return Task(work, fingerprint(asked, config), subject, parts=parts, annotate=annotate, recipe=recipe(config))
 
 
 def _work(engine: Engine, prompts: Sequence[Prompt], site: Site | None) -> tuple[Work, Passes]:
@@ -112,4 +114,11 @@ def _work(engine: Engine, prompts: Sequence[Prompt], site: Site | None) -> tuple
     size = engine.warm_up_size(len(prompts))
     longest = heapq.nlargest(size, prompts, lambda prompt: (prompt.max_new_tokens, len(prompt.text)))
     units: dict[str, Count] = {"token": metrics.output_tokens, "request": len(prompts)}
-    return Work(passes, units=units, warm_up=engine.prepare(longest, warm_up=True), site=site), passes
+    work = Work(
+        passes,
+        units=units,
+        warm_up=engine.prepare(longest, warm_up=True),
+        site=site,
+        had_one_off=lambda: first_pass.had_one_off(engine, prompts, passes.last),
+    )
+    return work, passes

@@ -103,5 +103,15 @@ def sha256_of(values: Iterable[Any]) -> str:
 
 def fingerprint(prompts: Sequence[Prompt], config: ModelConfig) -> str:
     """A hash of the work: what is asked, and how long the replies are. Never of what does it."""
-    asked = ([prompt.messages or prompt.text, prompt.max_new_tokens] for prompt in prompts)
+    asked = (
+        [prompt.messages or prompt.text, prompt.max_new_tokens, *filter(None, [prompt.fields])] for prompt in prompts
+    )
     return sha256_of(itertools.chain([[config.ignore_eos, config.context_length]], asked))
+
+
+def recipe(config: ModelConfig) -> str | None:
+    """A hash of what synthetic prompts are made from. Their text also depends on the model's tokenizer."""
+    if not config.synthetic:
+        return None
+    lengths = [config.n, config.synthetic.input_len, config.max_new_tokens, config.context_length]
+    return sha256_of([config.random_seed, *lengths, config.chat, config.ignore_eos])

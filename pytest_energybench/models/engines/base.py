@@ -49,6 +49,9 @@ class Engine:
         """Does all that is to stay outside the measurement, and returns the rest."""
         raise NotImplementedError
 
+    def check_fields(self, prompts: Sequence[Prompt]) -> None:
+        """Raise for a request's field that this engine would leave out, since the work would then be other work."""
+
     def why_no_phases(self, prompts: Sequence[Prompt]) -> str | None:
         """Why a pass of one token for each prompt would not be the prefill of a full pass, if so."""
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,8 @@ from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
 
 _LOCATING_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only", "token", "trust_remote_code")
+TEMPLATE_FIELDS = {"tools", "chat_template_kwargs"}
+"""The fields of a request that a chat template takes."""
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 Loaded = TypeVar("Loaded")
@@ -43,10 +46,16 @@ def _load(what: str, name: str, load: Callable[..., Loaded], options: Mapping[st
     With no network, asking the hub first retries each file for a minute.
     """
     if not Path(name).is_dir() and not {"local_files_only", "force_download"} & set(options):
-        with contextlib.suppress(Exception):  # a fault other than a missing file comes up again below
+        try:
             return load(**options, local_files_only=True)
+        except EnergybenchError:
+            raise
+        except Exception:  # a fault other than a missing file comes up again below
+            pass
     try:
         return load(**options)
+    except EnergybenchError:
+        raise
     except Exception as error:  # the hub client, safetensors and tokenizers each have their own kinds
         cause = " ".join(str(error).split("\n")[:2]).strip()[:400]
         raise EnergybenchError(
@@ -83,7 +92,10 @@ class Tokenizer:
         if not (prompt.messages and self.inner.chat_template):
             return list(self.inner(prompt.text, truncation=bool(room), max_length=room, verbose=False)["input_ids"])
         try:
-            text = self.inner.apply_chat_template(list(prompt.messages), add_generation_prompt=True, tokenize=False)
+            more = {"tools": prompt.fields.get("tools"), **prompt.fields.get("chat_template_kwargs", {})}
+            text = self.inner.apply_chat_template(
+                list(prompt.messages), add_generation_prompt=True, tokenize=False, **more
+            )
         except Exception as error:  # a template raises what it likes
             raise EnergybenchError(
                 f"The chat template refuses the messages that start {prompt.text[:40]!r}: {error}. Correct that line."
@@ -112,6 +124,7 @@ class LoadedModel:
         def load(**options: Any) -> Any:
             locating = {key: options[key] for key in _LOCATING_OPTIONS if key in options}
             settings = transformers.AutoConfig.from_pretrained(name, **locating)
+            _check_generates(name, settings)
             kind = (
                 transformers.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else transformers.AutoModelForCausalLM
             )
@@ -147,6 +160,31 @@ class LoadedModel:
             "hub_kernels": bool(getattr(self.model, "use_kernels", False)) or "/" in attention,  # a repository's name
             "compiled": hasattr(self.model, "_compiled_call"),
         }
+
+
+def _check_generates(name: str, settings: Any) -> None:
+    """Raise for an encoder or a classifier, to which transformers would add a head of random weights."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as ENCODERS
+
+    saved_as = list(settings.architectures or ())
+    is_encoder = (
+        settings.model_type in ENCODERS
+        and not settings.is_encoder_decoder
+        and not getattr(settings, "is_decoder", False)
+    )
+    has_other_head = any(
+        re.search(r"Classification|QuestionAnswering|MultipleChoice|Encoder(Model)?$", one) for one in saved_as
+    )
+    is_bare = bool(saved_as) and all(one.endswith("Model") and "LM" not in one for one in saved_as)
+    lacks_head = (
+        is_bare and not getattr(settings, "tie_word_embeddings", True) and not getattr(settings, "auto_map", None)
+    )
+    if has_other_head or lacks_head or (is_encoder and not any(re.search("CausalLM|LMHead", one) for one in saved_as)):
+        raise EnergybenchError(
+            f"{name} is a {', '.join(saved_as) or settings.model_type}, which does not generate text, so it has no "
+            "energy per generated token. Measure an encoder or a classifier with the energybench fixture: "
+            'energybench.pedantic(model, kwargs=batch, units={"token": ...}).'
+        )
 
 
 def load_key(config: ModelConfig) -> str | None:

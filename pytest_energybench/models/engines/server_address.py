@@ -128,3 +128,14 @@ def _listens(process: psutil.Process, port: int) -> bool:
         )
     except psutil.Error:
         return False
+
+
+def check_sockets() -> None:
+    """Raise where a plugin has taken sockets away, which would otherwise fail deep inside the client."""
+    try:
+        socket.socket().close()
+    except (OSError, RuntimeError) as error:
+        raise EnergybenchError(
+            f"a server cannot be reached, as sockets are blocked here: {str(error).rstrip('.')}. "
+            "With pytest-socket, use --allow-hosts=127.0.0.1 in place of --disable-socket."
+        ) from None

@@ -6,10 +6,10 @@ import asyncio
 import contextlib
 import json
 import secrets
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MissingExtraError
 from pytest_energybench.models.engines.base import Reply
 from pytest_energybench.models.engines.server_address import Address
@@ -130,14 +130,14 @@ class Client:
     async def _one(self, prompt: Prompt, extensions: Sequence[str], refuse_cached: bool = False) -> Reply:
         prompt = prompt.as_chat() if self.chat_only else prompt
         endpoint, body = "chat/completions" if prompt.messages else "completions", self._body(prompt, extensions)
-        reader = ReplyReader(sent_s=time.perf_counter())
+        reader = ReplyReader(sent_s=now_s())
         async with self._explained(), self._http.stream("POST", endpoint, content=body) as response:
             if not response.is_success:
                 await response.aread()
                 raise ServerError(f"answered {response.status_code}: {response.text.strip()}", response.status_code)
             async for data in response.aiter_bytes():
-                reader.feed(data, time.perf_counter())
-            reply = reader.finish(time.perf_counter())
+                reader.feed(data, now_s())
+            reply = reader.finish(now_s())
             if refuse_cached and reader.cached_tokens:
                 raise ServerError(
                     f"took {reader.cached_tokens} prompt tokens from its prompt cache, so their energy would be "
@@ -155,6 +155,7 @@ class Client:
             "stream": True,
             **({"stream_options": {"include_usage": True}} if self._config.extra_body.get("stream", True) else {}),
             **{name: _EXTENSIONS[name](prompt.max_new_tokens) for name in extensions},
+            **prompt.fields,
             **self._config.extra_body,
         }
         return json.dumps({key: value for key, value in body.items() if value is not None}, default=str)

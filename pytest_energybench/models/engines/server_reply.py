@@ -10,9 +10,15 @@ from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.engines.base import Reply
 
 _TOO_LONG = re.compile(
-    r"context|too long|at most \d+|max_model_len|max_seq_len|maximum.*(length|tokens)", re.IGNORECASE
+    r"(exceed|longer than|greater than|larger than|more than|beyond|maximum)[^.\n]{0,60}context[ _](length|size|window)"
+    r"|context[ _](length|size|window)[^.\n]{0,30}(exceeded|is only|too small)"
+    r"|(prompt|input|request|sequence|messages?)[^.\n]{0,60}(too long|exceed[^.\n]{0,40}(max|limit))"
+    r"|at most \d+ tokens|max_model_len|max_seq_len|maximum (model|sequence|input) length",
+    re.IGNORECASE,
 )
 _TEXT_KEYS = ("text", "reasoning_content", "reasoning", "content")
+_LABEL_KEYS = {"role", "index", "id", "type", "format", "finish_reason", "stop_reason", "matched_stop", "logprobs"}
+"""The keys of a delta that are no output of the model's. Ids are random, and would change the replies' hash."""
 
 
 class ServerError(EnergybenchError):
@@ -98,10 +104,19 @@ class ReplyReader:
             raise ServerError(f"gave up on a reply, with finish_reason {reason!r}. See the server's log.")
         self._has_ended |= bool(reason)
         body = choice.get("delta") or choice.get("message") or choice
-        text = "".join(body.get(key) or "" for key in _TEXT_KEYS)
+        is_delta = body is not choice
+        keys = dict.fromkeys([*_TEXT_KEYS, *(body if is_delta else ())])
+        text = "".join(_output_in(body.get(key)) for key in keys if key not in _LABEL_KEYS)
         self._texts.append(text)
         if self._first_token_s is None and (text or reason):
             self._first_token_s = now_s
+
+
+def _output_in(value: Any) -> str:
+    """All the text in a part of a delta, such as a tool call's name and arguments."""
+    if isinstance(value, dict):
+        value = [part for key, part in value.items() if key not in _LABEL_KEYS]
+    return "".join(map(_output_in, value)) if isinstance(value, list) else value if isinstance(value, str) else ""
 
 
 def _count(value: Any) -> int | None:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_energybench import device as devices
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
-from pytest_energybench.models.engines.pretrained import LoadedModel, context_length_in, import_transformers
+from pytest_energybench.models.engines.pretrained import (
+    TEMPLATE_FIELDS,
+    LoadedModel,
+    context_length_in,
+    import_transformers,
+)
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
 from pytest_energybench.models.lengths import CountTokens
@@ -57,6 +62,15 @@ class TransformersEngine(Engine):
     def counter(self) -> CountTokens:
         return self._loaded.tokenizer.count
 
+    def check_fields(self, prompts: Sequence[Prompt]) -> None:
+        has_template = bool(self._loaded.tokenizer.inner.chat_template)
+        for prompt in prompts:
+            if unused := sorted(set(prompt.fields) - (TEMPLATE_FIELDS if prompt.messages and has_template else set())):
+                raise EnergybenchError(
+                    f"The prompt that starts {prompt.text[:40]!r} has {', '.join(map(repr, unused))}, which the "
+                    "transformers backend cannot honour here. Remove that from its line, or use a server."
+                )
+
     def review(self, replies: Sequence[Reply]) -> list[str]:
         self.details |= self._loaded.code_that_ran()
         return []
@@ -68,7 +82,7 @@ class TransformersEngine(Engine):
     def cut(self, prompt: Prompt, room: int, count: CountTokens) -> Prompt:
         if prompt.messages:
             return super().cut(prompt, room, count)
-        return _CutPrompt(prompt.text, prompt.max_new_tokens, room=room)
+        return _CutPrompt(prompt.text, prompt.max_new_tokens, fields=prompt.fields, room=room)
 
     def prepare(self, prompts: Sequence[Prompt], *, warm_up: bool = False) -> Pass:
         tokenizer = self._loaded.tokenizer
@@ -142,10 +156,10 @@ class TransformersEngine(Engine):
         return width if self._is_causal else 1
 
     def _generate(self, batch: list[_Row], arguments: dict[str, Any]) -> Iterator[Reply]:
-        sent_s = time.perf_counter()
+        sent_s = now_s()
         output = self._loaded.model.generate(**arguments)
         generated = output[:, self._reply_start(arguments["input_ids"].shape[1]) :].tolist()  # waits for the device
-        done_s = time.perf_counter()
+        done_s = now_s()
         for row, token_ids in zip(batch, generated, strict=True):
             ends = (at + 1 for at, token in enumerate(token_ids) if token in self._loaded.end_ids)
             reply = token_ids[: min(row.max_new_tokens, next(ends, len(token_ids)))]

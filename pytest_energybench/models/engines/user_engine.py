@@ -7,10 +7,10 @@ import functools
 import inspect
 import itertools
 import math
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
 from pytest_energybench.models.engines.pretrained import Tokenizer
@@ -33,11 +33,13 @@ class PromptText(str):
 
     max_new_tokens: int
     messages: list[dict[str, Any]]
+    fields: dict[str, Any]
 
     @classmethod
     def of(cls, prompt: Prompt) -> Self:
         text = cls(prompt.text)
         text.max_new_tokens, text.messages = prompt.max_new_tokens, list(prompt.messages)
+        text.fields = prompt.fields
         return text
 
     @property
@@ -80,6 +82,12 @@ class UserEngine(Engine):
     def counter(self) -> CountTokens | None:
         return self._tokenizer.count if self._tokenizer else None
 
+    def check_fields(self, prompts: Sequence[Prompt]) -> None:
+        if names := sorted({name for prompt in prompts for name in prompt.fields}):
+            self.notes.append(
+                f"The prompts have {', '.join(names)}, which count only if the engine reads `prompt.fields`."
+            )
+
     def why_no_phases(self, prompts: Sequence[Prompt]) -> str | None:
         if self._batch_size is None and len(prompts) > 1:
             return "the engine is given all its prompts at once, so requests may overlap (set batch_size)"
@@ -108,12 +116,12 @@ class UserEngine(Engine):
 
     def _call(self, texts: list[PromptText], input_tokens: list[int | None]) -> Iterator[Reply]:
         length = self._length_argument(texts[0].max_new_tokens)
-        sent_s = time.perf_counter()
+        sent_s = now_s()
         returned = [self._generate(texts[0], **length)] if self._takes_one else self._generate(list(texts), **length)
         returned = _plain(returned)
         is_list = isinstance(returned, Iterable) and not isinstance(returned, str | Mapping)
         outputs = list(returned) if is_list else []
-        done_s = time.perf_counter()
+        done_s = now_s()
         if len(outputs) != len(texts):
             found = f"{len(outputs)} replies" if is_list else f"{returned!r:.60}"
             raise EnergybenchError(f"@engine {self._name} returned {found} for {len(texts)} prompts. {_WHAT_TO_RETURN}")

@@ -30,6 +30,22 @@ _LENGTH_KEYS = (
     "output_length",
     "output_len",
 )
+_REQUEST_KEYS = (
+    *("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call", "response_format"),
+    *("reasoning_effort", "chat_template_kwargs", "logprobs", "top_logprobs", "logit_bias", "stop", "suffix", "echo"),
+)
+_SET_BY_THE_CONFIG = (
+    "model",
+    "stream",
+    "stream_options",
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "user",
+    "metadata",
+    "store",
+)
 _MEDIA_KEYS = ("image", "images", "audio", "video")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLE_SPELLINGS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
@@ -42,6 +58,8 @@ class Prompt:
     """With messages, their contents joined."""
     max_new_tokens: int
     messages: tuple[dict[str, Any], ...] = ()
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The rest of its request that changes the work, such as `tools`."""
 
     @classmethod
     def of_messages(cls, messages: list[dict[str, Any]], max_new_tokens: int) -> Prompt:
@@ -94,8 +112,30 @@ def _fields(row: Any, what: str) -> dict[str, Any]:
 
 def _prompt(row: Any, default_length: int) -> Prompt:
     fields = _fields(row, "each line")
-    if isinstance(fields.get("body"), dict):
+    if is_request := isinstance(fields.get("body"), dict):
         fields = _fields(fields["body"], "body")
+    return dataclasses.replace(_question(fields, default_length), fields=_request_fields(fields, is_request))
+
+
+def _request_fields(fields: dict[str, Any], is_request: bool) -> dict[str, Any]:
+    """A request's body is all meant for the server. On any other line, most keys are the user's own notes."""
+    is_request_like = is_request or "messages" in fields
+    for key in ("n", "best_of") if is_request_like else ():
+        if fields.get(key, 1) != 1:
+            raise _RowError(
+                f"{key!r} is {fields[key]!r:.20}, but one reply is measured for each prompt. Repeat the line instead."
+            )
+    if is_request:
+        read = {*_CHAT_KEYS, "prompt", *_SYSTEM_KEYS, *_LENGTH_KEYS, *_SET_BY_THE_CONFIG, "n", "best_of"}
+        return {key: value for key, value in fields.items() if key not in read}
+    return {
+        key: fields[key]
+        for key in _REQUEST_KEYS
+        if key in fields and (is_request_like or isinstance(fields[key], dict | list | bool))
+    }
+
+
+def _question(fields: dict[str, Any], default_length: int) -> Prompt:
     if media := next((key for key in _MEDIA_KEYS if key in fields), None):
         raise _RowError(f"only text can be sent, and this has {media!r}. Remove it.")
     length = _length(fields) or default_length

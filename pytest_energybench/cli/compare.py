@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pytest_energybench.cli.report import show, write_reports
 from pytest_energybench.errors import EnergybenchError, InputError
-from pytest_energybench.gate.baseline import newest_baseline
+from pytest_energybench.gate.baseline import find_baseline
 from pytest_energybench.gate.history import load_histories
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import compare_runs
 from pytest_energybench.reports.files import check_path
 from pytest_energybench.reports.rows import stands
-from pytest_energybench.results.runs import Run, load_run
+from pytest_energybench.results.runs import load_run
 from pytest_energybench.results.storage import paths_named, saved_beside
 
 
@@ -26,22 +26,19 @@ def compare(baseline_name: str, current_name: str, storage: Path, policy: Policy
     current = load_run(current_path)
     for record in filter(stands, current.records.values()):
         record.outcome = "passed"  # one that only its own run's gate failed is judged afresh
-    if len(candidates) == 1:
-        baseline = load_run(candidates[0])
-    else:
-        baseline = _newest_sound(baseline_name, [path for path in candidates if path != current_path], current)
     others = [path for path in saved_beside(candidates[-1], storage) if not path.samefile(current_path)]
-    compared = compare_runs(baseline, current, policy, load_histories(baseline.passing(), others))
-    show(compared)
-    write_reports(reports, [baseline, compared])
-    return int(compared.failed)
-
-
-def _newest_sound(name: str, paths: Sequence[Path], current: Run) -> Run:
     uuids = {device.uuid for record in current.records.values() for device in record.meter.devices}
+    is_one = len(candidates) == 1
+    asked = [path for path in candidates if is_one or path != current_path]
     try:
-        return newest_baseline(paths, uuids, current.selection)[1]
+        path, baseline = find_baseline(asked, [one for one in others if one.parent == asked[0].parent], uuids, is_one)
     except InputError:
         raise
     except EnergybenchError as error:
-        raise InputError(name, None, f"no run of that name can be a baseline: {error}. Give a run's number.") from None
+        problem = f"no run of that name can be a baseline: {error}. Give a run's number."
+        raise InputError(baseline_name, None, problem) from None
+    baseline.histories = load_histories(baseline.records, others)
+    compared = compare_runs(baseline, current, policy)
+    show(compared)
+    write_reports(reports, [load_run(path), compared])
+    return int(compared.failed)

@@ -1,65 +1,146 @@
-"""Which saved run is the baseline."""
+"""Each test's baseline: its last good result that can be compared, in whichever saved run that is."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import collections
+import functools
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pytest_energybench.errors import EnergybenchError
+from pydantic import BaseModel
+
+from pytest_energybench.errors import EnergybenchError, InputError
+from pytest_energybench.gate.comparability import obstacles
+from pytest_energybench.gate.evidence import History
+from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import Run, load_run
 
+_MOST_RESULTS = 8  # for one test, each under conditions of its own
 
-def newest_baseline(paths: Sequence[Path], uuids: Collection[str], selection: str = "") -> tuple[Path, Run]:
-    """The newest of `paths` that is whole and passed its gate; from these devices, if any is.
 
-    `selection` is that of the run to be compared. A corrupt file on the way is an error: passing over it would
-    compare with an older run in silence.
+class Result(BaseModel):
+    """A passing record of a saved run."""
+
+    nodeid: str
+    record: Record
+    run_name: str
+    rank: int
+    """Its run's place in the order of preference."""
+
+
+class Baseline(BaseModel):
+    name: str | None = None
+    """That of the preferred run."""
+    results: dict[str, list[Result]] = {}
+    """By test id, the preferred first. The others could not be compared with it."""
+    expected: set[str] = set()
+    """The tests that no later run has dropped, and which this one should therefore measure."""
+    histories: dict[str, History] = {}
+    """For each test's preferred result."""
+    problem: str | None = None
+    """Why there is none, though one was asked for."""
+    doubt: str | None = None
+    """Why a test that it lacks may not be new."""
+
+    @classmethod
+    def of(cls, runs: Sequence[Run], reserves: Iterable[Run] = (), uuids: Collection[str] = ()) -> Baseline:
+        """Gather the results of `runs`, which are newest first. `reserves` serve only the tests that those lack."""
+        own = [run for run in runs if _is_from(run, uuids)]
+        ranked = [*own, *(run for run in runs if not _is_from(run, uuids))]
+        baseline = cls(name=ranked[0].name)
+        for rank, run in enumerate(ranked):
+            baseline._add(run, rank, barred=())
+        covered = set(baseline.results)
+        for rank, run in enumerate(reserves, start=len(ranked)):
+            baseline._add(run, rank, barred=covered)
+        for run in reversed(own or ranked):
+            baseline.expected = {one for one in baseline.expected if not run.has_dropped(one)} | set(run.passing())
+        if ranked[0].partial:
+            baseline.doubt = f"{ranked[0].name} stopped early. Save a whole run, or name one."
+        return baseline
+
+    @functools.cached_property
+    def records(self) -> dict[str, Record]:
+        """Each test's preferred record."""
+        return {nodeid: results[0].record for nodeid, results in self.results.items()}
+
+    def results_for(self, nodeid: str, parameters: str | None, all_parameters: Collection[str]) -> list[Result]:
+        """What a test may be compared with, the preferred first.
+
+        Results follow their parameters from one positional id to another. `all_parameters` are those of every test
+        that is there now.
+        """
+        own = self.results.get(nodeid, [])
+        if not parameters:
+            return own
+        same = sorted(self._by_parameters.get(parameters, ()), key=lambda one: (one.rank, one.nodeid != nodeid))
+        return [*same, *(one for one in own if one.record.parameters not in all_parameters)]
+
+    @functools.cached_property
+    def _by_parameters(self) -> dict[str | None, list[Result]]:
+        found = collections.defaultdict(list)
+        for results in self.results.values():
+            for result in results:
+                found[result.record.parameters].append(result)
+        return found
+
+    def _add(self, run: Run, rank: int, barred: Collection[str]) -> None:
+        for nodeid, record in run.passing().items():
+            kept = self.results.get(nodeid, [])
+            if (
+                nodeid not in barred
+                and len(kept) < _MOST_RESULTS
+                and all(obstacles(one.record, record) for one in kept)
+            ):
+                bare = record.model_copy(update={"trace": None})
+                self.results[nodeid] = [*kept, Result(nodeid=nodeid, record=bare, run_name=run.name, rank=rank)]
+
+
+def find_baseline(
+    asked: Sequence[Path], saved: Sequence[Path], uuids: Collection[str], whatever_it_is: bool = False
+) -> tuple[Path, Baseline]:
+    """The baseline from the runs that were asked for, and the file of the preferred one. Paths are oldest first.
+
+    Runs that are partial or failed their gate, and those that were `saved` before under other names, are reserves.
+    A corrupt file is an error if it might have been preferred: passing it over would change the baseline in silence.
     """
-    passed_over: list[str] = []
-    runs = _eligible(paths, passed_over)
-    newest = None
-    for path, run in runs:
-        if _is_from(run, uuids):
-            _fill_gaps(run, (older for _, older in runs), uuids, selection)
-            return path, run
-        newest = newest or (path, run)
-    if newest is None:
-        raise EnergybenchError(f"passed over {', '.join(passed_over[:5])}" if passed_over else "no run is saved there")
-    return newest
-
-
-def _eligible(paths: Sequence[Path], passed_over: list[str]) -> Iterator[tuple[Path, Run]]:
-    for path in reversed(paths):
-        run = load_run(path)
-        flaws = {"partial": run.partial, "failed the gate": run.gate_failed, "no passing energy": not run.passing()}
-        if flaw := next((text for text, present in flaws.items() if present), None):
-            passed_over.append(f"{run.name} ({flaw})")
+    earlier = saved[: saved.index(asked[-1])] if asked and asked[-1] in saved else []
+    sound: dict[Path, Run] = {}
+    flawed: list[Run] = []
+    unreadable: list[InputError] = []
+    for path, run in _newest_first(asked, unreadable):
+        if whatever_it_is or not _flaw(run):
+            sound[path] = run
         else:
-            yield path, run
+            flawed.append(run)
+    if unreadable and not any(_is_from(run, uuids) for run in sound.values()):
+        raise unreadable[0]
+    if not sound:
+        passed_over = ", ".join(f"{run.name} ({_flaw(run)})" for run in flawed[:5])
+        raise EnergybenchError(f"passed over {passed_over}" if flawed else "no run is saved there")
+    others = [run for _, run in _newest_first(sorted(set(earlier) - set(asked)), unreadable)]
+    reserves = sorted([*others, *flawed], key=lambda run: (not _is_from(run, uuids), bool(_flaw(run))))
+    baseline = Baseline.of(list(sound.values()), reserves, uuids)
+    if unreadable:
+        baseline.doubt = f"an earlier run cannot be read: {unreadable[0]} Restore or delete it."
+    return next(path for path, run in sound.items() if run.name == baseline.name), baseline
+
+
+def _newest_first(paths: Sequence[Path], unreadable: list[InputError]) -> Iterator[tuple[Path, Run]]:
+    """The runs as far back as the first that cannot be read, whose error is added to the list."""
+    try:
+        for path in reversed(paths):
+            yield path, load_run(path)
+    except InputError as error:
+        unreadable.append(error)
+
+
+def _flaw(run: Run) -> str | None:
+    flaws = {"partial": run.partial, "failed the gate": run.gate_failed, "no passing energy": not run.passing()}
+    return next((text for text, present in flaws.items() if present), None)
 
 
 def _is_from(run: Run, uuids: Collection[str]) -> bool:
-    return any(device.uuid in uuids for record in run.passing().values() for device in record.meter.devices)
-
-
-def _fill_gaps(run: Run, older_runs: Iterator[Run], uuids: Collection[str], selection: str) -> None:
-    """Give each test that the run lacks its last passing result from an earlier one.
-
-    A test that failed once, or that a run with -k left out, would otherwise come back as new, and pass whatever it
-    costs.
-    """
-    covering = ("", selection)  # a run with either of these asked for every test that is wanted now
-    failed, is_narrower = _failed(run), run.selection not in covering
-    while (failed or is_narrower) and (older := next(older_runs, None)):
-        wanted = failed
-        if is_narrower and _is_from(older, uuids):
-            wanted = failed | ({*older.records, *older.unmeasured} - set(run.passing()))
-            is_narrower = older.selection not in covering
-        passing = older.passing()
-        run.records |= {nodeid: record for nodeid, record in passing.items() if nodeid in wanted}
-        # A run that lacks a test ends the search for it, unless that run may just have left it out.
-        failed = wanted & _failed(older) if older.selection in covering else wanted - set(passing)
-
-
-def _failed(run: Run) -> set[str]:
-    return {*run.records, *run.unmeasured} - set(run.passing())
+    """Whether it used one of these GPUs. A run that used none goes by its CPU."""
+    meters = [record.meter for record in run.passing().values()]
+    return any(one.uuid in uuids for meter in [m for m in meters if m.is_gpu] or meters for one in meter.devices)

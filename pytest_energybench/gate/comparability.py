@@ -8,6 +8,11 @@ from typing import NamedTuple
 from pytest_energybench.results.record import ReasonCode, Record
 
 NEW_BASELINE = "Save a new baseline, or pass --energybench-accept=GLOB for an intended change."
+_SAME_COUNT_SHARE, _OTHER_TOKENIZER_SHARE = 0.01, 0.25
+_COUNT_HINTS = {
+    "input": "Check the context length and the chat template.",
+    "output": "Replies keep their length with `ignore_eos: true`.",
+}
 
 
 class Reason(NamedTuple):
@@ -44,10 +49,23 @@ def obstacles(baseline: Record, current: Record, other_card: bool = False) -> li
         if before != after:
             text = f"the method differs: {key} was {before} and is {after}. Pin it, or save a new baseline."
             found.append(Reason(ReasonCode.OTHER_METHOD, text))
-    if baseline.fingerprint != current.fingerprint:
+    return [*found, *_work_obstacles(baseline, current)]
+
+
+def _work_obstacles(baseline: Record, current: Record) -> Iterator[Reason]:
+    if baseline.fingerprint != current.fingerprint and not (baseline.recipe and baseline.recipe == current.recipe):
         text = "the work has other inputs or prompts than the baseline's (fingerprint)."
-        found.append(Reason(ReasonCode.OTHER_INPUTS, text, NEW_BASELINE))
-    return found
+        yield Reason(ReasonCode.OTHER_INPUTS, text, NEW_BASELINE)
+    elif baseline.parameters and current.parameters and baseline.parameters != current.parameters:
+        text = "its id is a position in a list of parameters, and the baseline had others there."
+        yield Reason(ReasonCode.OTHER_INPUTS, text, NEW_BASELINE)
+    is_other_model = baseline.details.get("model") != current.details.get("model")
+    for side in ("input", "output"):
+        was, now = (record.counts.get(f"{side}_tokens") for record in (baseline, current))
+        allowed_share = _OTHER_TOKENIZER_SHARE if is_other_model and side == "input" else _SAME_COUNT_SHARE
+        if was and now and abs(now / was - 1) > allowed_share:
+            text = f"a pass has {now:,} {side} tokens, and the baseline's had {was:,}. {_COUNT_HINTS[side]}"
+            yield Reason(ReasonCode.OTHER_COUNTS, text, NEW_BASELINE)
 
 
 def _device_obstacles(baseline: Record, current: Record, other_card: bool) -> Iterator[Reason]:

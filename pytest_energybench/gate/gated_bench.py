@@ -2,57 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.gate.comparability import obstacles
 from pytest_energybench.gate.confirming import measure_until_sure
-from pytest_energybench.gate.evidence import History
-from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.verdicts import is_gated, judge
+from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
 from pytest_energybench.meters.lock import SensorLocks
-from pytest_energybench.results.record import Record, Verdict
+from pytest_energybench.results.record import Record
 
 __tracebackhide__ = True
-
-
-class GateError(EnergybenchError):
-    """The gate fails this test."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Expectation:
-    """What one test is held to."""
-
-    nodeid: str
-    policy: Policy
-    baseline: Record | None
-    compared: bool
-    """Whether the run has a baseline, be this test in it or not."""
-    history: History
-
-    @property
-    def is_gated(self) -> bool:
-        return bool(self.baseline and is_gated(self.baseline, self.policy) and not self.policy.accepts(self.nodeid))
-
-    def verdict(self, record: Record) -> Verdict | None:
-        return judge(self.nodeid, record, self.baseline, self.policy, self.compared, self.history)
-
-    def require_comparable(self, blank: Record) -> None:
-        if self.baseline and self.is_gated and (barred := obstacles(self.baseline, blank, self.policy.other_card)):
-            raise GateError(f"not comparable: {' '.join(map(str, barred))}")
 
 
 class GatedBench:
     def __init__(self, expected: Expectation, meters: MeterPool, locks: SensorLocks, limits: Limits) -> None:
         self.expected = expected
-        earlier_meter = expected.baseline.meter if expected.baseline else None
-        self.bench = Bench(meters, locks, limits, earlier_meter, vet=expected.require_comparable)
+        earlier_meter = next((result.record.meter for result in expected.results), None)
+        self.bench = Bench(meters, locks, limits, earlier_meter, vet=self._vet)
+
+    def _vet(self, blank: Record) -> None:
+        """Add what the gate knows of the test to its record, and refuse one that could not be compared."""
+        policy = self.expected.policy
+        blank.parameters = self.expected.parameters
+        blank.thresholds = {metric: share for metric, share in policy.thresholds.items() if metric in policy.required}
+        self.expected.require_comparable(blank)
 
     def measure(self, task: Task, on_record: Callable[[Record], None] | None = None) -> object:
         """Measure until the verdict is sure, and return the work's last result. `on_record` sees each record."""
@@ -67,9 +43,10 @@ class GatedBench:
 
         first = shown(bench.measure(task))
         if not expected.policy.accepts(expected.nodeid):
+            result = expected.result_for(first)
             measure_until_sure(
                 first,
-                expected.baseline,
+                result.record if result else None,
                 bench.limits,
                 expected.verdict,
                 lambda limits: shown(bench.measure_again(limits)),

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.results.metrics import unit_of
+from pytest_energybench.results.metrics import counted_for, unit_of
 from pytest_energybench.results.units import parse_amount, parse_share
 
 
@@ -38,7 +38,9 @@ class Policy:
     @classmethod
     def _parsed(cls, fail: Iterable[tuple[str, object]], budget: Iterable[tuple[str, object]]) -> Policy:
         thresholds = {metric: parse_share(text) for metric, text in fail if unit_of(metric)}
-        return cls(thresholds, {metric: parse_amount(text, unit_of(metric)) for metric, text in budget})
+        return cls(
+            thresholds, {metric: parse_amount(text, unit_of(metric), counted_for(metric)) for metric, text in budget}
+        )
 
     def overridden_by(self, own: Policy) -> Policy:
         return dataclasses.replace(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from pytest_energybench.errors import suggestion
-from pytest_energybench.gate.change import NO_HISTORY
-from pytest_energybench.gate.evidence import History
-from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.verdicts import is_gated, judge
+from pytest_energybench.gate.baseline import Baseline
+from pytest_energybench.gate.expectation import Expectation
+from pytest_energybench.gate.policy import Policy, accept_flag
+from pytest_energybench.gate.verdicts import is_gated
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import Run, failed_its_gate
 
@@ -41,15 +41,27 @@ def unbudgeted(records: Mapping[str, Record], policy: Policy) -> Iterator[str]:
             yield f"the budget on {metric} checked nothing: no test measured it. {hint}"
 
 
-def compare_runs(baseline: Run, current: Run, policy: Policy, histories: Mapping[str, History] | None = None) -> Run:
+def note_absent(run: Run, absent: Iterable[str], baseline: Baseline, policy: Policy) -> None:
+    """List the baseline's tests that the run should have had. Under --energybench-strict, a gated one is a problem."""
+    absent = sorted(absent)
+    run.removed = [nodeid for nodeid in absent if policy.accepts(nodeid)]
+    run.vanished = [nodeid for nodeid in absent if not policy.accepts(nodeid)]
+    for nodeid in run.vanished if policy.strict else ():
+        record = baseline.records[nodeid]
+        if is_gated(record, policy) or record.thresholds != {}:  # an earlier release did not store its own
+            run.problems.append(
+                f"{nodeid} is gated, and has vanished. If it was removed or renamed, pass {accept_flag(nodeid)}."
+            )
+
+
+def compare_runs(baseline: Baseline, current: Run, policy: Policy) -> Run:
     """`current` with fresh verdicts. Saved runs cannot be measured again, so a regression is not confirmed."""
-    passing = baseline.passing()
+    all_parameters = {record.parameters for record in current.records.values() if record.parameters}
     records = {}
     for nodeid, record in current.records.items():
-        history = (histories or {}).get(nodeid, NO_HISTORY)
-        verdict = judge(nodeid, record, passing.get(nodeid), policy, compared=True, history=history)
+        verdict = Expectation(nodeid, policy, baseline, record.parameters, all_parameters).verdict(record)
         records[nodeid] = record.model_copy(update={"verdict": verdict})
-    problems = [*uncompared(passing, records, policy), *unbudgeted(records, policy)]
+    problems = [*uncompared(baseline.records, records, policy), *unbudgeted(records, policy)]
     broken = [
         nodeid
         for nodeid, record in records.items()
@@ -58,11 +70,13 @@ def compare_runs(baseline: Run, current: Run, policy: Policy, histories: Mapping
     problems += [
         f"{nodeid} failed or was skipped in {current.name}, so it was not compared. Mend the test."
         for nodeid in [*broken, *current.unmeasured]
-        if nodeid in passing and is_gated(passing[nodeid], policy)
+        if nodeid in baseline.expected and is_gated(baseline.records[nodeid], policy)
     ]
     if current.partial and policy.thresholds:
         problems.append(f"{current.name} is partial, so some tests were never measured. Run it again to its end.")
-    vanished = [nodeid for nodeid in passing if nodeid not in records and nodeid not in current.unmeasured]
-    return dataclasses.replace(
-        current, records=records, baseline=baseline.name, vanished=vanished, problems=problems, gate_failed=False
+    compared = dataclasses.replace(
+        current, records=records, baseline=baseline.name, problems=problems, gate_failed=False
     )
+    absent = baseline.expected - {*records, *current.unmeasured}
+    note_absent(compared, filter(current.scope.covers, absent) if current.scope else absent, baseline, policy)
+    return compared

@@ -27,11 +27,18 @@ class _Finding(NamedTuple):
 
 
 def judge(
-    nodeid: str, current: Record, baseline: Record | None, policy: Policy, compared: bool, history: History = NO_HISTORY
+    nodeid: str,
+    current: Record,
+    baseline: Record | None,
+    policy: Policy,
+    compared: bool,
+    history: History = NO_HISTORY,
+    doubt: str | None = None,
 ) -> Verdict | None:
     """The test's verdict. None when there is neither a comparison nor anything to enforce.
 
-    `compared` says that the run has a baseline, whether or not this test is in it.
+    `compared` says that the run has a baseline, whether or not this test is in it. `doubt` is why a test that is not
+    in it cannot be taken for new.
     """
     findings: list[_Finding] = []
     changes: dict[str, Change] = {}
@@ -40,6 +47,9 @@ def judge(
         findings.append(_Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem)))
     if baseline:
         findings += _against_baseline(current, baseline, policy, history, changes)
+    elif doubt and is_gated(current, policy):
+        problem = f"it has no result in the baseline, and {doubt}"
+        findings.append(_Finding("not comparable", True, Reason(ReasonCode.NO_BASELINE, problem)))
     elif compared:
         findings.append(_Finding("new", False, Reason(ReasonCode.NO_BASELINE, "no passing result in the baseline.")))
     findings += _against_budgets(current, policy)
@@ -77,7 +87,8 @@ def is_gated(baseline: Record, policy: Policy) -> bool:
 def _against_baseline(
     current: Record, baseline: Record, policy: Policy, history: History, changes: dict[str, Change]
 ) -> Iterator[_Finding]:
-    gated = is_gated(baseline, policy)
+    thresholds = [metric for metric in policy.thresholds if metric in baseline.metrics or metric in policy.required]
+    gated = bool(thresholds)
     if barred := obstacles(baseline, current, policy.other_card):
         yield from (_Finding("not comparable", gated, reason) for reason in barred)
         return
@@ -86,7 +97,7 @@ def _against_baseline(
         if metric in baseline.metrics and (found := change(metric, baseline, current, threshold, history)):
             changes[metric] = found
     shown = headline(current) if headline(current) in changes else "energy"
-    for metric in [metric for metric in policy.thresholds if metric in baseline.metrics] or [shown]:
+    for metric in thresholds or [shown]:
         if metric not in changes:
             problem = f"{metric} is missing or not above zero in one of the runs."
             yield _Finding("not comparable", gated, Reason(ReasonCode.MISSING_METRIC, problem, NEW_BASELINE))

@@ -36,8 +36,9 @@ class OnlyUnderXdist:
 
 
 def mark_used(benchmark: Any) -> None:
-    """Silence "Benchmark fixture was not used", and leave it usable."""
-    benchmark._mode = benchmark._mode or "energybench"
+    """Silence "Benchmark fixture was not used", and leave it usable. Another plugin may have replaced it."""
+    if hasattr(benchmark, "_mode"):
+        benchmark._mode = benchmark._mode or "energybench"
 
 
 def make_row(item: pytest.Item, benchmark: Any, seconds_per_call: list[float], iterations: int) -> BenchmarkRow:

@@ -34,6 +34,10 @@ def pytest_configure(config: pytest.Config) -> None:
         register(config)
     elif flag := options.gate_flag(config):
         raise pytest.UsageError(f"{flag} is given, but measuring is switched off. Add --energybench.")
+    elif sign := options.sign_of_a_gate(config):
+        from pytest_energybench.plugin.unmeasured_limits import UnmeasuredLimits
+
+        config.pluginmanager.register(UnmeasuredLimits(sign, "measuring is switched off. Add --energybench."))
 
 
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
@@ -60,7 +64,8 @@ def energybench(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Ener
     """Measure the energy of one call of a function: `energybench(function, *args)`."""
     from pytest_energybench.plugin import benchmark_compat, fixtures
 
-    yield fixtures.EnergyBench(request.node.stash.get(fixtures.BENCH, None), benchmark.extra_info)
+    request.node.stash[fixtures.BENCHMARK] = benchmark
+    yield fixtures.EnergyBench(request.node.stash.get(fixtures.BENCH, None), getattr(benchmark, "extra_info", {}))
     benchmark_compat.mark_used(benchmark)
 
 
@@ -69,5 +74,6 @@ def energy_meter(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Ene
     """Measure the energy of work that runs once: `with energy_meter.window() as window:`."""
     from pytest_energybench.plugin import benchmark_compat, fixtures
 
+    request.node.stash[fixtures.BENCHMARK] = benchmark
     yield fixtures.EnergyMeter(request.node.stash.get(fixtures.BENCH, None))
     benchmark_compat.mark_used(benchmark)

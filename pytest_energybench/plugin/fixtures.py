@@ -19,7 +19,9 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 BENCH: pytest.StashKey[GatedBench] = pytest.StashKey()
-"""On an item that is being measured."""
+"""On an item that can be measured."""
+BENCHMARK: pytest.StashKey[Any] = pytest.StashKey()
+"""pytest-benchmark's fixture, on an item that has asked for one of ours."""
 
 
 class _NoMetrics(dict[str, Any]):
@@ -83,6 +85,7 @@ class EnergyBench:
         sync: Callable[[], object] | None = None,
         units: Mapping[str, Count] | None = None,
         fingerprint: str | None = None,
+        cycle: int = 1,
     ) -> Result:
         """Measure `target(*args, **kwargs)` and return its result.
 
@@ -90,9 +93,12 @@ class EnergyBench:
         `sync` waits for the device; the default suits torch. Each of `units` gives an `energy_per_<unit>`,
         and is a number or a function of the call's result. `fingerprint` names the inputs, so that a gate
         refuses a baseline with others; the default covers the shapes and dtypes of array arguments.
+        `cycle` says that calls differ and repeat after this many, so that only whole cycles are measured.
         """
         __tracebackhide__ = True
-        return cast("Result", self._measure(Task.of_function(target, args, kwargs, setup, sync, units, fingerprint)))
+        return cast(
+            "Result", self._measure(Task.of_function(target, args, kwargs, setup, sync, units, fingerprint, cycle))
+        )
 
     def run(
         self,

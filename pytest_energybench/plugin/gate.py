@@ -9,50 +9,66 @@ from pathlib import Path
 import pytest
 
 from pytest_energybench.errors import EnergybenchError, InputError
-from pytest_energybench.gate.baseline import newest_baseline
-from pytest_energybench.gate.change import NO_HISTORY
-from pytest_energybench.gate.gated_bench import Expectation
+from pytest_energybench.gate.baseline import Baseline, find_baseline
+from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.gate.history import load_histories
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import uncompared
 from pytest_energybench.gate.verdicts import is_gated
-from pytest_energybench.plugin import benchmark_compat
-from pytest_energybench.plugin.messages import BASELINE, Baseline
-from pytest_energybench.results.runs import Run, load_run
+from pytest_energybench.plugin import benchmark_compat, options
+from pytest_energybench.plugin.messages import BASELINE
+from pytest_energybench.plugin.selection import Selection, is_energy_test, may_measure
+from pytest_energybench.results.parameters import parameters_hash
+from pytest_energybench.results.scope import enclosing
 from pytest_energybench.results.storage import runs_named
 
 _WAY_OUT = "Save one with --benchmark-save=NAME, or name one with --benchmark-compare=NUM."
 
 
 class Gate:
-    def __init__(self, config: pytest.Config, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, config: pytest.Config, policy: Policy, selection: Selection) -> None:
+        self.policy, self._selection = policy, selection
+        self.is_asked = options.is_comparing(config)
         # We pick the run, and then give it to pytest-benchmark, which would pick the newest whatever it is.
-        self.asked: str | bool = config.option.benchmark_compare or False
+        self._asked: str | bool = config.option.benchmark_compare
         config.option.benchmark_compare = []
         sent = getattr(config, "workerinput", {}).get(BASELINE)
-        self.baseline = Baseline.loads(sent) if sent else Baseline()
+        self.baseline = Baseline.model_validate_json(sent) if sent else Baseline()
+        self._parameters: dict[str, str] = {}
+        self._all_parameters: set[str] = set()
+        self._with_energy_tests: set[str] = set()
 
-    def load_baseline(
-        self, session: benchmark_compat.Session, uuids: Collection[str], selection: str, history: Sequence[Path]
-    ) -> None:
-        """Find the run that --benchmark-compare asks for. With none, a run that has thresholds cannot start."""
+    def load_baseline(self, session: benchmark_compat.Session, uuids: Collection[str], history: Sequence[Path]) -> None:
+        """Find what --benchmark-compare asks for. With nothing, a run that has thresholds cannot start."""
         try:
-            run = _baseline_run(session, self.asked, uuids, selection)
+            self.baseline = _baseline(session, self._asked, uuids)
         except EnergybenchError as error:
             if self.policy.thresholds:
                 raise pytest.UsageError(str(error)) from None
             self.baseline = Baseline(problem=str(error))
-            session.compare_with(self.asked)
+            session.compare_with(self._asked)
         else:
-            records = run.passing()
-            self.baseline = Baseline(run.name, records, histories=load_histories(records, history))
+            self.baseline.histories = load_histories(self.baseline.records, history)
+
+    def note_collection(self) -> None:
+        """Called before any test has run, and so before any could change its parameters."""
+        for item in filter(may_measure, self._selection.found):
+            self._with_energy_tests |= enclosing(item.nodeid)
+            if hasattr(item, "callspec") and (found := parameters_hash(item.nodeid, item.callspec.params)):
+                self._parameters[item.nodeid] = found
+        self._all_parameters = set(self._parameters.values())
 
     def expectation_for(self, item: pytest.Item) -> Expectation:
-        nodeid, baseline = item.nodeid, self.baseline
-        history = baseline.histories.get(nodeid, NO_HISTORY)
-        return Expectation(
-            nodeid, self._policy_for(item), baseline.records.get(nodeid), baseline.name is not None, history
+        parameters = self._parameters.get(item.nodeid)
+        return Expectation(item.nodeid, self._policy_for(item), self.baseline, parameters, self._all_parameters)
+
+    def has_limits(self, item: pytest.Item) -> bool:
+        """Whether a mark's limits are meant for this test. A module's or a class's may be for the tests beside it."""
+        is_benchmark = is_energy_test(item) or "benchmark" in getattr(item, "fixturenames", ())
+        return any(
+            is_benchmark or node is item or node.nodeid not in self._with_energy_tests
+            for node, mark in item.iter_markers_with_node("energybench")
+            if any(mark.kwargs.values())
         )
 
     def _policy_for(self, item: pytest.Item) -> Policy:
@@ -67,17 +83,18 @@ class Gate:
         return policy
 
     def gated(self, chosen: Callable[[str], bool]) -> list[str]:
-        """The chosen tests of the baseline that the run's own thresholds hold."""
+        """The chosen tests that the baseline expects, and that the run's thresholds or their own hold."""
         return [
             nodeid
             for nodeid, record in self.baseline.records.items()
-            if chosen(nodeid) and is_gated(record, self.policy) and not self.policy.accepts(nodeid)
+            if nodeid in self.baseline.expected and chosen(nodeid) and not self.policy.accepts(nodeid)
+            if is_gated(record, self.policy) or record.thresholds
         ]
 
     def problems(self, items: Sequence[pytest.Item]) -> list[str]:
         """Why a gate over these items would pass without comparing, as far as that is known before they run."""
         own = {metric: share for item in items for metric, share in self._policy_for(item).thresholds.items()}
-        if not self.asked or not (own or self.policy.thresholds):
+        if not self.is_asked or not (own or self.policy.thresholds):
             return []
         if self.baseline.problem:
             return [self.baseline.problem]
@@ -90,14 +107,12 @@ class Gate:
         )
 
 
-def _baseline_run(session: benchmark_compat.Session, asked: str | bool, uuids: Collection[str], selection: str) -> Run:
-    """Load the run, and give the same one to pytest-benchmark. `asked` is True for the newest fit run."""
+def _baseline(session: benchmark_compat.Session, asked: str | bool, uuids: Collection[str]) -> Baseline:
+    """Load the baseline, and give its preferred run to pytest-benchmark. `asked` is True for all the saved runs."""
     try:
-        paths = _named_runs(session, asked) if isinstance(asked, str) else session.saved_runs()
-        if isinstance(asked, str) and len(paths) == 1:
-            path, run = paths[0], load_run(paths[0])
-        else:
-            path, run = newest_baseline(paths, uuids, selection)
+        saved = session.saved_runs()
+        paths = _named_runs(session, asked) if isinstance(asked, str) else saved
+        path, baseline = find_baseline(paths, saved, uuids, whatever_it_is=isinstance(asked, str) and len(paths) == 1)
         session.preload(path)
     except InputError as error:
         problem = f"the baseline is unreadable or corrupt: {error} Delete it, or name another run."
@@ -106,11 +121,13 @@ def _baseline_run(session: benchmark_compat.Session, asked: str | bool, uuids: C
         place = session.folder or "this storage"
         raise EnergybenchError(f"there is no baseline in {place}: {error}. {_WAY_OUT}") from None
     session.compare_with(asked if isinstance(asked, str) and session.saved_runs(asked) else str(path))
-    return run
+    return baseline
 
 
 def _named_runs(session: benchmark_compat.Session, pattern: str) -> list[Path]:
     """The runs that match pytest-benchmark's own glob, or else those of that number or name."""
+    if not pattern:
+        raise EnergybenchError("--benchmark-compare= names no run, perhaps because a variable is not set")
     if pattern.partition("::")[0].endswith(".py") or Path(pattern).is_dir():
         raise EnergybenchError(f"--benchmark-compare took {pattern!r} for a run's name; put that path before it")
     if paths := session.saved_runs(pattern) or runs_named(pattern, session.saved_runs()):

@@ -7,13 +7,11 @@ import json
 
 import pytest
 
-from pytest_energybench.gate.evidence import History
 from pytest_energybench.plugin.benchmark_compat import BenchmarkRow
-from pytest_energybench.results.record import Record
 
 BASELINE, PINNED_GPU = "energybench_baseline", "energybench_gpu"
 """Keys of a worker's input."""
-DESELECTED = "energybench_deselected"
+LEFT_OUT = "energybench_left_out"
 """The key under which an xdist worker tells the controller, which collects nothing itself."""
 
 
@@ -32,24 +30,3 @@ class Attachment:
     @classmethod
     def of(cls, report: pytest.TestReport) -> Attachment | None:
         return cls(**json.loads(report.energybench)) if hasattr(report, "energybench") else None
-
-
-@dataclasses.dataclass
-class Baseline:
-    name: str | None = None
-    records: dict[str, Record] = dataclasses.field(default_factory=dict)
-    problem: str | None = None
-    """Why there is none, though one was asked for."""
-    histories: dict[str, History] = dataclasses.field(default_factory=dict)
-
-    def dumps(self) -> str:
-        """Serialise it for xdist's workers, which may be on hosts that lack the storage."""
-        records = {nodeid: one.model_copy(update={"trace": None}).to_json() for nodeid, one in self.records.items()}
-        histories = {nodeid: one.model_dump() for nodeid, one in self.histories.items()}
-        return json.dumps([self.name, records, self.problem, histories])
-
-    @classmethod
-    def loads(cls, text: str) -> Baseline:
-        name, records, problem, histories = json.loads(text)
-        records = {nodeid: Record.model_validate(data) for nodeid, data in records.items()}
-        return cls(name, records, problem, {nodeid: History.model_validate(data) for nodeid, data in histories.items()})

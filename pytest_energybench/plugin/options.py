@@ -78,11 +78,23 @@ def switch(config: pytest.Config, name: str | None = None) -> bool:
     return bool(config.getoption(key) or config.getini(key))
 
 
+def sign_of_a_gate(config: pytest.Config) -> str | None:
+    """A flag that shows that the run is meant to enforce whatever limits there are."""
+    if config.getoption("energybench_strict"):
+        return flag("strict")
+    return "--benchmark-compare" if is_comparing(config) else None
+
+
+def is_comparing(config: pytest.Config) -> bool:
+    """True for `--benchmark-compare=` too, as from a variable that was not set."""
+    return config.getoption("benchmark_compare", None) not in (None, False, [])
+
+
 def gate_flag(config: pytest.Config) -> str | None:
-    """The flag that asks for a gate in this run, if any. The ini keys alone also serve runs that measure nothing."""
+    """The option that asks for a gate in this run, if any. The ini keys alone also serve runs that measure nothing."""
     for name in ("compare_fail", "budget"):
         if config.getoption(f"energybench_{name}"):
             return flag(name)
-    if config.getini("energybench_compare_fail") and config.getoption("benchmark_compare", None):
-        return "energybench_compare_fail"
-    return None
+        if config.getini(f"energybench_{name}") and sign_of_a_gate(config):
+            return f"energybench_{name}"
+    return flag("strict") if config.getoption("energybench_strict") and is_comparing(config) else None

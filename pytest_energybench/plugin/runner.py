@@ -4,50 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import sys
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 
 import pytest
 
 from pytest_energybench import device, garbage
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.gate.gated_bench import Expectation, GatedBench, GateError
+from pytest_energybench.gate.expectation import Expectation, GateError
+from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.policy import accept_flag
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.collect.data_module import DataModule
 from pytest_energybench.plugin.cuda_faults import CudaFaults
-from pytest_energybench.plugin.fixtures import BENCH
+from pytest_energybench.plugin.fixtures import BENCH, BENCHMARK
 from pytest_energybench.plugin.gate import Gate
-from pytest_energybench.plugin.messages import DESELECTED, Attachment
+from pytest_energybench.plugin.messages import Attachment
+from pytest_energybench.plugin.problem_item import GATE, ProblemItem
+from pytest_energybench.plugin.selection import is_energy_test
 from pytest_energybench.plugin.settings import Settings
 from pytest_energybench.reports.ticker import ticking
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import KEY
 
-_PROBLEM: pytest.StashKey[str] = pytest.StashKey()
+_PROBLEM: pytest.StashKey[str | None] = pytest.StashKey()
 
 
 class InconclusiveWarning(pytest.PytestWarning):
     """The gate compared a test and could not tell."""
-
-
-def is_energy_test(item: pytest.Item) -> bool:
-    return not {"energybench", "energy_meter"}.isdisjoint(getattr(item, "fixturenames", ()))
-
-
-class GateFailure(pytest.Item):
-    """Stands in for the energy tests when the gate cannot compare them, so that any report shows a failure."""
-
-    problem = ""
-
-    def runtest(self) -> None:
-        raise GateError(self.problem)
-
-    def reportinfo(self) -> tuple[os.PathLike[str], int, str]:
-        return self.path, 0, self.name
 
 
 class Runner:
@@ -57,6 +43,7 @@ class Runner:
         self._is_worker = hasattr(config, "workerinput")
         self._cuda_faults = CudaFaults(self._is_worker)
         self._skipped_modules: list[str] = []
+        self._is_in_call = self._has_failed_subtest = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
@@ -65,6 +52,7 @@ class Runner:
         yield
         if not self._meters:
             return
+        self._gate.note_collection()
         ours = [item for item in items if is_energy_test(item)]
         if not any("benchmark" in getattr(item, "fixturenames", ()) for item in set(items) - set(ours)):
             benchmark_compat.Session(self._config).hush_xdist_warning()
@@ -76,14 +64,7 @@ class Runner:
             items[:] = [item for item in items if not is_energy_test(item)]
             self._config.hook.pytest_deselected(items=ours)
         if problems := problems or self._skipped_modules:
-            failure = GateFailure.from_parent(session, name="gate", nodeid="energybench::gate")
-            failure.problem = "\n".join(problems)
-            items.insert(0, failure)
-
-    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        if self._is_worker:
-            compared = (item.nodeid for item in items if item.nodeid in self._gate.baseline.records)
-            self._config.workeroutput.setdefault(DESELECTED, []).extend(compared)  # type: ignore[attr-defined]
+            items.insert(0, ProblemItem.of(session, GATE, "\n".join(problems)))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         """A module that skips as a whole, as by importorskip, has no items that could fail."""
@@ -94,10 +75,10 @@ class Runner:
     # Outermost, so that set-up and checks wait for the sensor too, and no time-out counts the wait.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        if not is_energy_test(item):
-            return (yield)
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._locks.release)
+            cleanup.callback(self._locks.release)  # any test may get a fixture of ours as it runs
+            if not is_energy_test(item):
+                return (yield)
             cleanup.callback(self._free_memory)
             if self._meters:
                 with contextlib.suppress(EnergybenchError):  # taking it again to measure fails the test, with the cause
@@ -109,7 +90,8 @@ class Runner:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         with _without_traceback(item), self._naming_cuda_faults(item):
-            if self._meters and (is_energy_test(item) or item.nodeid in self._gate.baseline.records):
+            item.stash[_PROBLEM] = item.problem if isinstance(item, ProblemItem) and item.nodeid == GATE else None
+            if self._meters:
                 expected = self._gate.expectation_for(item)
                 item.stash[BENCH] = GatedBench(expected, self._meters, self._locks, self._settings.limits)
             return (yield)
@@ -117,10 +99,14 @@ class Runner:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         with _without_traceback(item):
-            with self._naming_cuda_faults(item):
-                yield
+            self._is_in_call, self._has_failed_subtest = True, False
+            try:
+                with self._naming_cuda_faults(item):
+                    yield
+            finally:
+                self._is_in_call = False
             if gated := item.stash.get(BENCH, None):
-                _enforce(gated.bench.record, gated.expected, item)
+                _enforce(gated.bench.record, gated.expected, item, self._gate.has_limits(item))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -132,22 +118,24 @@ class Runner:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if self._is_in_call:  # a subtest's, after which the test goes on
+            self._has_failed_subtest |= report.failed
+            return report
         self._cuda_faults.before_sending(report)
         gated, sent = item.stash.get(BENCH, None), Attachment()
-        if report.skipped and gated and gated.expected.is_gated:
+        if report.skipped and gated and gated.expected.must_measure:
             _fail_the_skip(item, report)
         if report.failed:
             sent.problem = item.stash.get(_PROBLEM, None)
         if report.skipped and isinstance(report.longrepr, tuple) and isinstance(item.parent, DataModule):
             sent.skip_reason = report.longrepr[2].removeprefix("Skipped: ")  # it is often a misspelt name
         if gated and (record := gated.bench.record) and call.when == "call":
-            record.outcome = report.outcome
-            benchmark = item.funcargs["benchmark"]  # type: ignore[attr-defined]
+            record.outcome = "failed" if self._has_failed_subtest else report.outcome
             sent.row = benchmark_compat.make_row(
-                item, benchmark, gated.bench.seconds_per_call, gated.bench.calls_per_round
+                item, item.stash[BENCHMARK], gated.bench.seconds_per_call, gated.bench.calls_per_round
             )
             sent.row["extra_info"][KEY] = record.to_json()
-        if sent != Attachment() or (gated and report.failed):
+        if sent != Attachment() or (gated and report.failed and (is_energy_test(item) or gated.expected.results)):
             sent.attach_to(report)
         if gated and call.when == "teardown":
             del item.stash[BENCH]
@@ -194,15 +182,20 @@ def _without_traceback(item: pytest.Item) -> Iterator[None]:
     except EnergybenchError as error:
         gated = item.stash.get(BENCH, None)
         if isinstance(error, GateError) and not (gated and gated.bench.record):
-            item.stash[_PROBLEM] = f"{item.nodeid}: {error}" if gated else str(error)
+            item.stash[_PROBLEM] = f"{item.nodeid}: {error}"
         raise pytest.fail.Exception(str(error), pytrace=False) from None
 
 
-def _enforce(record: Record | None, expected: Expectation, item: pytest.Item) -> None:
+def _enforce(record: Record | None, expected: Expectation, item: pytest.Item, has_limits: bool) -> None:
     if record is None:
-        if expected.is_gated:
+        if expected.must_measure:
             raise GateError(
                 f"it is in the baseline, but measured nothing. Measure it, or pass {accept_flag(item.nodeid)}."
+            )
+        if has_limits and not expected.policy.accepts(item.nodeid):
+            raise GateError(
+                "its energybench mark checked nothing, as it measured no energy. Call the `energybench` fixture or "
+                "open a window of `energy_meter`, or move the mark to the tests that do."
             )
         return
     verdict = record.verdict = expected.verdict(record)

@@ -1,46 +1,74 @@
-"""Which tests a run asked for, in terms that are the same wherever in the repository it was started."""
+"""Watches the collection, to tell a test that was left out of this run from one that is gone.
+
+It compares what was found with what is run, and so knows no filter by name: any plugin's shards and flags count.
+"""
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
 
 import pytest
 
-from pytest_energybench.plugin import options
-
-_FILTERS = {
-    "keyword": "-k",
-    "markexpr": "-m",
-    "deselect": "--deselect",
-    "ignore": "--ignore",
-    "lf": "--lf",
-    "ignore_glob": "--ignore-glob",
-    "stepwise": "--sw",
-}
+from pytest_energybench.plugin.fixtures import BENCHMARK
+from pytest_energybench.plugin.messages import LEFT_OUT
+from pytest_energybench.results.scope import EVERYTHING, Scope
 
 
-def describe(config: pytest.Config) -> str:
-    """Describe the paths and filters that chose the run's tests. Empty for all of them."""
-    parts = [] if config.args_source == pytest.Config.ArgsSource.TESTPATHS else _paths(config)
-    parts += [f"{flag} {value}" for name, flag in _FILTERS.items() if (value := config.getoption(name, None))]
-    if axes := options.single(config, "axes"):
-        parts.append(f"{options.flag('axes')} {axes}")
-    return " ".join(parts)
+def is_energy_test(item: pytest.Item) -> bool:
+    return BENCHMARK in item.stash or not {"energybench", "energy_meter"}.isdisjoint(getattr(item, "fixturenames", ()))
 
 
-def vanished(config: pytest.Config, absent: Iterable[str]) -> list[str]:
-    """Of the tests that were not collected, those that the run's paths do not account for."""
-    paths = _paths(config)
-    within = tuple(f"{path}{separator}" for path in paths for separator in ("/", "::", "["))
-
-    def is_gone(nodeid: str) -> bool:
-        return nodeid.startswith(within) or not (config.rootpath / nodeid.partition("::")[0]).exists()
-
-    return [nodeid for nodeid in absent if not paths or is_gone(nodeid)]
+def may_measure(item: pytest.Item) -> bool:
+    """Whether it is an energy test, or could become one through `request.getfixturevalue`."""
+    if is_energy_test(item):
+        return True
+    has_request = isinstance(item, pytest.Function) and "request" in item.fixturenames
+    return has_request and "request" in inspect.signature(item.function).parameters  # type: ignore[attr-defined]
 
 
-def _paths(config: pytest.Config) -> list[str]:
-    """The run's paths, relative to the root. Empty for the root."""
-    paths = {os.path.relpath(config.invocation_params.dir / path, config.rootpath) for path in config.args}
-    return [] if "." in paths else sorted(paths)
+class Selection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.found: list[pytest.Item] = []
+        """Every test that was collected, selected or not."""
+        self._left_out: set[str] = set()
+
+    def scope(self) -> Scope:
+        config = self._config
+        paths = {self._id_of(config.invocation_params.dir / path) for path in config.args}
+        is_whole = config.args_source == pytest.Config.ArgsSource.TESTPATHS or EVERYTHING in paths
+        # --lf does not open the files that had no failure, and tells no hook so.
+        left_out = {EVERYTHING} if config.getoption("lf", False) else self._left_out
+        return Scope(paths=[] if is_whole else sorted(paths), left_out=sorted(left_out))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, bool | None, bool | None]:
+        is_ignored = yield
+        if is_ignored and not collection_path.name.startswith((".", "__pycache__")):
+            self._left_out.add(self._id_of(collection_path))
+        return is_ignored
+
+    # Innermost, to see the tests before another plugin filters them.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        self.found += (node for node in report.result if isinstance(node, pytest.Item))
+        if report.failed:
+            self._left_out.add(report.nodeid or EVERYTHING)
+        return report
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        chosen = {item.nodeid for item in session.items}
+        self._left_out.update(item.nodeid for item in self.found if item.nodeid not in chosen and may_measure(item))
+        getattr(self._config, "workeroutput", {})[LEFT_OUT] = list(self._left_out)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._left_out.update(getattr(node, "workeroutput", {}).get(LEFT_OUT, ()))
+
+    def _id_of(self, path: Path) -> str:
+        return os.path.relpath(path, self._config.rootpath)

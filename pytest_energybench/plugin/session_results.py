@@ -13,12 +13,13 @@ from typing import Any
 import pytest
 
 from pytest_energybench.errors import EnergybenchError, InputError
-from pytest_energybench.gate.run_comparison import unbudgeted, uncompared
+from pytest_energybench.gate.run_comparison import note_absent, unbudgeted, uncompared
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.cpu import cpu_identity
-from pytest_energybench.plugin import benchmark_compat, selection
+from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.gate import Gate
-from pytest_energybench.plugin.messages import DESELECTED, Attachment
+from pytest_energybench.plugin.messages import Attachment
+from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.settings import Settings
 from pytest_energybench.reports import files, terminal
 from pytest_energybench.reports.text import printable
@@ -35,13 +36,15 @@ _SKIPS_SHOWN = 5
 class SessionResults:
     _benchmarks: benchmark_compat.Session
 
-    def __init__(self, config: pytest.Config, settings: Settings, meters: MeterPool | None, gate: Gate) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, meters: MeterPool | None, gate: Gate, selection: Selection
+    ) -> None:
         self._config, self._settings, self._meters, self._gate = config, settings, meters, gate
+        self._selection = selection
         self._run = Run("now", {}, datetime=datetime.datetime.now(datetime.UTC).isoformat())
         self._rows: dict[str, benchmark_compat.BenchmarkRow] = {}
         self._collected: set[str] = set()
         self._reported: set[str] = set()
-        self._deselected: set[str] = set()
         self._journal: journal.Journal | None = None
         self._history: list[Path] = []
         self._messages: list[str] = []
@@ -51,14 +54,13 @@ class SessionResults:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         self._benchmarks = benchmark_compat.Session(self._config)
-        self._run.selection = selection.describe(self._config)
         if folder := self._benchmarks.folder:
             self._benchmarks.save_with(lambda name, text: self._save(folder, name, text))
             self._recover(folder)
         self._benchmarks.write_json_with(self._write_json)
         self._history = self._benchmarks.saved_runs()[-_HISTORY_RUNS:]
-        if self._gate.asked:
-            self._gate.load_baseline(self._benchmarks, self._uuids(), self._run.selection, self._history)
+        if self._gate.is_asked:
+            self._gate.load_baseline(self._benchmarks, self._uuids(), self._history)
             self._run.baseline = self._gate.baseline.name
             self._messages += filter(None, [self._gate.baseline.problem])
         if folder and self._benchmarks.saves and not self._config.getoption("collectonly"):
@@ -74,16 +76,9 @@ class SessionResults:
 
     def pytest_report_header(self) -> list[str]:
         lines = [f"energybench: meter {self._settings.choice.meter}, baseline {self._gate.baseline.name or 'none'}"]
-        if self._settings.policy.thresholds and not self._gate.asked:
+        if self._settings.policy.thresholds and not self._gate.is_asked:
             lines.append("energybench: the thresholds are not enforced in this run, which lacks --benchmark-compare")
         return lines
-
-    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._deselected.update(item.nodeid for item in items)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
-        self._deselected.update(getattr(node, "workeroutput", {}).get(DESELECTED, ()))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
@@ -94,6 +89,8 @@ class SessionResults:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reported.add(report.nodeid)
+        if not (report.passed or report.failed or report.skipped):  # an attempt that a plugin will run again
+            return
         crashed = report.when not in ("setup", "call", "teardown")  # xdist's report for a worker that died
         if (sent := Attachment() if crashed else Attachment.of(report)) is None:
             return
@@ -107,7 +104,8 @@ class SessionResults:
         if row is None:
             self._run.unmeasured.append(report.nodeid)
             return
-        row["extra_info"][KEY]["outcome"] = report.outcome  # a failure in teardown counts too
+        if not report.passed:  # a failure in teardown counts too
+            row["extra_info"][KEY]["outcome"] = report.outcome
         self._rows[report.nodeid] = row
         if self._journal:
             with contextlib.suppress(OSError):  # the disk may have room again when the run is saved
@@ -163,25 +161,31 @@ class SessionResults:
         unrun = self._collected - self._reported  # as after pytest.exit, or when xdist gives up replacing workers
         stopped = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         run.partial = exitstatus in stopped or bool(session.shouldfail or session.shouldstop or unrun)
+        scope = run.scope = self._selection.scope()
+        run.selection = str(scope)
         if not run.partial:
-            known = self._reported | self._deselected
-            absent = (nodeid for nodeid in self._gate.baseline.records if nodeid not in known)
-            run.vanished = selection.vanished(self._config, absent)
             run.problems = run.problems or ([] if session.testsfailed else self._silent_passes())
+            absent = (
+                nodeid
+                for nodeid in self._gate.baseline.expected - self._reported
+                if scope.covers(nodeid)
+                or (scope.paths and not (self._config.rootpath / nodeid.partition("::")[0]).exists())
+            )
+            note_absent(run, absent, self._gate.baseline, self._settings.policy)
         elif exitstatus == pytest.ExitCode.OK and (lost := self._gate.gated(unrun.__contains__)):
             run.problems.append(f"the run ended before {len(lost)} gated tests, such as {lost[0]}. Run it to its end.")
 
     def _silent_passes(self) -> list[str]:
         policy, records = self._settings.policy, self._run.records
         found = list(unbudgeted(records, policy)) if records or self._config.getoption("energybench_budget") else []
-        baseline = self._gate.baseline.records
-        if self._gate.asked and not (baseline and all(map(policy.accepts, baseline))):
-            found += uncompared(baseline, records, policy)
+        baseline = self._gate.baseline
+        if self._gate.is_asked and not (baseline.expected and all(map(policy.accepts, baseline.expected))):
+            found += uncompared(baseline.records, records, policy)
         return found
 
     def _uuids(self) -> list[str]:
         gpus = self._meters.visible_gpus() if self._meters else []
-        return [gpu.uuid for gpu in gpus] or [cpu_identity().uuid]
+        return [*(gpu.uuid for gpu in gpus), cpu_identity().uuid]
 
     def _save(self, folder: Path, name: str, text: str) -> Path | None:
         try:

@@ -14,9 +14,12 @@ from pytest_energybench.models.kind import Models
 from pytest_energybench.plugin import benchmark_compat, options
 from pytest_energybench.plugin.collect import Collection
 from pytest_energybench.plugin.gate import Gate
+from pytest_energybench.plugin.isolation import Isolation
 from pytest_energybench.plugin.runner import Runner
+from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.session_results import SessionResults
 from pytest_energybench.plugin.settings import Settings, read_settings, switched_off_by
+from pytest_energybench.plugin.unmeasured_limits import UnmeasuredLimits
 from pytest_energybench.reports.files import check_path
 
 
@@ -45,10 +48,15 @@ def register(config: pytest.Config) -> None:
         if settings.measuring and not is_remote:
             meters = MeterPool(settings.choice)
             config.add_cleanup(meters.close)
-    gate = Gate(config, settings.policy)
-    plugins: dict[str, object] = {"collect": collection, "runner": Runner(config, settings, meters, gate)}
+    plugins: dict[str, object] = {"collect": collection, "isolation": Isolation()}
+    if not settings.measuring and (sign := options.sign_of_a_gate(config)):
+        cause = f"{switched_off_by(config)} switches measuring off. Drop one of the two flags."
+        plugins["unmeasured"] = UnmeasuredLimits(sign, cause)
+    selection = Selection(config)
+    gate = Gate(config, settings.policy, selection)
+    plugins |= {"selection": selection, "runner": Runner(config, settings, meters, gate)}
     if worker is None and settings.measuring:
-        plugins["results"] = SessionResults(config, settings, meters, gate)
+        plugins["results"] = SessionResults(config, settings, meters, gate, selection)
     if distributed and settings.measuring:
         from pytest_energybench.plugin.workers import Workers
 

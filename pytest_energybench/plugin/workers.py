@@ -34,7 +34,7 @@ class Workers:
         self._poisoners: set[str] = set()
 
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[BASELINE] = self._gate.baseline.dumps()
+        node.workerinput[BASELINE] = self._gate.baseline.model_dump_json()  # its host may lack the storage
         if not self._settings.choice.allows_gpus:
             return
         channel = node.gateway.remote_exec(_PIN)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import os
-from collections.abc import Generator, Hashable, Sequence
+import types
+import warnings
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.items import DataFile, ItemKind
-from pytest_energybench.plugin.collect.data_module import DataModule
+from pytest_energybench.items import DataFile, ItemKind, PassedOver
+from pytest_energybench.plugin.collect.data_module import DataModule, declared_functions
 from pytest_energybench.plugin.collect.functions import collected_item
+from pytest_energybench.plugin.problem_item import ProblemItem
 
 _BY_CONTENT = (".json", ".jsonl")
 _BY_NAME = (".yaml", ".yml", ".toml")
@@ -23,6 +27,8 @@ _NAMED: pytest.StashKey[set[Path]] = pytest.StashKey()
 class Collection:
     def __init__(self, config: pytest.Config, kinds: Sequence[ItemKind[Any]]) -> None:
         self._config, self._kinds = config, kinds
+        self._in_test_modules: list[tuple[Path, str, types.FunctionType]] = []
+        self._bad_files = 0
         for kind in kinds:
             config.add_cleanup(kind.close)
 
@@ -44,7 +50,40 @@ class Collection:
         kind = next((kind for kind in self._kinds if kind.claims(file)), None)
         return DataModule.from_parent(parent, path=file_path, file=file, kind=kind) if kind or is_named else None
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> None:
+        if isinstance(obj, types.FunctionType) and any(kind.decorator in vars(obj) for kind in self._kinds):
+            self._in_test_modules.append((collector.path, name, obj))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        self._bad_files += report.failed and isinstance(collector, DataModule)
+        return report
+
+    def _passed_over(self) -> Iterator[PassedOver]:
+        declared = functools.partial(declared_functions, self._config, None)
+        for kind in self._kinds:
+            yield from kind.passed_over(declared)
+        plugins = (one for one in self._config.pluginmanager.get_plugins() if isinstance(one, types.ModuleType))
+        in_plugins = {id(value) for plugin in plugins for value in vars(plugin).values()}
+        for path, name, function in self._in_test_modules:
+            if id(function) not in in_plugins:
+                problem = "is declared in a test module, where no dataset or config can see it, so it never runs."
+                yield PassedOver(f"{path}: {name} {problem} Move it to a conftest.py, or import it in one.", path)
+
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
+        if items and session.testsfailed <= self._bad_files:  # a bad data file spoils only its own tests
+            self._config.option.continue_on_collection_errors = True
+        errors: dict[Path, list[str]] = {}
+        for problem, path in () if session.testsfailed else self._passed_over():  # a bad file explains more
+            if path:
+                errors.setdefault(path, []).append(problem)
+            else:
+                warnings.warn_explicit(problem, pytest.PytestCollectionWarning, str(self._config.rootpath), 1)
+        for path, problems in errors.items():
+            nodeid = f"{Path(os.path.relpath(path, self._config.rootpath)).as_posix()}::passed_over"
+            items.append(ProblemItem.of(session, nodeid, "\n".join(problems)))
         ours = {item: found for item in items if (found := collected_item(item))}
         unwanted: set[object] = set()
         try:
@@ -63,7 +102,8 @@ class Collection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
-        if self._config.option.collectonly or session.testsfailed:
+        option = self._config.option
+        if option.collectonly or (session.testsfailed and not option.continue_on_collection_errors):
             return
         for item in session.items:
             if (ours := collected_item(item)) and not item.get_closest_marker("skip"):

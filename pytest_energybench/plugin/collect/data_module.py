@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 import warnings
 from collections.abc import Iterable
@@ -39,7 +40,8 @@ class DataModule(pytest.Module):
             raise self._unrecognised()
         module = types.ModuleType(self.path.stem)
         module.__file__ = str(self.path)
-        for spec in self._kind.functions(self._file, self._declared, self._warn):
+        declared = functools.partial(declared_functions, self.config, self.path)
+        for spec in self._kind.functions(self._file, declared, self._warn):
             setattr(module, spec.name, function_for(spec, self._kind, self.path))
             self.extra_keyword_matches.update(item.workload for item in spec.items)
         return module
@@ -59,21 +61,22 @@ class DataModule(pytest.Module):
     def _warn(self, problem: str) -> None:
         warnings.warn_explicit(problem, pytest.PytestCollectionWarning, str(self.path), 1)
 
-    def _declared(self, attribute: str) -> dict[str, Any]:
-        """Functions that a decorator gave `attribute`, found as fixtures are: in plugins, and in each
-        conftest.py from the root down to this file's folder. The nearest one of a name wins."""
-        visible: list[tuple[int, types.ModuleType]] = []
-        for plugin in self.config.pluginmanager.get_plugins():
-            if isinstance(plugin, types.ModuleType):
-                source = Path(plugin.__dict__.get("__file__") or "")
-                if source.name != "conftest.py":
-                    visible.append((0, plugin))
-                elif source.parent in self.path.parents:
-                    visible.append((len(source.parts), plugin))
-        visible.sort(key=lambda pair: (pair[0], pair[1].__name__))
-        return {
-            name: value
-            for _, module in visible
-            for name, value in vars(module).items()
-            if isinstance(value, types.FunctionType) and attribute in value.__dict__
-        }
+
+def declared_functions(config: pytest.Config, seen_from: Path | None, attribute: str) -> dict[str, Any]:
+    """Functions that a decorator gave `attribute`, found as fixtures are: in plugins, and in each conftest.py from
+    the root down to that file's folder, or else in all of them. The nearest one of a name wins."""
+    visible: list[tuple[int, types.ModuleType]] = []
+    for plugin in config.pluginmanager.get_plugins():
+        if isinstance(plugin, types.ModuleType):
+            source = Path(plugin.__dict__.get("__file__") or "")
+            if source.name != "conftest.py":
+                visible.append((0, plugin))
+            elif seen_from is None or source.parent in seen_from.parents:
+                visible.append((len(source.parts), plugin))
+    visible.sort(key=lambda pair: (pair[0], pair[1].__name__))
+    return {
+        name: value
+        for _, module in visible
+        for name, value in vars(module).items()
+        if isinstance(value, types.FunctionType) and attribute in value.__dict__
+    }

@@ -13,6 +13,7 @@ import pytest
 from pytest_energybench.items import FunctionSpec, ItemKind, ItemSpec, SkipError
 from pytest_energybench.measure.task import Task
 from pytest_energybench.plugin.fixtures import BENCH
+from pytest_energybench.plugin.isolation import TORCH_STATE
 
 _OWN_PARAMETERS = ("workload", "implementation", "entry")
 _RESERVED = {*_OWN_PARAMETERS, "request", "energybench", "benchmark"}
@@ -70,6 +71,7 @@ class _RunningTest:
     def __init__(self, request: pytest.FixtureRequest, entry: str, fixtures: Mapping[str, Any]) -> None:
         self._request, self.fixtures = request, fixtures
         self.measuring = BENCH in request.node.stash
+        self.torch_state = request.node.stash[TORCH_STATE]
         self.variant: str = request.node.callspec.id.replace(entry, "").strip("-")
 
     def measure(self, task: Task) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -62,7 +63,7 @@ def copy_of(
 ) -> torch.Tensor:
     """A copy with these strides, or else with its own. `clone` would close the gaps in a slice."""
     if tensor.is_quantized:
-        return tensor.to(device, copy=True)
+        return copy.deepcopy(tensor) if device in (None, tensor.device) else tensor.to(device)
     bits = bits_of(tensor.detach())
     new = torch.empty_strided(bits.shape, strides or bits.stride(), dtype=bits.dtype, device=device or bits.device)
     overwrite(new, bits)
@@ -73,7 +74,9 @@ def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
     """Copy the values, unseen by autograd, which would refuse a backward pass through a tensor that we had reset."""
     once = tuple(slice(None if stride else 1) for stride in target.stride())  # a broadcast dimension is stored once
     with torch.inference_mode():  # which may write to tensors that were made in that mode, too
-        if target.is_quantized:
+        if target.dtype in (torch.quint4x2, torch.quint2x4):  # torch has no copy_ for these
+            target.untyped_storage().copy_(source.untyped_storage())
+        elif target.is_quantized:
             target.copy_(source)
         else:
             bits_of(target.data)[once].copy_(bits_of(source.data)[once])

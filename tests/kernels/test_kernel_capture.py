@@ -16,7 +16,8 @@ def test_a_patched_function_gives_a_dataset_that_runs(repo):
     path = repo.write("op.json", definition("torch.rms_norm(x, [64], weight, eps)", inputs=inputs))
     model, original = torch.nn.RMSNorm(64, eps=0.25), torch.nn.functional.rms_norm
     batches = [torch.randn(n, 64) for n in (2, 5, 2)]
-    with capture("torch.nn.functional.rms_norm", "data/norm.json", definition=path):
+    recording = capture("torch.nn.functional.rms_norm", "data/norm.json", definition=path)
+    with pytest.warns(UserWarning, match="'normalized_shape', which the Definition lacks"), recording:
         outputs = [model(batch) for batch in batches]
     assert torch.nn.functional.rms_norm is original
     assert torch.equal(outputs[0], model(batches[0]))
@@ -81,3 +82,20 @@ def test_a_watched_module_gives_the_parameters_that_the_definition_names(repo):
     (recorded,) = json.loads((repo.path / "recorded.json").read_text())["entries"]
     assert (list(recorded["inputs"]), recorded["inputs"]["eps"]["value"]) == (["x", "weight", "eps"], 1e-5)
     repo.check().assert_passed(1)
+
+
+def test_strides_and_plain_arguments_are_replayed_and_others_are_warned_of(repo):
+    def act(x, mode="none", hook=None):
+        return x
+
+    with pytest.warns(UserWarning, match="lacks the argument 'hook'"), capture(act, "act.json") as recording:  # noqa: PT031
+        recording(torch.randn(4, 8), "tanh", hook=print)
+        recording(torch.randn(8, 4).t(), "none")
+    source = """
+        @kernel("act")
+        def replayed(x, mode):
+            assert (x.stride(), mode) in [((8, 1), "tanh"), ((1, 4), "none")]
+            return x + 1
+    """
+    repo.kernels(source)
+    repo.check().assert_passed(2)

@@ -245,7 +245,7 @@ def test_every_dtype_is_drawn_and_checked_empty_or_not(repo):
         @kernel("*")
         def copies(x, y):
             if len(x):
-                y.copy_(x) if x.is_quantized else y.view(torch.uint8).copy_(x.view(torch.uint8))
+                y.untyped_storage().copy_(x.untyped_storage())
         @kernel("*")
         def flips(x):
             if x.is_quantized:

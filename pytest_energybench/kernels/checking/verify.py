@@ -11,7 +11,7 @@ import torch
 from pytest_energybench.kernels import calling, tensors
 from pytest_energybench.kernels.checking import compare, conditioning, outputs
 from pytest_energybench.kernels.checking.outputs import WrongAnswerError
-from pytest_energybench.kernels.checking.reference import Answer, FaultyReferenceError
+from pytest_energybench.kernels.checking.reference import Answer
 from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.definition import Definition
 from pytest_energybench.kernels.formats.fields import Tolerance
@@ -85,7 +85,7 @@ class Comparison:
             self._probed, self._probes = values, []
         if number == len(self._probes):
             self._probes.append(None)
-            with contextlib.suppress(FaultyReferenceError):
+            with contextlib.suppress(Exception):  # such as an assert of the reference's own
                 self._probes[number] = self._answer(conditioning.nudged(values, number))
         return self._probes[number]
 

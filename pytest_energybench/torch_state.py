@@ -146,6 +146,15 @@ class TorchState:
             self._values = [_read(setting) for setting in _settings()]
 
 
+def graphs_compiled() -> int:
+    """How many graphs torch.compile has made in this process."""
+    return _dynamo_counters("stats").get("unique_graphs", 0)
+
+
 def _compilations() -> int:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return sum(sum(counters.get(group, {}).values()) for group in ("frames", "stats"))
+    """It counts the attempts that made no graph, too."""
+    return graphs_compiled() + sum(_dynamo_counters("frames").values())
+
+
+def _dynamo_counters(group: str) -> dict[str, int]:
+    return dict(getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get(group, {}))

@@ -33,7 +33,8 @@ def waiting_for_host(busy_share: float | None) -> str:
     busy = "" if busy_share is None else f" ({busy_share:.0%} busy)"
     return (
         f"the GPU was mostly idle{busy}, so this is largely the energy of waiting for the host. "
-        "Give each call more work, such as a larger batch, or replay it in a CUDA graph."
+        "Give each call more work, such as a larger batch, or capture many calls with torch.cuda.graph and "
+        "measure the graph's replay."
     )
 
 

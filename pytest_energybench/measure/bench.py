@@ -27,8 +27,8 @@ from pytest_energybench.results.record import MeterInfo, Metric, Record
 __tracebackhide__ = True
 
 _EXPENSIVE_CALL_S = 1.0  # too long to make again only to warm the card
-_WAITING_SHARE = 0.1
-_WAITING_SHARE_BY_LAUNCH = {"loop": activity.WAITING_SHARE, "window": 0.0}
+_MOST_RESTARTS = 3  # after measurements that held one-off costs
+_WAITING_SHARES = {"loop": activity.WAITING_SHARE, "function": 0.25, "model": 0.1, "window": 0.0}
 """A GPU that is busy for less of the time gets a warning. A looped kernel should fill it, and a window need not."""
 
 
@@ -184,21 +184,25 @@ class Bench:
     def _say_if_waiting(self, placed: _Placed, measurement: Measurement) -> None:
         """Tell a GPU that waits for the host from one on which the work may not run at all."""
         busy_share = max((one.busy_share for one in measurement.devices if one.busy_share is not None), default=None)
-        site, launch = placed.task.work.site, placed.task.method.get("launch", "")
+        task, site = placed.task, placed.task.work.site
+        manner = task.method.get("launch") or (task.subject.kind if task.subject else "")
         if measurement.is_idle and not placed.is_surely_there:
             advice = f" Check {option('gpus')}." * bool(self._meters.choice.gpus)
             measurement.warnings.append(diagnosis.stayed_idle(measurement.devices) + advice)
         elif measurement.is_idle:
             measurement.warnings.append(diagnosis.waiting_for_host(busy_share))
         elif busy_share is not None and busy_share < activity.WAITING_SHARE and not (site and site.external):
-            is_grave = busy_share < _WAITING_SHARE_BY_LAUNCH.get(launch, _WAITING_SHARE)
+            is_grave = busy_share < _WAITING_SHARES.get(manner, _WAITING_SHARES["function"])
             (measurement.warnings if is_grave else measurement.notes).append(diagnosis.waiting_for_host(busy_share))
 
 
 def _measured(sampler: Sampler, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement:
     with tracers.paused():  # the warm-up is traced, so that the work still counts as covered
         measurement = sampler.measure(loop, limits, warm_up)
-        if loop.calls_made == 1 and loop.work.had_one_off and loop.work.had_one_off():
+        for _ in range(_MOST_RESTARTS):
+            had_one_off = loop.work.had_one_off if loop.calls_made == 1 else None
+            if not loop.compiled_since(measurement.chunks[0]) and not (had_one_off and had_one_off()):
+                break
             first, measurement = measurement, sampler.measure(loop, limits, None)
             measurement.seconds, measurement.learning_s = first.seconds + measurement.seconds, first.learning_s
     caveats.widen(measurement, loop)

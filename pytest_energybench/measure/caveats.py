@@ -32,6 +32,11 @@ def add_notes(measurement: Measurement, loop: Loop, limits: Limits) -> None:
             f"a one-off cost of {readable(measurement.one_off_s, 's')} in the first calls, as of compiling or "
             "autotuning, was left out as warm-up."
         )
+    if loop.compiled_since(measurement.chunks[0]):
+        measurement.warnings.append(
+            "torch.compile kept compiling, and that is in the figures. TORCH_LOGS=recompiles shows why. "
+            "If the shapes come round again, give `cycle=`."
+        )
     if work.batch * sum(chunk.calls for chunk in measurement.chunks) == 1:
         measurement.notes.append(
             f"the figures rest on one {'cycle' if work.cycle > 1 else 'call'}, which cannot show how the next would "

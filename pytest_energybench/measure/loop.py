@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any
@@ -11,6 +12,7 @@ from pytest_energybench.estimation.observations import Chunk
 from pytest_energybench.estimation.one_offs import FirstCalls, pace_s
 from pytest_energybench.measure.lazy import Finisher, is_lazy
 from pytest_energybench.measure.work import Work
+from pytest_energybench.torch_state import graphs_compiled
 
 CHUNK_S = 0.04  # long enough that the wait's few microseconds vanish
 _GROWTH = 8
@@ -30,6 +32,7 @@ class Loop:
         self._counters = [count for count in work.units.values() if callable(count)]
         self._finish, self._may_be_lazy = Finisher(max_s), True
         self._calls = 1
+        self._graphs, self._compiled_s = graphs_compiled(), -math.inf
 
     def warm_up(self) -> Chunk:
         if self.work.warm_up is None:
@@ -37,7 +40,7 @@ class Loop:
         start_s = now_s()
         self._finish(self.work.warm_up())
         self.sync()
-        self.call_s = now_s() - start_s
+        self.call_s, self._graphs = now_s() - start_s, graphs_compiled()
         return Chunk(start_s, start_s + self.call_s, 1)
 
     def sizes(self, max_s: float, chunk_s: float = CHUNK_S) -> Iterator[int]:
@@ -64,6 +67,12 @@ class Loop:
         self._calls, self.call_s = chunk.calls, (chunk.end_s - chunk.start_s) / chunk.calls
         self.calls_made += chunk.calls
         self.first_calls.add(chunk)
+        if self._graphs != (graphs := graphs_compiled()):
+            self._graphs, self._compiled_s = graphs, chunk.end_s
+
+    def compiled_since(self, chunk: Chunk) -> bool:
+        """Whether torch.compile made a graph in this chunk or a later one. Times alone cannot always show it."""
+        return self._compiled_s > chunk.start_s
 
     def run(self, calls: int, with_setup: bool) -> Chunk:
         """Make single calls, whatever the cycle, and wait for them."""

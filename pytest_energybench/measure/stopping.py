@@ -6,6 +6,7 @@ import dataclasses
 import math
 
 DEFAULT_MAX_S = 10.0
+_WIDEST_SHARE = 0.25  # however long it has taken: the time may all be one slow call's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ class StoppingRule:
         """
         if under_way_s and math.isfinite(self.patience_s):
             half_width_share *= math.sqrt(elapsed_s / (elapsed_s + under_way_s))
-        bar_share = self.precision_share * max(1.0, elapsed_s / self.patience_s)
+        bar_share = max(self.precision_share, min(self.precision_share * elapsed_s / self.patience_s, _WIDEST_SHARE))
         return elapsed_s >= self.min_s and half_width_share <= bar_share
 
 

@@ -156,3 +156,10 @@ def test_any_config_gives_distinct_points_or_our_own_error(tmp_path_factory, fix
         return
     assert len({(point.config.chosen_backend, point.label) for point in points}) == len(points) > 0
     json.dumps([point.axes for point in points], allow_nan=False)
+
+
+def test_a_training_config_is_not_ours_and_a_config_with_another_tools_keys_is(project):
+    project.write("train.json", '{"model": "resnet50", "dataset": "cifar10", "batch_size": 32}')
+    assert project.ids() == []
+    others = {f"note_{at}": at for at in range(8)}
+    project.check(model="m", n=1, max_new_tokens=2, **others).assert_refused("unknown key 'note_0'")

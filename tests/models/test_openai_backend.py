@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.engines.server_address import address_of, listening_pid
-from pytest_energybench.models.engines.server_reply import ReplyReader
+from pytest_energybench.models.engines.server_reply import ReplyReader, ServerError
 from pytest_energybench.models.formats.model_config import ModelConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not saving anything")
@@ -191,3 +191,47 @@ def test_a_stream_in_any_pieces_gives_its_reply_unless_it_is_cut(text, size, kep
     else:
         with pytest.raises(EnergybenchError):
             reader.finish(2)
+
+
+def test_the_rest_of_a_request_is_sent_or_refused_by_name(project, server, served):
+    fields = {"tools": [{"type": "function", "function": {"name": "f"}}], "response_format": {"type": "json_object"}}
+    line = {"messages": [{"role": "user", "content": "hello"}], **fields}
+    assert project.check(**served | project.prompts(line)).result.ret == 0
+    assert fields.items() <= server.received()[-1].items()
+    project.check(**served | project.prompts(line | {"n": 4})).assert_refused("line 1", "'n' is 4")
+
+
+@pytest.mark.parametrize(
+    "delta",
+    [
+        lambda text: {"tool_calls": [{"index": 0, "id": "a1", "function": {"arguments": text}}]},
+        lambda text: {"reasoning_content": text},
+        lambda text: {"refusal": text},
+        lambda text: {"content": [{"type": "text", "text": text}]},
+    ],
+)
+def test_every_kind_of_delta_is_output(delta):
+    def reply(text):
+        reader = ReplyReader(sent_s=0)
+        choices = [{"delta": {"role": "assistant"}}, {"delta": delta(text)}, {"delta": {}, "finish_reason": "stop"}]
+        for at_s, choice in enumerate(choices):
+            event = {"choices": [choice], "usage": {"prompt_tokens": 1, "completion_tokens": 1}}
+            reader.feed(f"data: {json.dumps(event)}\n\n".encode(), at_s)
+        return reader.finish(3)
+
+    assert reply("one").first_token_s == 1
+    assert reply("one") != reply("other")
+
+
+@pytest.mark.parametrize(
+    ("said", "is_too_long"),
+    [
+        ("This model's maximum context length is 32 tokens.", True),
+        ("the request exceeds the available context size, try increasing it", True),
+        ("CUDA error: context is destroyed", False),
+        ("context deadline exceeded", False),
+        ("failed to create context with model", False),
+    ],
+)
+def test_the_word_context_does_not_make_an_error_a_long_prompt(said, is_too_long):
+    assert ServerError(said, 400).is_too_long == is_too_long

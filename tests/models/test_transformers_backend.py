@@ -11,6 +11,7 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny_tokenizer import tiny_tokenizer
 
 from pytest_energybench.models.formats.prompts import Prompt
 from pytest_energybench.models.lengths import synthetic_prompt
@@ -260,3 +261,12 @@ def test_a_cached_model_asks_the_hub_for_none_of_its_files(project, tiny, monkey
         hub.shutdown()
     assert run.record["counts"]["output_tokens"] == 2
     assert [path for path in asked if "tiny" in path] == []
+
+
+@pytest.mark.parametrize("kind", ["BertModel", "BertForMaskedLM", "GPT2ForSequenceClassification"])
+def test_a_model_that_generates_no_text_is_refused(project, kind):
+    model = getattr(transformers, kind)
+    sizes = {"vocab_size": 600, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model(model.config_class(**sizes)).save_pretrained("saved")
+    tiny_tokenizer(None).save_pretrained("saved")
+    project.check(model=str(project.path / "saved"), n=1).assert_refused(f"is a {kind}", "energybench fixture")

@@ -1,4 +1,5 @@
-import json
+import sys
+import types
 
 import pytest
 
@@ -100,9 +101,9 @@ def test_an_engine_can_be_swept_against_a_built_in_backend(project, tiny, two_pr
     assert len({(record["subject"]["entry"], record["fingerprint"]) for record in run.records.values()}) == 1
 
 
-def test_set_up_and_warm_up_are_not_counted_and_a_long_pass_runs_once(project):
+def test_set_up_and_warm_up_are_not_counted(project):
     project.pytester.makeconftest("""
-        import json, time
+        import time
         from pytest_energybench import engine
 
         def burn(seconds):
@@ -118,11 +119,9 @@ def test_set_up_and_warm_up_are_not_counted_and_a_long_pass_runs_once(project):
                 burn(0.02 + 0.01 * (prompt.max_new_tokens - 1) + (0 if calls else 0.3))
                 calls.append(prompt.max_new_tokens)
                 return prompt.max_new_tokens
-            yield generate
-            open("calls.out", "w").write(json.dumps(calls))
+            return generate
     """)
     metrics = project.run("--energybench-watts-per-core=10", n=5, max_new_tokens=5).record["metrics"]
-    assert json.loads((project.path / "calls.out").read_text()).count(5) == 1 + 5
     for name, joules in {"energy": 3.0, "prefill_energy": 1.0, "decode_energy_per_token": 0.1}.items():
         assert metrics[name]["value"] == pytest.approx(joules, rel=0.1)
         assert metrics[name]["low"] < joules < metrics[name]["high"]
@@ -149,3 +148,43 @@ def test_the_gate_takes_its_limits_from_the_config_and_reports_changed_replies(p
     project.run(longer, "--benchmark-compare", **costly, fail={"energy_per_token": "20%"}).assert_refused("regressed")
     project.run(**costly, budget={"energy_per_token": "1 mJ"}).assert_refused("budget")
     project.run(**costly, budget={"energy_per_token": "1 kJ"}).result.assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(("compile_s", "passes"), [(0, 1), (0.5, 2)])
+def test_a_long_pass_runs_once_unless_it_held_a_one_off(project, monkeypatch, compile_s, passes):
+    clock = types.SimpleNamespace(now_s=0.0)
+    monkeypatch.setattr("pytest_energybench.models.engines.user_engine.now_s", lambda: clock.now_s)
+    monkeypatch.setitem(sys.modules, "scripted_clock", clock)
+    project.pytester.makeconftest(f"""
+        import sys, time
+        from pytest_energybench import engine
+
+        @engine
+        def mine():
+            clock, shapes = sys.modules["scripted_clock"], set()
+            def generate(prompt):
+                seconds = 0.05 + {compile_s} * (len(prompt) not in shapes)
+                shapes.add(len(prompt))
+                clock.now_s += seconds
+                until = time.process_time() + seconds
+                while time.process_time() < until:
+                    pass
+                print("asked", prompt)
+                return 1
+            return generate
+    """)
+    run = project.run("-s", **project.prompts("the longest", "other", "again", "of a length"), split_phases=False)
+    assert run.record["metrics"]["energy_per_token"]["value"] == pytest.approx(0.5, rel=0.1)
+    assert run.output.count("asked again") >= passes
+    assert (run.output.count("asked again") == 1) == (passes == 1)
+    assert passes == 1 or run.record["sampling"]["one_off_s"] > 0.25
+
+
+@pytest.mark.parametrize(("changed", "side"), [({"input": 64}, "input"), ({"output": 2}, "output")])
+def test_a_pass_with_other_counts_of_tokens_is_not_comparable(project, changed, side):
+    reply = "{'input_tokens': config.options['input'], 'output_tokens': config.options['output']}"
+    declare(project, f"lambda prompt: burn(0.002) or {reply}")
+    small, counts = {"n": 2, "max_new_tokens": 4, "split_phases": False}, {"input": 600, "output": 4}
+    assert project.run("--benchmark-save=main", **small, options=counts).record
+    gate = ("--benchmark-compare", "--energybench-compare-fail=energy_per_token:900%")
+    project.run(*gate, **small, options=counts | changed).assert_refused("not comparable", f"{side} tokens, and the")

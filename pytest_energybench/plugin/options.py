@@ -34,7 +34,7 @@ REPEATED = {
     "tolerance": ("'GLOB atol=X rtol=Y'", "The tolerance for the workloads whose names match GLOB."),
 }
 SWITCHES = {
-    "strict": "An inconclusive verdict, or a warning on the measurement, fails too.",
+    "strict": "An inconclusive verdict, a warning on the measurement, or a gated test that vanished fails too.",
     "other_card": "Compare with a baseline from another card of the same model, with a wider interval.",
     "search": "Search each kernel for a shape that it gets wrong.",
 }

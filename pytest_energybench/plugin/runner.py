@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import sys
 from collections.abc import Generator, Iterator
 
@@ -16,7 +17,7 @@ from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.policy import accept_flag
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
-from pytest_energybench.plugin import benchmark_compat
+from pytest_energybench.plugin import benchmark_compat, options
 from pytest_energybench.plugin.collect.data_module import DataModule
 from pytest_energybench.plugin.cuda_faults import CudaFaults
 from pytest_energybench.plugin.fixtures import BENCH, BENCHMARK
@@ -29,6 +30,7 @@ from pytest_energybench.reports.ticker import ticking
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import KEY
 
+WHY_NO_FORK = "as a fork can use neither its parent's CUDA nor its sensors. With -n1, tests go on after a crash."
 _PROBLEM: pytest.StashKey[str | None] = pytest.StashKey()
 
 
@@ -40,7 +42,7 @@ class Runner:
     def __init__(self, config: pytest.Config, settings: Settings, meters: MeterPool | None, gate: Gate) -> None:
         self._config, self._settings, self._meters, self._gate = config, settings, meters, gate
         self._locks = SensorLocks(on_wait=self._say)
-        self._is_worker = hasattr(config, "workerinput")
+        self._is_worker, self._pid = hasattr(config, "workerinput"), os.getpid()
         self._cuda_faults = CudaFaults(self._is_worker)
         self._skipped_modules: list[str] = []
         self._is_in_call = self._has_failed_subtest = False
@@ -91,6 +93,8 @@ class Runner:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         with _without_traceback(item), self._naming_cuda_faults(item):
             item.stash[_PROBLEM] = item.problem if isinstance(item, ProblemItem) and item.nodeid == GATE else None
+            if self._meters and is_energy_test(item) and os.getpid() != self._pid:
+                raise EnergybenchError(f"this test cannot be measured in a forked process, {WHY_NO_FORK}")
             if self._meters:
                 expected = self._gate.expectation_for(item)
                 item.stash[BENCH] = GatedBench(expected, self._meters, self._locks, self._settings.limits)
@@ -106,6 +110,7 @@ class Runner:
             finally:
                 self._is_in_call = False
             if gated := item.stash.get(BENCH, None):
+                _note_kernel_options(gated.bench.record, self._config)
                 _enforce(gated.bench.record, gated.expected, item, self._gate.has_limits(item))
 
     @pytest.hookimpl(wrapper=True)
@@ -184,6 +189,15 @@ def _without_traceback(item: pytest.Item) -> Iterator[None]:
         if isinstance(error, GateError) and not (gated and gated.bench.record):
             item.stash[_PROBLEM] = f"{item.nodeid}: {error}"
         raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+
+def _note_kernel_options(record: Record | None, config: pytest.Config) -> None:
+    asked = [options.flag(name) for name in ("launch", "cache") if options.single(config, name)]
+    if asked and record and record.subject.kind == "function":
+        record.notes.append(
+            f"only collected kernels heed {' and '.join(asked)}, and this test's work is called as it is. "
+            "A Definition and @kernel give it a CUDA graph and a cold cache."
+        )
 
 
 def _enforce(record: Record | None, expected: Expectation, item: pytest.Item, has_limits: bool) -> None:

@@ -15,7 +15,7 @@ from pytest_energybench.plugin import benchmark_compat, options
 from pytest_energybench.plugin.collect import Collection
 from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.isolation import Isolation
-from pytest_energybench.plugin.runner import Runner
+from pytest_energybench.plugin.runner import WHY_NO_FORK, Runner
 from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.session_results import SessionResults
 from pytest_energybench.plugin.settings import Settings, read_settings, switched_off_by
@@ -42,6 +42,8 @@ def register(config: pytest.Config) -> None:
                 f"--energybench-device=cuda:{settings.cuda_index} cannot be used with xdist, whose workers see one GPU "
                 "each. Choose their GPUs with --energybench-gpus."
             )
+        if settings.measuring and config.getoption("forked", False):
+            raise EnergybenchError(f"--forked cannot be used while measuring, {WHY_NO_FORK}")
         meters = None
         # A controller whose workers are all on other hosts needs no sensor of its own.
         is_remote = distributed and not any("popen" in spec for spec in config.getoption("tx"))

@@ -5,47 +5,7 @@ import shlex
 import xml.etree.ElementTree as ET
 
 import pytest
-
-QUICK = ("--energybench", "--energybench-meter=estimate", "--energybench-max-time=0.2")
-GATE = ("--benchmark-compare", "--energybench-compare-fail=energy_per_token:40%")
-MODULE = """
-import time, pytest
-
-def measure(energybench, cost=1, **more):
-    def burn():
-        until = time.thread_time() + 0.002 * cost
-        while time.thread_time() < until:
-            pass
-    energybench.pedantic(burn, **{"units": {"token": 4}} | more)
-
-def test_steady(energybench): measure(energybench)
-"""
-SAME = "def test_it(energybench): measure(energybench)"
-DEARER = "def test_it(energybench): measure(energybench, 2)"
-
-
-@pytest.fixture
-def run(pytester):
-    def run(source, *flags, subprocess=False):
-        pytester.makepyfile(test_cost=MODULE + source)
-        return (pytester.runpytest_subprocess if subprocess else pytester.runpytest)(*QUICK, *flags)
-
-    return run
-
-
-@pytest.fixture
-def baseline(run, pytester):
-    """Saves a baseline, and gives a function that edits the stored record of test_it."""
-    run(SAME, "--benchmark-save=main").assert_outcomes(passed=2)
-    (path,) = pytester.path.glob(".benchmarks/*/*.json")
-
-    def edit(change):
-        document = json.loads(path.read_text())
-        change(document["benchmarks"][-1]["extra_info"]["energybench"])
-        path.write_text(json.dumps(document))
-
-    edit.path = path
-    return edit
+from burning import DEARER, GATE, MODULE, QUICK, SAME
 
 
 def assert_usage_error(result, message):

@@ -92,7 +92,8 @@ def test_accept_globs(glob, accepted):
         ("3uj", 3e-6),
         ("1 Wh", 3600),
         ("2 kJ", 2e3),
-        ("1 J/token", 1),
+        ("1 J/call", 1),
+        ("250 pJ", 2.5e-10),
         (5, 5),
     ],
 )
@@ -144,3 +145,29 @@ def test_any_two_records_get_a_verdict_that_can_be_stored(before, after):
 )
 def test_a_verdict_gives_its_reasons_as_codes(before, after, policy, codes):
     assert verdict(before, after, policy).codes == codes
+
+
+@pytest.mark.parametrize(
+    ("metric", "typed", "amount"),
+    [
+        ("energy_per_request", "1.38Wh/1000queries", 4.968),
+        ("energy_per_request", "est. 263 mWh/1,000 queries", 0.9468),
+        ("energy_per_token", "0.5 kWh per million tokens", 1.8),
+        ("energy_per_token", "2 J/1k tok", 0.002),
+        ("tokens_per_second", "1,040 tokens/s", 1040),
+    ],
+)
+def test_a_budgets_unit_is_read_whole(metric, typed, amount):
+    assert Policy.from_mark(budget={metric: typed}).budgets == {metric: pytest.approx(amount)}
+
+
+@pytest.mark.parametrize(("metric", "typed"), [("energy", "1 J/token"), ("energy_per_token", "1 Wh/1000 queries")])
+def test_a_budget_for_another_thing_than_its_metric_is_refused(metric, typed):
+    with pytest.raises(EnergybenchError, match="is not for each"):
+        Policy.from_mark(budget={metric: typed})
+
+
+@settings(derandomize=True)
+@given(st.floats(1e-16, 1e10), st.sampled_from([("J", "call"), ("J/token", "token"), ("W", "call"), ("s", "call")]))
+def test_whatever_is_printed_can_be_typed(value, unit):
+    assert parse_amount(readable(value, unit[0]), unit[0][0], unit[1]) == pytest.approx(value, rel=0.006)

@@ -57,7 +57,11 @@ class Expectation:
             verdict.notes.append(f"in the baseline, these parameters were {result.nodeid.partition('::')[2]}.")
         return verdict
 
-    def require_comparable(self, blank: Record) -> None:
+    def vet(self, blank: Record) -> None:
+        """Add what the gate knows of the test to its record, and refuse one that could not be compared."""
+        policy = self.policy
+        blank.parameters = self.parameters
+        blank.thresholds = {metric: share for metric, share in policy.thresholds.items() if metric in policy.required}
         result = self.result_for(blank)
         if result and self._is_gated(result) and (barred := obstacles(result.record, blank, self.policy.other_card)):
             raise GateError(f"not comparable: {' '.join(map(str, barred))}")

@@ -21,14 +21,8 @@ class GatedBench:
     def __init__(self, expected: Expectation, meters: MeterPool, locks: SensorLocks, limits: Limits) -> None:
         self.expected = expected
         earlier_meter = next((result.record.meter for result in expected.results), None)
-        self.bench = Bench(meters, locks, limits, earlier_meter, vet=self._vet)
-
-    def _vet(self, blank: Record) -> None:
-        """Add what the gate knows of the test to its record, and refuse one that could not be compared."""
-        policy = self.expected.policy
-        blank.parameters = self.expected.parameters
-        blank.thresholds = {metric: share for metric, share in policy.thresholds.items() if metric in policy.required}
-        self.expected.require_comparable(blank)
+        # No bound method: that would be a cycle, which keeps the work's tensors until Python next collects.
+        self.bench = Bench(meters, locks, limits, earlier_meter, vet=expected.vet)
 
     def measure(self, task: Task, on_record: Callable[[Record], None] | None = None) -> object:
         """Measure until the verdict is sure, and return the work's last result. `on_record` sees each record."""

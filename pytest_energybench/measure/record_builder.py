@@ -75,6 +75,7 @@ def blank_record(sampler: Sampler, meters: MeterPool, task: Task) -> Record:
         versions=versions,
         fingerprint=task.fingerprint,
         recipe=task.recipe,
+        thresholds={},
         subject=task.subject or Subject(),
         method=dict(task.method),
     )

@@ -9,19 +9,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_energybench.api import measure_energy
+    from pytest_energybench.api import compare_energy, measure_energy
     from pytest_energybench.kernels.capture import capture
     from pytest_energybench.kernels.declare import kernel
     from pytest_energybench.models.declare import engine
     from pytest_energybench.plugin.fixtures import EnergyBench, EnergyMeter
 
-__all__ = ["EnergyBench", "EnergyMeter", "capture", "engine", "kernel", "measure_energy"]
+__all__ = ["EnergyBench", "EnergyMeter", "capture", "compare_energy", "engine", "kernel", "measure_energy"]
 
 # pytest imports this package on every run, so each name is loaded when it is first used.
 _MODULES = {
     "EnergyBench": "plugin.fixtures",
     "EnergyMeter": "plugin.fixtures",
     "capture": "kernels.capture",
+    "compare_energy": "api",
     "engine": "models.declare",
     "kernel": "kernels.declare",
     "measure_energy": "api",

@@ -8,15 +8,16 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, in_library_call
+from pytest_energybench.gate.candidates import Comparison, compare
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterChoice, MeterPool
 from pytest_energybench.measure.settings import read_choice, read_limits
-from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.task import Task, candidate_tasks
 from pytest_energybench.measure.work import Count
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.results.record import Record
@@ -52,6 +53,45 @@ def measure_energy(
             f"measure_energy was given a {type(function).__name__}, which cannot be called. "
             "Pass the function itself, as in measure_energy(step, args=(batch,))."
         )
+    with _bench(meter, gpus, max_time, min_time, precision, watts_per_core, powercap) as (bench, _):
+        return bench.measure(Task.of_function(function, args, kwargs, setup, sync, units, fingerprint, cycle))
+
+
+def compare_energy(
+    candidates: Mapping[str, Callable[..., object]],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    sync: Callable[[], object] | None = None,
+    units: Mapping[str, Count] | None = None,
+    cycle: int = 1,
+    threshold: float | str | None = None,
+    *,
+    meter: str = "auto",
+    gpus: int | str | Sequence[int | str] = (),
+    max_time: float | str | None = None,
+    min_time: float | str | None = None,
+    precision: float | str | None = None,
+    watts_per_core: float | str | None = None,
+    powercap: str | Path | None = None,
+) -> Comparison:
+    """Measure two or more functions in turns, and say how each one's energy differs from the first's.
+
+    The first arguments are those of `energybench.compare`, and the keyword-only ones those of `measure_energy`.
+    """
+    with _bench(meter, gpus, max_time, min_time, precision, watts_per_core, powercap) as (bench, meters):
+        return compare(bench, meters, candidate_tasks(candidates, args, kwargs, sync, units, cycle), threshold)
+
+
+@contextlib.contextmanager
+def _bench(
+    meter: str,
+    gpus: int | str | Sequence[int | str],
+    max_time: float | str | None,
+    min_time: float | str | None,
+    precision: float | str | None,
+    watts_per_core: float | str | None,
+    powercap: str | Path | None,
+) -> Iterator[tuple[Bench, MeterPool]]:
     if in_library_call.get():
         raise EnergybenchError("measure_energy was called by the work that it measures. Keep one of the two calls.")
     named_gpus = gpus if isinstance(gpus, int | str) else ",".join(map(str, gpus))
@@ -64,9 +104,7 @@ def measure_energy(
         locks = SensorLocks(on_wait=lambda text: print(f"energybench: {text}", file=sys.stderr, flush=True))
         cleanup.callback(locks.release)
         locks.hold(meters.likely_sensors(cuda_index=0))  # the first call must not disturb another measurement
-        return Bench(meters, locks, limits).measure(
-            Task.of_function(function, args, kwargs, setup, sync, units, fingerprint, cycle)
-        )
+        yield Bench(meters, locks, limits), meters
 
 
 @functools.cache

@@ -209,10 +209,8 @@ def available_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    import torch
-
     said = isinstance(error, RuntimeError) and ("can't allocate memory" in str(error) or "out of memory" in str(error))
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return said or isinstance(error, (MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)))
 
 
 def capture_graph(call: Callable[[], Any], calls: int, device: torch.device) -> Callable[[], Any]:

@@ -58,23 +58,26 @@ class Load:
     warming_k: Array
     """For each step, the temperature less that of the whole measurement."""
 
-    def calls_done(self, at_s: Array) -> Array:
-        start_s, end_s, calls = np.array([chunk[:3] for chunk in self.chunks]).T
-        done = np.cumsum(calls)
-        edges_s, counts = np.column_stack([start_s, end_s]).ravel(), np.column_stack([done - calls, done]).ravel()
-        return np.asarray(np.interp(at_s, edges_s, counts))
+
+def done_by(at_s: Array, chunks: Sequence[Chunk], amounts: Sequence[float] | None = None) -> Array:
+    """How many calls the chunks had made by each moment, or how much of each one's amount had built up."""
+    start_s, end_s, calls = np.array([chunk[:3] for chunk in chunks]).T
+    each = calls if amounts is None else np.asarray(amounts)
+    done = np.cumsum(each)
+    edges_s, counts = np.column_stack([start_s, end_s]).ravel(), np.column_stack([done - each, done]).ravel()
+    return np.asarray(np.interp(at_s, edges_s, counts))
 
 
 def fit_power(steps: Steps, load: Load, settling: Settling) -> Fit:
     scale_w = steps.mean_watts()
-    pool = _pooling(steps)
+    pool = pooling(steps, _MAX_ROWS)
     power = pool @ steps.watts / scale_w
-    first, last = load.calls_done(steps.start_s), load.calls_done(steps.end_s)
+    first, last = done_by(steps.start_s, load.chunks), done_by(steps.end_s, load.chunks)
     call_s = float(steps.width_s.sum() / max((last - first).sum(), 1e-9))
 
-    fixed = pool @ _timing_covariance(steps) @ pool.T
-    noise = pool @ _noise_covariance(steps) @ pool.T
-    pattern = pool @ _pattern_covariance(steps, first, last, call_s) @ pool.T
+    fixed = pool @ timing_covariance(steps) @ pool.T
+    noise = pool @ noise_covariance(steps) @ pool.T
+    pattern = pool @ pattern_covariance(steps, first, last, call_s) @ pool.T
     possible = _possible_patterns(first, last)
     if possible.start:  # if the readings all fell in a lull, the rest of the call may draw far more than they show
         pattern *= max(1.0, _UNSEEN_SWING_SHARE * (load.limit_w or 0) / scale_w) ** 2
@@ -112,11 +115,19 @@ def _possible_patterns(first: Array, last: Array) -> slice:
     Readings that agree prove the calls to be flat only if they come from all over a call.
     Short of that the calls are taken to have phases, and strong ones if part of a call was never seen at all.
     """
-    phases = np.sort(last % 1)
-    gap = np.diff(phases, append=phases[0] + 1).max()
-    if gap <= WIDEST_PHASE_GAP:
+    if _widest_gap(last) <= WIDEST_PHASE_GAP:
         return slice(0, None)
-    return slice(-1 if gap - np.median(last - first) > WIDEST_PHASE_GAP else -2, None)
+    return slice(-1 if has_unseen_phase(first, last) else -2, None)
+
+
+def has_unseen_phase(first: Array, last: Array) -> bool:
+    """Whether readings that span these counts of calls all miss one part of a call."""
+    return bool(_widest_gap(last) - np.median(last - first) > WIDEST_PHASE_GAP)
+
+
+def _widest_gap(calls: Array) -> float:
+    phases = np.sort(calls % 1)
+    return float(np.diff(phases, append=phases[0] + 1).max())
 
 
 def _posterior(design: Array, residual: Array, roots: Array, log_odds: Array) -> tuple[Array, Array, float]:
@@ -135,29 +146,29 @@ def _posterior(design: Array, residual: Array, roots: Array, log_odds: Array) ->
     return mean[:, 0], (covariance + covariance.T) / 2, evidence
 
 
-def _pooling(steps: Steps) -> Array:
-    """The matrix that averages neighbouring steps into at most _MAX_ROWS rows."""
-    rows = min(len(steps), _MAX_ROWS)
+def pooling(steps: Steps, most_rows: int) -> Array:
+    """The matrix that averages neighbouring steps into at most that many rows."""
+    rows = min(len(steps), most_rows)
     pool = (np.arange(len(steps)) * rows // len(steps) == np.arange(rows)[:, None]) * steps.width_s
     shares: Array = pool / pool.sum(axis=1, keepdims=True)
     return shares
 
 
-def _timing_covariance(steps: Steps) -> Array:
+def timing_covariance(steps: Steps) -> Array:
     start, end = steps.start_error_s / steps.width_s, steps.end_error_s / steps.width_s
     shared = np.diag(end[:-1] * start[1:] * (steps.end_s[:-1] == steps.start_s[1:]), 1)
     covariance: Array = np.diag(start**2 + end**2) - shared - shared.T
     return covariance
 
 
-def _noise_covariance(steps: Steps) -> Array:
+def noise_covariance(steps: Steps) -> Array:
     """The covariance of the steps' noise. The sensor's own noise, and as much again of true power wandering."""
     middle_s = (steps.start_s + steps.end_s) / 2
     covariance: Array = np.eye(len(steps)) + np.exp(-np.abs(middle_s[:, None] - middle_s) / _NOISE_MEMORY_S)
     return covariance
 
 
-def _pattern_covariance(steps: Steps, first: Array, last: Array, call_s: float) -> Array:
+def pattern_covariance(steps: Steps, first: Array, last: Array, call_s: float) -> Array:
     """Of the steps' means, for a periodic pattern of unit variance whose harmonics fall as a square wave's do."""
 
     def of_integrals(a: Array, b: Array) -> Array:

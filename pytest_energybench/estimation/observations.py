@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_energybench.estimation.intervals import Figure, ratio
@@ -25,6 +25,33 @@ class Chunk(NamedTuple):
     """How long after `start_s` the first call was made: the loop's own bookkeeping."""
     queued_s: float = 0.0
     """How long the device still took once the last call had returned."""
+
+
+class Block(NamedTuple):
+    """One side's turn in a paired comparison."""
+
+    chunks: list[Chunk]
+    calls: int
+    """Of the measured thing, which a CUDA graph or a cycle makes several of for each call that a chunk counts."""
+    units: Mapping[str, float]
+    """How many of each unit those calls did."""
+    steady_from_s: float
+    """The side's calls before this held one-off costs, as far as it knows by now."""
+    joules: float = 0.0
+    """On a CPU, whose meter each side reads itself."""
+    reference_s: float = 0.0
+
+    @property
+    def start_s(self) -> float:
+        return self.chunks[0].start_s
+
+    @property
+    def end_s(self) -> float:
+        return self.chunks[-1].end_s
+
+
+Round = Sequence[Block]
+"""One block of each side, by the side's number and not in the order in which they ran."""
 
 
 @dataclasses.dataclass

@@ -129,6 +129,20 @@ class SensorModel(CalibratedSensors):
         self._judge_activity(figures, touched, chunks)
         return figures
 
+    def figures_between(self, energy_j: Figure, power_w: Figure, start_s: float, end_s: float) -> DeviceFigures:
+        """The figures, with the card's state between the two moments."""
+        return self._figures(self.sensor, energy_j, power_w, start_s, end_s)
+
+    def capped_share_between(self, start_s: float, end_s: float) -> float:
+        steps = self.steps(self.sensor.source, start_s).within(start_s, end_s)
+        return self._capped_share(start_s, end_s, steps.mean_watts() if len(steps) else 0.0)
+
+    def judge_side(self, figures: DeviceFigures, chunks: Sequence[Chunk], busiest_w: float) -> None:
+        """Set whether the GPU worked for one side of a comparison. Its utilisation holds the other sides' work too."""
+        self._judge_activity(figures, self._clean_steps(self.sensor, chunks, chunks[0].start_s), chunks)
+        busy_w = activity.ABOVE_IDLE * self.idle.most_w(figures.temperature_c)
+        figures.is_idle |= figures.power_w.value <= busy_w < busiest_w
+
     def _capped_share(self, start_s: float, end_s: float, power_w: float) -> float:
         status = self.readings.status_between(start_s + _STATUS_LAG_S, end_s)
         return power_cap.capped_share(status, power_w, self.identity.power_limit_w)

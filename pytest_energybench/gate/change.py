@@ -57,14 +57,13 @@ def change(
         low, high = low / apart, high * apart
     if not math.isfinite(high):
         return None
-    worse = (1 - high, 1 - low) if metric in HIGHER_IS_BETTER else (low - 1, high - 1)
     found = Change(
         baseline=before.value,
         share=ratio - 1,
         low=low - 1,
         high=high - 1,
         threshold=threshold,
-        status=_status(*worse, threshold),
+        status=status_of(metric, low - 1, high - 1, threshold),
     )
     if heat_doubt:
         found.heat = Heat(
@@ -87,7 +86,9 @@ def run_to_run_share(metric: str, baseline: Record, current: Record) -> float:
     return GPU_RUN_TO_RUN_SHARE if current.meter.is_gpu and not follows_the_host else CPU_RUN_TO_RUN_SHARE
 
 
-def _status(least: float, most: float, threshold: float | None) -> Status:
+def status_of(metric: str, low: float, high: float, threshold: float | None) -> Status:
+    """What an interval of the change says. With no threshold, it is held against zero."""
+    least, most = (-high, -low) if metric in HIGHER_IS_BETTER else (low, high)
     limit = threshold or 0.0
     if least > limit:
         return "regressed"

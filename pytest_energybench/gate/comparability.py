@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pytest_energybench.results.record import ReasonCode, Record
 
 NEW_BASELINE = "Save a new baseline, or pass --energybench-accept=GLOB for an intended change."
+IF_INTENDED = "Pass --energybench-accept=GLOB for an intended change."
 _SAME_COUNT_SHARE, _OTHER_TOKENIZER_SHARE = 0.01, 0.25
 _COUNT_HINTS = {
     "input": "Check the context length and the chat template.",
@@ -29,12 +30,12 @@ def obstacles(baseline: Record, current: Record, other_card: bool = False) -> li
     """The reasons why the two cannot be compared, if any. `current` may be a blank record, which has no source yet."""
     was, now = baseline.meter, current.meter
     if was.kind != now.kind:
-        text = f"the baseline's meter was {was.kind} and this one is {now.kind}. Use --energybench-meter={was.kind}."
-        return [Reason(ReasonCode.OTHER_METER, text)]
+        text = f"the baseline's meter was {was.kind} and this one is {now.kind}."
+        return [Reason(ReasonCode.OTHER_METER, text, f"Use --energybench-meter={was.kind}.")]
     found = []
     if now.source and was.source != now.source:
-        text = f"the baseline read the {was.source} source and this run the {now.source}. Save a new baseline."
-        found.append(Reason(ReasonCode.OTHER_METER, text))
+        text = f"the baseline read the {was.source} source and this run the {now.source}."
+        found.append(Reason(ReasonCode.OTHER_METER, text, "Save a new baseline."))
     if was.watts_per_core != now.watts_per_core:
         text = (
             f"the baseline's estimate took {was.watts_per_core} W for each core and this one {now.watts_per_core}. "
@@ -47,8 +48,8 @@ def obstacles(baseline: Record, current: Record, other_card: bool = False) -> li
     for key in sorted({*baseline.method, *current.method}):
         before, after = baseline.method_asked.get(key, "unset"), current.method_asked.get(key, "unset")
         if before != after:
-            text = f"the method differs: {key} was {before} and is {after}. Pin it, or save a new baseline."
-            found.append(Reason(ReasonCode.OTHER_METHOD, text))
+            text = f"the method differs: {key} was {before} and is {after}."
+            found.append(Reason(ReasonCode.OTHER_METHOD, text, "Pin it, or save a new baseline."))
     return [*found, *_work_obstacles(baseline, current)]
 
 
@@ -75,15 +76,13 @@ def _device_obstacles(baseline: Record, current: Record, other_card: bool) -> It
     # A card is known by its UUID, as some drivers garble its name. A CPU's UUID says little.
     is_same = {one.uuid for one in was} == {one.uuid for one in now}
     if [one.name for one in was] != [one.name for one in now] and not (is_same and current.meter.is_gpu):
-        text = f"the baseline is from another {thing}: {before}, not {after}. Save a baseline on this {thing}."
-        yield Reason(ReasonCode.OTHER_DEVICE, text)
+        text = f"the baseline is from another {thing}: {before}, not {after}."
+        yield Reason(ReasonCode.OTHER_DEVICE, text, f"Save a baseline on this {thing}.")
         return
     if not is_same and not other_card:
-        text = (
-            f"the baseline is from another {thing} of this model: {before}, not {after}. Two read up to 10% apart. "
-            f"Save a baseline on this {thing}, or pass --energybench-other-card."
-        )
-        yield Reason(ReasonCode.OTHER_DEVICE, text)
+        text = f"the baseline is from another {thing} of this model: {before}, not {after}. Two read up to 10% apart."
+        way_out = f"Save a baseline on this {thing}, or pass --energybench-other-card."
+        yield Reason(ReasonCode.OTHER_DEVICE, text, way_out)
     for old, new in zip(was, now, strict=True):
         if old.power_limit_w != new.power_limit_w:
             text = f"the power limit was {old.power_limit_w} W and is {new.power_limit_w} W."

@@ -12,29 +12,43 @@ from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
 from pytest_energybench.meters.lock import SensorLocks
-from pytest_energybench.results.record import Record
+from pytest_energybench.results.record import Record, Verdict
 
 __tracebackhide__ = True
 
 
 class GatedBench:
     def __init__(self, expected: Expectation, meters: MeterPool, locks: SensorLocks, limits: Limits) -> None:
-        self.expected = expected
+        self.expected, self.meters = expected, meters
         earlier_meter = next((result.record.meter for result in expected.results), None)
         # No bound method: that would be a cycle, which keeps the work's tensors until Python next collects.
         self.bench = Bench(meters, locks, limits, earlier_meter, vet=expected.vet)
 
     def measure(self, task: Task, on_record: Callable[[Record], None] | None = None) -> object:
         """Measure until the verdict is sure, and return the work's last result. `on_record` sees each record."""
-        bench, expected = self.bench, self.expected
-        if bench.record:
-            raise EnergybenchError("this test has been measured already, and stores one result. Parametrise it.")
+        self.require_unmeasured()
 
         def shown(record: Record) -> Record:
             if on_record:
                 on_record(record)
             return record
 
+        return self._measure(task, shown)
+
+    def require_unmeasured(self) -> None:
+        if self.bench.record:
+            raise EnergybenchError("this test has been measured already, and stores one result. Parametrise it.")
+
+    def verdict(self, record: Record) -> Verdict | None:
+        """Asked once the test's own code has passed."""
+        return self.expected.verdict(record)
+
+    def must_measure(self) -> bool:
+        """Whether the gate fails the test if it ends with no figure."""
+        return self.expected.must_measure
+
+    def _measure(self, task: Task, shown: Callable[[Record], Record]) -> object:
+        bench, expected = self.bench, self.expected
         first = shown(bench.measure(task))
         if not expected.policy.accepts(expected.nodeid):
             result = expected.result_for(first)

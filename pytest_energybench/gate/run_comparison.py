@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from pytest_energybench.errors import suggestion
 from pytest_energybench.gate.baseline import Baseline
@@ -20,17 +20,22 @@ def uncompared(baseline: Mapping[str, Record], nodeids: Collection[str], policy:
         return
     shared = [baseline[nodeid] for nodeid in nodeids if nodeid in baseline]
     if not shared:
-        if not nodeids or not all(map(policy.accepts, nodeids)):
-            example = f", which has {next(iter(baseline))}" if baseline else ""
-            yield (
-                f"nothing was compared: none of the {len(nodeids)} energy tests here has a passing result in the "
-                f"baseline{example}. After a rename, save a new baseline or pass --energybench-accept='*'."
-            )
+        yield from nothing_shared(baseline, nodeids, policy, "After a rename, save a new baseline or")
         return
     known = {metric for record in shared for metric in record.metrics}
     for metric in policy.thresholds:
         if metric not in known:
             yield f"nothing was compared on {metric}: no test in both runs has that metric. {suggestion(metric, known)}"
+
+
+def nothing_shared(baseline: Collection[str], nodeids: Collection[str], policy: Policy, advice: str) -> Iterator[str]:
+    """The fault of a gate that has no test in common with its baseline, unless they are all accepted."""
+    if not nodeids or not all(map(policy.accepts, nodeids)):
+        example = f", which has {next(iter(baseline))}" if baseline else ""
+        yield (
+            f"nothing was compared: none of the {len(nodeids)} energy tests here has a passing result in the "
+            f"baseline{example}. {advice} pass --energybench-accept='*'."
+        )
 
 
 def unbudgeted(records: Mapping[str, Record], policy: Policy) -> Iterator[str]:
@@ -41,17 +46,20 @@ def unbudgeted(records: Mapping[str, Record], policy: Policy) -> Iterator[str]:
             yield f"the budget on {metric} checked nothing: no test measured it. {hint}"
 
 
-def note_absent(run: Run, absent: Iterable[str], baseline: Baseline, policy: Policy) -> None:
+def note_absent(run: Run, absent: Iterable[str], was_gated: Callable[[str], bool], policy: Policy) -> None:
     """List the baseline's tests that the run should have had. Under --energybench-strict, a gated one is a problem."""
     absent = sorted(absent)
     run.removed = [nodeid for nodeid in absent if policy.accepts(nodeid)]
     run.vanished = [nodeid for nodeid in absent if not policy.accepts(nodeid)]
     for nodeid in run.vanished if policy.strict else ():
-        record = baseline.records[nodeid]
-        if is_gated(record, policy) or record.thresholds != {}:  # an earlier release did not store its own
+        if was_gated(nodeid):
             run.problems.append(
                 f"{nodeid} is gated, and has vanished. If it was removed or renamed, pass {accept_flag(nodeid)}."
             )
+
+
+def may_be_gated(record: Record, policy: Policy) -> bool:
+    return is_gated(record, policy) or record.thresholds != {}  # an earlier release did not store a test's own
 
 
 def compare_runs(baseline: Baseline, current: Run, policy: Policy) -> Run:
@@ -78,5 +86,6 @@ def compare_runs(baseline: Baseline, current: Run, policy: Policy) -> Run:
         current, records=records, baseline=baseline.name, problems=problems, gate_failed=False
     )
     absent = baseline.expected - {*records, *current.unmeasured}
-    note_absent(compared, filter(current.scope.covers, absent) if current.scope else absent, baseline, policy)
+    covered = filter(current.scope.covers, absent) if current.scope else absent
+    note_absent(compared, covered, lambda nodeid: may_be_gated(baseline.records[nodeid], policy), policy)
     return compared

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pytest_energybench.errors import suggestion
 from pytest_energybench.gate.change import NO_HISTORY, change, is_scattered, machine_slowdown
-from pytest_energybench.gate.comparability import NEW_BASELINE, Reason, obstacles
+from pytest_energybench.gate.comparability import IF_INTENDED, NEW_BASELINE, Reason, obstacles
 from pytest_energybench.gate.evidence import History
 from pytest_energybench.gate.policy import Policy, accept_flag
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, headline
@@ -34,11 +34,14 @@ def judge(
     compared: bool,
     history: History = NO_HISTORY,
     doubt: str | None = None,
+    paired: Mapping[str, Change] | None = None,
+    barred: Reason | None = None,
 ) -> Verdict | None:
     """The test's verdict. None when there is neither a comparison nor anything to enforce.
 
     `compared` says that the run has a baseline, whether or not this test is in it. `doubt` is why a test that is not
-    in it cannot be taken for new.
+    in it cannot be taken for new. `paired` has the changes where the two records were measured in turns.
+    `barred` is why a base that should have been measured so could not be.
     """
     findings: list[_Finding] = []
     changes: dict[str, Change] = {}
@@ -46,7 +49,9 @@ def judge(
         problem = f"a limit is set on {metric}, which this test does not have. {suggestion(metric, current.metrics)}"
         findings.append(_Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem)))
     if baseline:
-        findings += _against_baseline(current, baseline, policy, history, changes)
+        findings += _against_baseline(current, baseline, policy, history, paired, changes)
+    elif barred:
+        findings.append(_Finding("not comparable", is_gated(current, policy), barred))
     elif doubt and is_gated(current, policy):
         problem = f"it has no result in the baseline, and {doubt}"
         findings.append(_Finding("not comparable", True, Reason(ReasonCode.NO_BASELINE, problem)))
@@ -65,10 +70,12 @@ def judge(
         status = "new"
     reasons = [one.reason for one in findings if one.fails or one.status in (findings[0].status, status)]
     accepted = failed and policy.accepts(nodeid)
+    if paired is not None:  # no saved run would help
+        reasons = [one._replace(unless_accepted=one.unless_accepted and IF_INTENDED) for one in reasons]
     reason = " ".join(one.text if accepted else str(one) for one in reasons)
     if not accepted and any(one.status == "regressed" and one.threshold is not None for one in changes.values()):
         reason += f" If that is intended, pass {accept_flag(nodeid)}."
-    notes = list(_differences(baseline, current)) if baseline else []
+    notes = list(_differences(baseline, current, in_turns=paired is not None)) if baseline else []
     return Verdict(
         status=status,
         reason=reason,
@@ -85,14 +92,20 @@ def is_gated(baseline: Record, policy: Policy) -> bool:
 
 
 def _against_baseline(
-    current: Record, baseline: Record, policy: Policy, history: History, changes: dict[str, Change]
+    current: Record,
+    baseline: Record,
+    policy: Policy,
+    history: History,
+    paired: Mapping[str, Change] | None,
+    changes: dict[str, Change],
 ) -> Iterator[_Finding]:
     thresholds = [metric for metric in policy.thresholds if metric in baseline.metrics or metric in policy.required]
     gated = bool(thresholds)
     if barred := obstacles(baseline, current, policy.other_card):
         yield from (_Finding("not comparable", gated, reason) for reason in barred)
         return
-    for metric in current.metrics:
+    changes.update(paired or {})
+    for metric in current.metrics if paired is None else ():
         threshold = policy.thresholds.get(metric)
         if metric in baseline.metrics and (found := change(metric, baseline, current, threshold, history)):
             changes[metric] = found
@@ -105,10 +118,10 @@ def _against_baseline(
         status, heat = changes[metric].status, changes[metric].heat
         fails = gated and (status == "regressed" or (status == "inconclusive" and policy.strict))
         code = ReasonCode.HEAT if status == "inconclusive" and heat and heat.matters else ReasonCode.CHANGE
-        yield _Finding(status, fails, Reason(code, _described(metric, changes[metric], current)))
+        yield _Finding(status, fails, Reason(code, _described(metric, changes[metric], current, paired is not None)))
 
 
-def _described(metric: str, found: Change, current: Record) -> str:
+def _described(metric: str, found: Change, current: Record, in_turns: bool) -> str:
     now, heat = current.metrics[metric], found.heat if found.heat and found.heat.matters else None
     interval = f"{found.low:+.1%} to {found.high:+.1%}{' without heat' if heat else ''}"
     text = (
@@ -121,19 +134,19 @@ def _described(metric: str, found: Change, current: Record) -> str:
     endings = {
         "regressed": f"is past {limit}.",
         "improved": f"is better by more than {limit}.",
-        "inconclusive": f"may be on either side of {limit}. {_why_unclear(heat, current)}",
+        "inconclusive": f"may be on either side of {limit}. {_why_unclear(heat, current, in_turns)}",
     }
     return f"{text}, {endings.get(found.status, f'is no worse than {limit}.')}"
 
 
-def _why_unclear(heat: Heat | None, current: Record) -> str:
+def _why_unclear(heat: Heat | None, current: Record, in_turns: bool) -> str:
     if heat:
         return (
             f"Heat is the cause: the card ran {abs(heat.warmer_k):.0f} K {'warmer' if heat.warmer_k > 0 else 'cooler'} "
             f"than for the baseline, which alone makes {heat.low:+.1%} to {heat.high:+.1%}. "
             "Compare at like temperatures, or save more runs on this card."
         )
-    if current.meter.is_gpu:
+    if current.meter.is_gpu and not in_turns:
         return (
             "Try a higher one, more --energybench-max-time, or more saved runs, which show how alike two processes are."
         )
@@ -168,7 +181,7 @@ def _mark(record: Record, unit: str) -> str:
     return " (estimated)" if record.is_estimate(unit) else ""
 
 
-def _differences(baseline: Record, current: Record) -> Iterator[str]:
+def _differences(baseline: Record, current: Record, in_turns: bool) -> Iterator[str]:
     for name, version in current.versions.items():
         if baseline.versions.get(name, version) != version:
             yield f"{name} changed from {baseline.versions[name]} to {version}."
@@ -178,6 +191,8 @@ def _differences(baseline: Record, current: Record) -> Iterator[str]:
     replies = [record.details.get("replies_sha256") for record in (baseline, current)]
     if all(replies) and replies[0] != replies[1]:
         yield "the replies changed from the baseline's: check that they are still good."
+    if in_turns:  # the machine and the card were the same for both
+        return
     if is_scattered(baseline) and is_scattered(current):
         yield "several threads on a virtual machine vary a lot between runs. OMP_NUM_THREADS=1 narrows the interval."
     elif not 1 / _NOTABLE_SLOWDOWN < (slowdown := machine_slowdown(baseline, current)) < _NOTABLE_SLOWDOWN:

@@ -16,12 +16,13 @@ from pytest_energybench.measure import caveats, tracers
 from pytest_energybench.measure.device_selection import DeviceSelection
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.meter_pool import MeterPool
-from pytest_energybench.measure.record_builder import blank_record, build_record, checked_count, metrics_of
+from pytest_energybench.measure.record_builder import blank_record, build_record, check_units, meter_info, metrics_of
 from pytest_energybench.measure.sampler import Sampler
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.work import Site, Work
 from pytest_energybench.meters.lock import CPU, SensorLocks
+from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import MeterInfo, Metric, Record
 
 __tracebackhide__ = True
@@ -30,6 +31,20 @@ _EXPENSIVE_CALL_S = 1.0  # too long to make again only to warm the card
 _MOST_RESTARTS = 3  # after measurements that held one-off costs
 _WAITING_SHARES = {"loop": activity.WAITING_SHARE, "function": 0.25, "model": 0.1, "window": 0.0}
 """A GPU that is busy for less of the time gets a warning. A looped kernel should fill it, and a window need not."""
+
+
+class Opening(NamedTuple):
+    """Work that is warmed up and about to be measured."""
+
+    part: str
+    sampler: Sampler
+    loop: Loop
+    warm_up: Chunk | None
+    blank: Record
+
+
+InTurns = Callable[[Opening], Measurement | None]
+"""Measures the work in turns with other work. None leaves it to be measured alone."""
 
 
 class _Placed(NamedTuple):
@@ -68,10 +83,9 @@ class Bench:
         """What the work's last call returned."""
         return self._placed.loop.result if self._placed else None
 
-    def measure(self, task: Task) -> Record:
+    def measure(self, task: Task, in_turns: InTurns | None = None) -> Record:
         """Warm up and measure, on another meter if the work turns out to run elsewhere."""
-        for unit, count in task.work.units.items():
-            checked_count(unit, 1 if callable(count) else count)
+        check_units(task.work)
         loop = Loop(task.work, task.work.sync or device.synchronize, self.limits.max_s)
         selection = DeviceSelection(self._meters, loop)
         with contextlib.ExitStack() as sampling:
@@ -90,11 +104,11 @@ class Bench:
                     begun = begin(sampler)
                     warm_up = loop.warm_up() if loop.call_s < _EXPENSIVE_CALL_S else warm_up
                 blank = self._vetted_blank(sampler, task)
-                measurement, warm_up = _measured(sampler, loop, self.limits, warm_up), None
+                measurement, warm_up = self._taken(Opening(WHOLE, sampler, loop, warm_up, blank), in_turns), None
                 if (sampler := selection.after_measuring(sampler, measurement)) is begun:
                     break
         self._placed = _Placed(task, loop, sampler, blank, sampler.is_gpu and selection.is_known_to_run_on(sampler))
-        return self._keep(self._placed, measurement)
+        return self._keep(self._placed, measurement, in_turns)
 
     def measure_again(self, limits: Limits) -> Record:
         """Measure the same task on the same meter, with no warm-up."""
@@ -107,9 +121,11 @@ class Bench:
         """The metrics of other work, on the meter of the task."""
         if self._placed is None:
             raise EnergybenchError("measure_part uses the meter of the test's own measurement. Call it after that.")
-        loop = Loop(work, work.sync or device.waiter_for_gpus_in_use(), self.limits.max_s)
-        with self._sampling(self._placed.sampler):
-            return metrics_of(_measured(self._placed.sampler, loop, self.limits, loop.warm_up()), work)
+        return self._part(self._placed, WHOLE, work, None)
+
+    def let_go(self) -> None:
+        """Drop the work, with all that it holds. The record stays."""
+        self._placed = None
 
     @contextlib.contextmanager
     def window(
@@ -163,14 +179,28 @@ class Bench:
             sampler.end()
 
     def _vetted_blank(self, sampler: Sampler, task: Task) -> Record:
-        self._vet(blank := blank_record(sampler, self._meters, task))
+        driver = self._meters.backend.driver if sampler.is_gpu else None
+        self._vet(blank := blank_record(meter_info(sampler, self._meters), task, driver))
         return blank
 
-    def _keep(self, placed: _Placed, measurement: Measurement) -> Record:
+    def _part(self, placed: _Placed, name: str, work: Work, in_turns: InTurns | None) -> dict[str, Metric]:
+        loop = Loop(work, work.sync or device.waiter_for_gpus_in_use(), self.limits.max_s)
+        with self._sampling(placed.sampler):
+            opening = Opening(name, placed.sampler, loop, loop.warm_up(), placed.blank)
+            return metrics_of(self._taken(opening, in_turns), work)
+
+    def _taken(self, opening: Opening, in_turns: InTurns | None) -> Measurement:
+        _, sampler, loop, warm_up, _ = opening
+        if in_turns is None or not (measurement := in_turns(opening)):
+            return _measured(sampler, loop, self.limits, None if in_turns else warm_up)
+        caveats.add_notes(measurement, loop, self.limits)
+        return measurement
+
+    def _keep(self, placed: _Placed, measurement: Measurement, in_turns: InTurns | None = None) -> Record:
         parts: dict[str, dict[str, Metric] | MeterError] = {}
         for name, work in placed.task.parts.items():
             try:
-                parts[name] = self.measure_part(work)
+                parts[name] = self._part(placed, name, work, in_turns)
             except MeterError as error:
                 parts[name] = error
         self._say_if_waiting(placed, measurement)

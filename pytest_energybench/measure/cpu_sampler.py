@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation.intervals import Figure, ratio
-from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, time_per_call
+from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, time_per_call
 from pytest_energybench.estimation.one_offs import seconds_of
+from pytest_energybench.estimation.round_energies import RoundEnergies, chunks_of
 from pytest_energybench.measure import cpu_speed, heap
 from pytest_energybench.measure.loop import CHUNK_S, Loop
+from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import CPU_RULE, Limits
 from pytest_energybench.meters.cpu import CpuMeter, cpu_identity
 from pytest_energybench.meters.readings import Identity, MeterKind
@@ -21,12 +25,13 @@ from pytest_energybench.meters.readings import Identity, MeterKind
 _RERUN_SCATTER = 0.05  # taken for work on a CPU when there are too few calls to measure it
 _WARM_UP_SHARE = 0.2
 _WAIT_FOR_QUIET_S = 2.5
-_FEWEST_ROUNDS = 4
+_FEWEST_SAMPLES = 4
 _RESOLUTION_S = 0.01  # of other processes' CPU time; RAPL's is finer
 _SHORTEST_WINDOW_S = 10 * _RESOLUTION_S
+_BLOCKS = BlockPlan(block_s=0.02, growth_share=0.001, warm_up_s=0.15, least_s=0.8, precision_share=0.04)
 
 
-class _Round(NamedTuple):
+class _Sample(NamedTuple):
     chunk: Chunk
     joules: float
     reference_s: float
@@ -49,14 +54,13 @@ class CpuSampler:
 
     def measure(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement:
         rule, began_s = CPU_RULE.under(limits), now_s()
-        rounds: list[_Round] = []
+        samples: list[_Sample] = []
         stopped_by, before_s = "max-time", cpu_speed.reference_s()
         for calls in loop.sizes(limits.max_s):
-            chunk, joules = self._with_setup(loop) if loop.work.setup else self._metered(loop, calls)
-            loop.note(chunk)
+            chunk, joules = self.metered_chunk(loop, calls)
             after_s = cpu_speed.reference_s()
-            rounds.append(_Round(chunk, joules, max(before_s, after_s)))
-            steady = rounds[loop.first_calls.steady_from([one.chunk for one in rounds]) :]
+            samples.append(_Sample(chunk, joules, max(before_s, after_s)))
+            steady = samples[loop.first_calls.steady_from([one.chunk for one in samples]) :]
             before_s, elapsed_s, used = after_s, now_s() - steady[0].chunk.start_s, _warm_and_quiet(steady)
             doubt_share = loop.first_calls.doubt_share([one.chunk for one in used])
             waiting = self._speed.is_slowed(_reference_s(used)) and elapsed_s < _WAIT_FOR_QUIET_S
@@ -65,7 +69,7 @@ class CpuSampler:
                 break
         self._speed.note(_reference_s(used), waited=self._speed.is_slowed(_reference_s(used)) and not waiting)
         measurement = self._measurement([one.chunk for one in used], _per_call(used), _reference_s(used))
-        measurement.trace = [(one.chunk.end_s, one.joules / seconds_of(one.chunk)) for one in rounds]
+        measurement.trace = _trace(samples)
         return dataclasses.replace(measurement, stopped_by=stopped_by, seconds=now_s() - began_s)
 
     def open_window(self) -> None:
@@ -82,6 +86,30 @@ class CpuSampler:
                 "Put more work in it, or repeat the work with the energybench fixture."
             )
         return dataclasses.replace(measurement, stopped_by="window", seconds=seconds)
+
+    def plan_blocks(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> BlockPlan:
+        return _BLOCKS._replace(block_s=min(_BLOCKS.block_s, limits.max_s / _FEWEST_SAMPLES))
+
+    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | None]:
+        joules = np.array([[block.joules for block in blocks] for blocks in rounds])
+        if joules.sum(axis=0).min() <= 0:
+            raise self._did_not_move()
+        return lambda: RoundEnergies(rounds, joules, _RERUN_SCATTER)
+
+    def close_blocks(self, energies: RoundEnergies, chunks: Sequence[Chunk]) -> tuple[RoundEnergies, list[Measurement]]:
+        measurements = []
+        for side, blocks in enumerate(zip(*energies.rounds, strict=True)):
+            samples = [_Sample(block.chunks[0], block.joules, block.reference_s) for block in blocks]
+            measurement = self._measurement(chunks_of(energies.rounds, side), _per_call(samples), _reference_s(samples))
+            measurement.trace = _trace(samples)
+            measurements.append(measurement)
+        return energies, measurements
+
+    def metered_chunk(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
+        """Make a chunk of about that many calls, and return it with its joules."""
+        chunk, joules = self._with_setup(loop) if loop.work.setup else self._metered(loop, calls)
+        loop.note(chunk)
+        return chunk, joules
 
     def _metered(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
         self.meter.resume()
@@ -104,31 +132,38 @@ class CpuSampler:
 
     def _measurement(self, chunks: list[Chunk], energy_j: Figure, reference_s: float) -> Measurement:
         if energy_j.value <= 0:
-            raise MeterError(
-                f"the {self.kind} meter ({self.meter.source}) did not move during the work: it is frozen, or the "
-                f"work is too short or runs elsewhere. Run `energybench doctor`, or pick another {option('meter')}."
-            )
+            raise self._did_not_move()
         time_s = time_per_call(chunks, _RERUN_SCATTER)
         device = DeviceFigures(self.identities[0], self.meter.source, energy_j, energy_j.scaled(1 / time_s.value))
         device.reference_s = reference_s
         return Measurement([device], time_s, chunks)
 
+    def _did_not_move(self) -> MeterError:
+        return MeterError(
+            f"the {self.kind} meter ({self.meter.source}) did not move during the work: it is frozen, or the "
+            f"work is too short or runs elsewhere. Run `energybench doctor`, or pick another {option('meter')}."
+        )
 
-def _warm_and_quiet(rounds: Sequence[_Round]) -> list[_Round]:
-    """The rounds after the warm-up in which the machine was not slowed.
+
+def _trace(samples: Sequence[_Sample]) -> list[tuple[float, float]]:
+    return [(one.chunk.end_s, one.joules / seconds_of(one.chunk)) for one in samples]
+
+
+def _warm_and_quiet(samples: Sequence[_Sample]) -> list[_Sample]:
+    """The samples after the warm-up in which the machine was not slowed.
 
     They are chosen by the reference alone, so the choice does not favour cheap calls.
     """
-    start_s, end_s = rounds[0].chunk.start_s, rounds[-1].chunk.end_s
-    warm = [one for one in rounds if one.chunk.end_s >= start_s + _WARM_UP_SHARE * (end_s - start_s)]
+    start_s, end_s = samples[0].chunk.start_s, samples[-1].chunk.end_s
+    warm = [one for one in samples if one.chunk.end_s >= start_s + _WARM_UP_SHARE * (end_s - start_s)]
     references_s = sorted(one.reference_s for one in warm)
-    limit_s = max(cpu_speed.QUIET_SHARE * references_s[0], references_s[:_FEWEST_ROUNDS][-1])
+    limit_s = max(cpu_speed.QUIET_SHARE * references_s[0], references_s[:_FEWEST_SAMPLES][-1])
     return [one for one in warm if one.reference_s <= limit_s]
 
 
-def _reference_s(rounds: Sequence[_Round]) -> float:
-    return statistics.fmean(one.reference_s for one in rounds)
+def _reference_s(samples: Sequence[_Sample]) -> float:
+    return statistics.fmean(one.reference_s for one in samples)
 
 
-def _per_call(rounds: Sequence[_Round]) -> Figure:
-    return ratio([one.joules for one in rounds], [one.chunk.calls for one in rounds], _RERUN_SCATTER)
+def _per_call(samples: Sequence[_Sample]) -> Figure:
+    return ratio([one.joules for one in samples], [one.chunk.calls for one in samples], _RERUN_SCATTER)

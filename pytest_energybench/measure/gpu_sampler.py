@@ -6,17 +6,19 @@ import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation import diagnosis, steal
-from pytest_energybench.estimation.observations import Chunk, Measurement
+from pytest_energybench.estimation.observations import Chunk, Measurement, Round
+from pytest_energybench.estimation.round_energies import RoundEnergies
 from pytest_energybench.measure import host_cache
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.monitor.client import Monitor
 from pytest_energybench.measure.monitor.convergence import LONG_CALL_S
 from pytest_energybench.measure.monitor.server import MonitorServer, SensorFacts
+from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
 from pytest_energybench.measure.work import Work
 from pytest_energybench.meters.cpu import starved_s
@@ -71,6 +73,18 @@ class GpuSampler:
     def close_window(self, chunk: Chunk) -> Measurement:
         measurement = self._monitor.ask(MonitorServer.close_window, [chunk])
         return self._checked(dataclasses.replace(measurement, stopped_by="window", seconds=chunk.end_s - chunk.start_s))
+
+    def plan_blocks(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> BlockPlan:
+        self._learn(loop, warm_up)
+        return self._monitor.ask(MonitorServer.plan_blocks, loop.call_s)
+
+    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | None]:
+        return self._monitor.ask_ahead(MonitorServer.block_energies, rounds, is_last)
+
+    def close_blocks(self, energies: RoundEnergies, chunks: Sequence[Chunk]) -> tuple[RoundEnergies, list[Measurement]]:
+        energies, measurements = self._monitor.ask(MonitorServer.close_blocks, chunks)
+        self._checked(measurements[-1])
+        return energies, measurements
 
     def _checked(self, measurement: Measurement) -> Measurement:
         if self._learning_s:

@@ -32,7 +32,7 @@ class Loop:
         self._counters = [count for count in work.units.values() if callable(count)]
         self._finish, self._may_be_lazy = Finisher(max_s), True
         self._calls = 1
-        self._graphs, self._compiled_s = graphs_compiled(), -math.inf
+        self._graphs, self.compiled_s = graphs_compiled(), -math.inf
 
     def warm_up(self) -> Chunk:
         if self.work.warm_up is None:
@@ -51,12 +51,15 @@ class Loop:
         began_s = now_s()
         left_s = max_s
         while True:
-            wanted_s = min(chunk_s, max_s / 4, left_s)
-            yield max(1, min(_GROWTH * self._calls, round(wanted_s / max(self.call_s, 1e-9))))
+            yield self.calls_in(min(chunk_s, max_s / 4, left_s))
             suspects, quickest_s = self._suspects(began_s)
             left_s = began_s + max_s + sum(chunk.end_s - chunk.start_s for chunk in suspects) - now_s()
             if (quickest_s if suspects and suspects[-1] is self.first_calls.chunks[-1] else self.call_s) > left_s:
                 return
+
+    def calls_in(self, seconds: float) -> int:
+        """How many calls take about that long. The number grows by steps, as the pace of a few calls says little."""
+        return max(1, min(_GROWTH * self._calls, round(seconds / max(self.call_s, 1e-9))))
 
     def chunk(self, calls: int) -> Chunk:
         chunk = self.run(calls * self.work.cycle, self.work.setup is not None)._replace(calls=calls)
@@ -68,11 +71,11 @@ class Loop:
         self.calls_made += chunk.calls
         self.first_calls.add(chunk)
         if self._graphs != (graphs := graphs_compiled()):
-            self._graphs, self._compiled_s = graphs, chunk.end_s
+            self._graphs, self.compiled_s = graphs, chunk.end_s
 
     def compiled_since(self, chunk: Chunk) -> bool:
         """Whether torch.compile made a graph in this chunk or a later one. Times alone cannot always show it."""
-        return self._compiled_s > chunk.start_s
+        return self.compiled_s > chunk.start_s
 
     def run(self, calls: int, with_setup: bool) -> Chunk:
         """Make single calls, whatever the cycle, and wait for them."""

@@ -53,6 +53,8 @@ class MeterPool:
     def __init__(self, choice: MeterChoice) -> None:
         """Raises MeterError if a meter or a GPU that was named is not there."""
         self.choice = choice
+        self.helpers: set[int] = set()
+        """The ids of the plugin's own child processes."""
         self._monitor: Monitor | None = None
         self._cpu_speed = CpuSpeed()
         self._cleanup = contextlib.ExitStack()
@@ -122,7 +124,7 @@ class MeterPool:
                     f"Use {option('meter', next(iter(BACKENDS)))}{under_pytest(', or --energybench-device=cpu')}."
                 )
             if meter == "estimate" or not site.external:
-                return self._cpu_sampler(site)
+                return self.cpu_sampler(site)
         gpus = self._servers_gpus if site.external else self._named
         gpus = gpus or list(dict.fromkeys(self.backend.find(uuid) for uuid in site.gpu_uuids))
         if not gpus and demanded and not site.external and len(self.visible_gpus()) == 1:
@@ -139,19 +141,20 @@ class MeterPool:
             raise MeterError(
                 f"the work woke no GPU, so {meter.upper()} has nothing to measure. Name one with {option('gpus')}."
             )
-        return self._cpu_sampler(site)
+        return self.cpu_sampler(site)
 
     def every_sampler(self) -> list[Sampler]:
         """For work that runs once and may run anywhere: the GPUs, then the CPU unless a GPU's meter was asked for."""
         on_gpus = self.gpu_sampler(self.visible_gpus() or self._all_gpus)
-        return [on_gpus] if self.choice.demands_gpus else [on_gpus, self._cpu_sampler(Site())]
+        return [on_gpus] if self.choice.demands_gpus else [on_gpus, self.cpu_sampler(Site())]
 
     def gpu_sampler(self, gpus: Sequence[Gpu], external: bool = False) -> GpuSampler:
         if self._monitor is None or not self._monitor.alive:
             self._monitor = Monitor()
+            self.helpers.add(self._monitor.pid)
         return GpuSampler(self.backend.kind, self._monitor, [gpu.identity() for gpu in gpus], external)
 
-    def _cpu_sampler(self, site: Site) -> CpuSampler:
+    def cpu_sampler(self, site: Site) -> CpuSampler:
         if self.choice.meter == "rapl":
             return CpuSampler(self._rapl, self._cpu_speed)
         if self.choice.meter == "auto":
@@ -162,5 +165,4 @@ class MeterPool:
                 "the server woke no GPU, RAPL is not readable, and the server's process was not found, so there "
                 f"is nothing to meter. Name its GPUs with {option('gpus')}, or run the server as this user."
             )
-        monitor_pid = self._monitor.pid if self._monitor else None
-        return CpuSampler(CpuTimeEstimate(self.choice.watts_per_core, site.server_pid, monitor_pid), self._cpu_speed)
+        return CpuSampler(CpuTimeEstimate(self.choice.watts_per_core, site.server_pid, self.helpers), self._cpu_speed)

@@ -35,6 +35,11 @@ def checked_count(unit: object, count: object) -> float:
     )
 
 
+def check_units(work: Work) -> None:
+    for unit, count in work.units.items():
+        checked_count(unit, 1 if callable(count) else count)
+
+
 def metrics_of(measurement: Measurement, work: Work) -> dict[str, Metric]:
     devices, energy_j, batch = measurement.devices, measurement.energy_j, work.calls_in_one
     metrics = {
@@ -53,22 +58,25 @@ def metrics_of(measurement: Measurement, work: Work) -> dict[str, Metric]:
     return metrics
 
 
-def blank_record(sampler: Sampler, meters: MeterPool, task: Task) -> Record:
-    """All that is known before measuring, which is enough to tell that two records cannot be compared."""
+def meter_info(sampler: Sampler, meters: MeterPool) -> MeterInfo:
     is_estimate = sampler.kind == "estimate"
-    meter = MeterInfo(
+    return MeterInfo(
         kind=sampler.kind,
         source="",
         estimated=is_estimate,
         devices=[Device(**vars(identity)) for identity in sampler.identities],
         watts_per_core=meters.choice.watts_per_core if is_estimate else None,
     )
+
+
+def blank_record(meter: MeterInfo, task: Task, driver: str | None = None) -> Record:
+    """All that is known before measuring, which is enough to tell that two records cannot be compared."""
     versions = {"python": sys.version.split()[0], "pytest-energybench": _VERSION}
     for name in _LIBRARIES:
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)
-    if sampler.is_gpu:
-        versions["driver"] = meters.backend.driver
+    if driver:
+        versions["driver"] = driver
     return Record(
         metrics={},
         meter=meter,

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from pytest_energybench.estimation.observations import Chunk, Measurement
+from pytest_energybench.estimation.observations import Chunk, Measurement, Round
+from pytest_energybench.estimation.round_energies import RoundEnergies
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.readings import Identity, MeterKind
+
+
+class BlockPlan(NamedTuple):
+    """How work should take turns on a meter."""
+
+    block_s: float
+    growth_share: float
+    """A block lasts at least this share of the time so far, which bounds their number in a long run."""
+    warm_up_s: float
+    least_s: float
+    """Of rounds that count, before the first look."""
+    precision_share: float
+    aliasing_s: float = 0.0
+    """The cycle that pauses between rounds must walk the calls through, if the sensor misses part of the time."""
 
 
 class Sampler(Protocol):
@@ -25,6 +40,15 @@ class Sampler(Protocol):
     def open_window(self) -> None: ...
 
     def close_window(self, chunk: Chunk) -> Measurement: ...
+
+    def plan_blocks(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> BlockPlan:
+        """Get ready for work that takes turns with this loop's."""
+
+    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | None]:
+        """Start to find what each block spent. The result waits for that, and gives None if it is too early to say."""
+
+    def close_blocks(self, energies: RoundEnergies, chunks: Sequence[Chunk]) -> tuple[RoundEnergies, list[Measurement]]:
+        """The final energies, and each side's measurement. `chunks` are all that ran, warm-up included."""
 
     def end(self) -> None:
         """Stop reading, after a measurement or in place of one."""

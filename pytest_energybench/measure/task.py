@@ -74,6 +74,31 @@ class Task:
         return cls(Work(call, sync, setup, units or {}, cycle=int(cycle)), fingerprint)
 
 
+def candidate_tasks(
+    candidates: Mapping[str, Callable[..., object]],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    sync: Callable[[], object] | None,
+    units: Mapping[str, Count] | None,
+    cycle: int,
+) -> dict[str, Task]:
+    """Make tasks of the arguments that `energybench.compare` and `compare_energy` share."""
+    example = 'as in {"eager": eager, "fused": fused}.'
+    if (
+        not isinstance(candidates, Mapping)
+        or len(candidates) < 2
+        or not all(isinstance(one, str) for one in candidates)
+    ):
+        raise EnergybenchError(f"a comparison takes two or more functions by name, {example}")
+    for name, function in candidates.items():
+        if not callable(function):
+            raise EnergybenchError(f"{name!r} is a {type(function).__name__}. Pass the function itself, {example}")
+    return {
+        name: Task.of_function(function, args, kwargs, None, sync, units, None, cycle)
+        for name, function in candidates.items()
+    }
+
+
 def _fed_by(
     setup: Callable[[], Any], function: Callable[..., object], call: Callable[[], object]
 ) -> tuple[Callable[[], object], Callable[[], None]]:

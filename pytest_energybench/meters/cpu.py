@@ -8,7 +8,7 @@ import os
 import platform
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -69,9 +69,10 @@ class CpuTimeEstimate:
     kind: Literal["rapl", "estimate"] = "estimate"
     source = "cpu-time"
 
-    def __init__(self, watts_per_core: float, server_pid: int | None = None, monitor_pid: int | None = None) -> None:
+    def __init__(self, watts_per_core: float, server_pid: int | None = None, helpers: Collection[int] = ()) -> None:
+        """`helpers` are the plugin's own processes, which with their children are no part of the work."""
         self.watts_per_core = watts_per_core
-        self._server_pid, self._monitor_pid = server_pid, monitor_pid
+        self._server_pid, self._helpers = server_pid, helpers
         # Of this process, a server's time is none, or if it runs here, all but the client's thread's.
         self._own_cpu_s: Callable[[], float] = process_cpu_s
         if server_pid == os.getpid():
@@ -102,7 +103,11 @@ class CpuTimeEstimate:
                 self._others = [one for one in family if one not in left_out] if ours in family else family
             except psutil.Error:
                 raise MeterError(f"the server's process {self._server_pid} has ended. Start it again.") from None
-            self._others = [one for one in self._others if one.pid != self._monitor_pid]
+            helping = set(self._helpers)
+            for process in self._others:  # parents come before their children
+                with contextlib.suppress(psutil.Error):
+                    helping |= {process.pid} if process.ppid() in helping else set()
+            self._others = [one for one in self._others if one.pid not in helping]
             self._scanned_s = now_s()
         total_s = 0.0
         for process in self._others:

@@ -23,11 +23,10 @@ from pytest_energybench.models.formats.prompts import Prompt
 from pytest_energybench.models.formats.sweep import unused_keys
 from pytest_energybench.models.metrics import Passes
 from pytest_energybench.models.selection import fingerprint, recipe
+from pytest_energybench.results.metrics import PREFILL
 from pytest_energybench.results.record import Subject
 
 __tracebackhide__ = True
-
-PREFILL = "prefill"
 
 
 def run_case(case: ModelCase, test: RunningTest, models: ModelCache, options: Options) -> None:

@@ -5,7 +5,7 @@ PYTEST_DONT_REWRITE: it has no asserts, and rewriting would slow every start.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -19,6 +19,15 @@ if TYPE_CHECKING:
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.add_options(parser)
     pluginmanager.register(compare_fail.CompareFailParser(parser), "energybench-compare-fail")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    if config.getoption("energybench_follow"):
+        from pytest_energybench.plugin.paired.following import take_over
+
+        take_over(config)
+    return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
 import pytest
 
-from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.task import Task, candidate_tasks
 
 if TYPE_CHECKING:
+    from pytest_energybench.gate.candidates import Comparison
     from pytest_energybench.gate.gated_bench import GatedBench
     from pytest_energybench.measure.work import Count, Work
     from pytest_energybench.results.record import Metric, Record, Subject
@@ -99,6 +100,32 @@ class EnergyBench:
         return cast(
             "Result", self._measure(Task.of_function(target, args, kwargs, setup, sync, units, fingerprint, cycle))
         )
+
+    def compare(
+        self,
+        candidates: Mapping[str, Callable[..., object]],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        sync: Callable[[], object] | None = None,
+        units: Mapping[str, Count] | None = None,
+        cycle: int = 1,
+        threshold: float | str | None = None,
+    ) -> Comparison:
+        """Measure two or more functions in turns, and say how each one's energy differs from the first's.
+
+        Each gets the same arguments, which are those of `pedantic`. `threshold` is the least change that matters, in
+        percent. The test stores the first one's record.
+        """
+        __tracebackhide__ = True
+        tasks = candidate_tasks(candidates, args, kwargs, sync, units, cycle)
+        if self._gated is None:
+            for task in tasks.values():
+                task.work.run_once()
+            return cast("Comparison", _Unmeasured())
+        from pytest_energybench.gate.candidates import compare
+
+        self._gated.require_unmeasured()
+        return compare(self._gated.bench, self._gated.meters, tasks, threshold)
 
     def run(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import pytest
@@ -11,14 +11,19 @@ import pytest
 from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.gate.baseline import Baseline, find_baseline
 from pytest_energybench.gate.expectation import Expectation
+from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.history import load_histories
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.run_comparison import uncompared
+from pytest_energybench.gate.run_comparison import may_be_gated, uncompared
 from pytest_energybench.gate.verdicts import is_gated
+from pytest_energybench.measure.meter_pool import MeterPool
+from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.plugin import benchmark_compat, options
 from pytest_energybench.plugin.messages import BASELINE
 from pytest_energybench.plugin.selection import Selection, is_energy_test, may_measure
 from pytest_energybench.results.parameters import parameters_hash
+from pytest_energybench.results.record import Record
 from pytest_energybench.results.scope import enclosing
 from pytest_energybench.results.storage import runs_named
 
@@ -58,7 +63,18 @@ class Gate:
                 self._parameters[item.nodeid] = found
         self._all_parameters = set(self._parameters.values())
 
-    def expectation_for(self, item: pytest.Item) -> Expectation:
+    def bench_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks, limits: Limits) -> GatedBench:
+        return GatedBench(self._expectation_for(item), meters, locks, limits)
+
+    def uncompared(self, records: Mapping[str, Record]) -> list[str]:
+        """Why a run that ends with these records has compared nothing."""
+        return list(uncompared(self.baseline.records, records, self.policy))
+
+    def was_gated(self, nodeid: str) -> bool:
+        """For a test of the baseline that has vanished."""
+        return may_be_gated(self.baseline.records[nodeid], self.policy)
+
+    def _expectation_for(self, item: pytest.Item) -> Expectation:
         parameters = self._parameters.get(item.nodeid)
         return Expectation(item.nodeid, self._policy_for(item), self.baseline, parameters, self._all_parameters)
 

@@ -11,6 +11,8 @@ from pytest_energybench.plugin.benchmark_compat import BenchmarkRow
 
 BASELINE, PINNED_GPU = "energybench_baseline", "energybench_gpu"
 """Keys of a worker's input."""
+BASE = "energybench_base"
+"""In a paired run, the key of the base's checkout in a worker's input, and of its tests in the worker's output."""
 LEFT_OUT = "energybench_left_out"
 """The key under which an xdist worker tells the controller, which collects nothing itself."""
 

@@ -5,6 +5,8 @@ PYTEST_DONT_REWRITE: it has no asserts, and rewriting would slow every start.
 
 from __future__ import annotations
 
+import argparse
+
 import pytest
 
 # name: (metavar, help). The flag is --energybench-<name>, and the ini key energybench_<name>.
@@ -24,9 +26,15 @@ SINGLE = {
     "axes": ("EXPR", "Only the entries whose axes satisfy EXPR, such as 'batch_size <= 32'."),
     "launch": ("auto|graph|loop", "How kernels are launched. auto: in a CUDA graph where one can be captured."),
     "cache": ("cold|warm", "cold: rotate copies of a kernel's inputs past the cache's size. Default: cold."),
+    "against": (
+        "REV|DIR",
+        "Compare with this git revision or folder, measured now, in turns with the code under test.",
+    ),
+    "against_python": ("PYTHON", "The interpreter for that side. Alone, it compares two interpreters on this tree."),
+    "against_timeout": ("SECONDS", "When that side counts as hung. Default: 60, and 20 times what this side took."),
 }
 REPEATED = {
-    "compare_fail": ("METRIC:5%", "Fail each test whose METRIC regressed against the --benchmark-compare run."),
+    "compare_fail": ("METRIC:5%", "Fail each test whose METRIC regressed against the baseline."),
     "budget": ("METRIC:0.2J", "Fail each test whose METRIC is above this amount. Needs no baseline."),
     "accept": ("GLOB", "Let these tests change, for an intended cost or new inputs."),
     "report": ("FILE", "Write a report; the suffix picks the form."),
@@ -38,6 +46,7 @@ SWITCHES = {
     "other_card": "Compare with a baseline from another card of the same model, with a wider interval.",
     "search": "Search each kernel for a shape that it gets wrong.",
 }
+_PAIRING = ("against", "against_python")
 DEFAULT_FILES = ["datasets/*", "*.energy.*"]
 
 
@@ -59,6 +68,7 @@ def add_options(parser: pytest.Parser) -> None:
     for name, text in SWITCHES.items():
         group.addoption(flag(name), action="store_true", default=None, help=text)
         parser.addini(f"energybench_{name}", f"As {flag(name)}.", type="bool", default=False)
+    group.addoption("--energybench-follow", help=argparse.SUPPRESS)  # the pipes of a paired run's other process
     parser.addini("energybench_files", "Globs of the YAML and TOML configs to collect.", "args", DEFAULT_FILES)
 
 
@@ -82,7 +92,16 @@ def sign_of_a_gate(config: pytest.Config) -> str | None:
     """A flag that shows that the run is meant to enforce whatever limits there are."""
     if config.getoption("energybench_strict"):
         return flag("strict")
-    return "--benchmark-compare" if is_comparing(config) else None
+    return "--benchmark-compare" if is_comparing(config) else _pairing_flag(config)
+
+
+def _pairing_flag(config: pytest.Config) -> str | None:
+    return next((flag(name) for name in _PAIRING if config.getoption(f"energybench_{name}") is not None), None)
+
+
+def is_pairing(config: pytest.Config) -> bool:
+    """Whether the baseline is measured in turns. The ini keys give way to --benchmark-compare."""
+    return bool(_pairing_flag(config) or (any(single(config, name) for name in _PAIRING) and not is_comparing(config)))
 
 
 def is_comparing(config: pytest.Config) -> bool:
@@ -97,4 +116,4 @@ def gate_flag(config: pytest.Config) -> str | None:
             return flag(name)
         if config.getini(f"energybench_{name}") and sign_of_a_gate(config):
             return f"energybench_{name}"
-    return flag("strict") if config.getoption("energybench_strict") and is_comparing(config) else None
+    return flag("strict") if config.getoption("energybench_strict") and is_comparing(config) else _pairing_flag(config)

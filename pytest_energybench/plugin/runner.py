@@ -12,7 +12,7 @@ import pytest
 
 from pytest_energybench import device, garbage
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.gate.expectation import Expectation, GateError
+from pytest_energybench.gate.expectation import GateError
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.policy import accept_flag
 from pytest_energybench.measure.meter_pool import MeterPool
@@ -96,8 +96,7 @@ class Runner:
             if self._meters and is_energy_test(item) and os.getpid() != self._pid:
                 raise EnergybenchError(f"this test cannot be measured in a forked process, {WHY_NO_FORK}")
             if self._meters:
-                expected = self._gate.expectation_for(item)
-                item.stash[BENCH] = GatedBench(expected, self._meters, self._locks, self._settings.limits)
+                item.stash[BENCH] = self._gate.bench_for(item, self._meters, self._locks, self._settings.limits)
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -111,7 +110,7 @@ class Runner:
                 self._is_in_call = False
             if gated := item.stash.get(BENCH, None):
                 _note_kernel_options(gated.bench.record, self._config)
-                _enforce(gated.bench.record, gated.expected, item, self._gate.has_limits(item))
+                _enforce(gated, item, self._gate.has_limits(item))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -128,7 +127,7 @@ class Runner:
             return report
         self._cuda_faults.before_sending(report)
         gated, sent = item.stash.get(BENCH, None), Attachment()
-        if report.skipped and gated and gated.expected.must_measure:
+        if report.skipped and gated and gated.must_measure():
             _fail_the_skip(item, report)
         if report.failed:
             sent.problem = item.stash.get(_PROBLEM, None)
@@ -200,19 +199,19 @@ def _note_kernel_options(record: Record | None, config: pytest.Config) -> None:
         )
 
 
-def _enforce(record: Record | None, expected: Expectation, item: pytest.Item, has_limits: bool) -> None:
-    if record is None:
-        if expected.must_measure:
+def _enforce(gated: GatedBench, item: pytest.Item, has_limits: bool) -> None:
+    if (record := gated.bench.record) is None:
+        if gated.must_measure():
             raise GateError(
                 f"it is in the baseline, but measured nothing. Measure it, or pass {accept_flag(item.nodeid)}."
             )
-        if has_limits and not expected.policy.accepts(item.nodeid):
+        if has_limits and not gated.expected.policy.accepts(item.nodeid):
             raise GateError(
                 "its energybench mark checked nothing, as it measured no energy. Call the `energybench` fixture or "
                 "open a window of `energy_meter`, or move the mark to the tests that do."
             )
         return
-    verdict = record.verdict = expected.verdict(record)
+    verdict = record.verdict = gated.verdict(record)
     for name, metric in record.metrics.items():
         mark = " (estimated)" * record.is_estimate(metric.unit)
         item.user_properties.append((name, f"{metric.value:.6g} {metric.unit}{mark}"))

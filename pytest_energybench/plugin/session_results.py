@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_energybench.errors import EnergybenchError, InputError
-from pytest_energybench.gate.run_comparison import note_absent, unbudgeted, uncompared
+from pytest_energybench.gate.run_comparison import note_absent, unbudgeted
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.cpu import cpu_identity
 from pytest_energybench.plugin import benchmark_compat
@@ -171,7 +171,7 @@ class SessionResults:
                 if scope.covers(nodeid)
                 or (scope.paths and not (self._config.rootpath / nodeid.partition("::")[0]).exists())
             )
-            note_absent(run, absent, self._gate.baseline, self._settings.policy)
+            note_absent(run, absent, self._gate.was_gated, self._settings.policy)
         elif exitstatus == pytest.ExitCode.OK and (lost := self._gate.gated(unrun.__contains__)):
             run.problems.append(f"the run ended before {len(lost)} gated tests, such as {lost[0]}. Run it to its end.")
 
@@ -180,7 +180,7 @@ class SessionResults:
         found = list(unbudgeted(records, policy)) if records or self._config.getoption("energybench_budget") else []
         baseline = self._gate.baseline
         if self._gate.is_asked and not (baseline.expected and all(map(policy.accepts, baseline.expected))):
-            found += uncompared(baseline.records, records, policy)
+            found += self._gate.uncompared(records)
         return found
 
     def _uuids(self) -> list[str]:

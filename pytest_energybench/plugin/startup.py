@@ -55,9 +55,10 @@ def register(config: pytest.Config) -> None:
         cause = f"{switched_off_by(config)} switches measuring off. Drop one of the two flags."
         plugins["unmeasured"] = UnmeasuredLimits(sign, cause)
     selection = Selection(config)
-    gate = Gate(config, settings.policy, selection)
+    gate = _gate(config, settings, meters, selection)
+    plugins["gate"] = gate
     plugins |= {"selection": selection, "runner": Runner(config, settings, meters, gate)}
-    if worker is None and settings.measuring:
+    if worker is None and settings.measuring and not config.getoption("energybench_follow"):
         plugins["results"] = SessionResults(config, settings, meters, gate, selection)
     if distributed and settings.measuring:
         from pytest_energybench.plugin.workers import Workers
@@ -67,6 +68,19 @@ def register(config: pytest.Config) -> None:
         plugins["only"] = benchmark_compat.OnlyUnderXdist(config)
     for name, plugin in plugins.items():
         config.pluginmanager.register(plugin, f"energybench-{name}")
+
+
+def _gate(config: pytest.Config, settings: Settings, meters: MeterPool | None, selection: Selection) -> Gate:
+    if config.getoption("energybench_follow"):
+        from pytest_energybench.plugin.paired.following import Following
+
+        return Following(config, settings.policy, selection)
+    if settings.measuring and options.is_pairing(config):
+        from pytest_energybench.plugin.paired.leading import Leading
+
+        with usage_errors():
+            return Leading(config, settings, meters, selection)
+    return Gate(config, settings.policy, selection)
 
 
 def worker_count(config: pytest.Config) -> int | None:
@@ -88,10 +102,11 @@ def _checked_settings(config: pytest.Config) -> Settings:
     if flag := options.gate_flag(config):
         if not settings.measuring:
             raise EnergybenchError(f"{flag} is given, but {switched_off_by(config)} switches measuring off. Drop one.")
-        if config.getoption("energybench_compare_fail") and not config.getoption("benchmark_compare"):
+        has_baseline = config.getoption("benchmark_compare") or options.is_pairing(config)
+        if config.getoption("energybench_compare_fail") and not has_baseline:
             raise EnergybenchError(
                 "--energybench-compare-fail has no baseline. Add --benchmark-compare to use the last saved run, "
-                "after saving one with --benchmark-save=NAME."
+                "after saving one with --benchmark-save=NAME, or measure one now with --energybench-against=REV."
             )
     for path in settings.reports:
         check_path(path)

@@ -11,9 +11,15 @@ if TYPE_CHECKING:
     from pytest_energybench.results.record import Record
 
 
+WHOLE, PREFILL = "", "prefill"
+"""Names of a measurement's parts. The first stands for the work itself."""
+
+
 class MetricKind(NamedTuple):
     unit: str
     higher_is_better: bool = False
+    derived_from: tuple[str, str] | None = None
+    """The part and the metric that it is a multiple or the reciprocal of, and whose relative error it shares."""
 
 
 METRICS = {
@@ -23,11 +29,11 @@ METRICS = {
     "time": MetricKind("s"),
     "energy_per_token": MetricKind("J"),
     "energy_per_request": MetricKind("J"),
-    "prefill_energy": MetricKind("J"),
+    "prefill_energy": MetricKind("J", derived_from=(PREFILL, "energy")),
     "decode_energy": MetricKind("J"),
     "decode_energy_per_token": MetricKind("J"),
     "time_to_first_token": MetricKind("s"),
-    "tokens_per_second": MetricKind("1/s", higher_is_better=True),
+    "tokens_per_second": MetricKind("1/s", higher_is_better=True, derived_from=(WHOLE, "time")),
 }
 HIGHER_IS_BETTER = frozenset(name for name, kind in METRICS.items() if kind.higher_is_better)
 

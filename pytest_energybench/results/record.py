@@ -34,6 +34,7 @@ class ReasonCode(enum.StrEnum):
     OTHER_INPUTS = "other-inputs"
     OTHER_COUNTS = "other-counts"
     MIG = "mig"
+    SHARED_CODE = "shared-code"
 
 
 class Stored(BaseModel):
@@ -164,6 +165,15 @@ class Change(Stored):
     heat: Heat | None = None
 
 
+class Pairing(Stored):
+    """How the test and its base were measured in turns."""
+
+    turns: Literal["blocks", "calls", "runs"]
+    """What one side's turn was: a short block of calls, one long call, or a whole run of the test."""
+    rounds: int
+    """How many turns of each side count."""
+
+
 class Verdict(Stored):
     status: Status
     reason: str
@@ -175,6 +185,8 @@ class Verdict(Stored):
     changes: dict[str, Change] = {}
     notes: list[str] = []
     """What differs from the baseline without barring the comparison, such as the driver."""
+    pairing: Pairing | None = None
+    """Absent where the baseline is a saved run."""
 
 
 class Record(Stored):

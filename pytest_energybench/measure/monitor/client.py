@@ -69,14 +69,27 @@ class Monitor:
         **kwargs: Arguments.kwargs,
     ) -> Answer:
         """Call a method of the server, and return its answer."""
+        return self.ask_ahead(method, *args, **kwargs)()
+
+    def ask_ahead(
+        self,
+        method: Callable[Concatenate[MonitorServer, Arguments], Answer],
+        /,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Callable[[], Answer]:
+        """Call a method of the server. The result waits for its answer, and must be used before the next request."""
         self._asked += 1
         self._send(Request(self._asked, method, args, kwargs, in_library_call.get()))
+        return cast("Callable[[], Answer]", self._answer)
+
+    def _answer(self) -> object:
         while self._readable.poll(_ANSWER_S * 1e3):
             number, answer = self._receive()
             if number == self._asked:
                 if isinstance(answer, MeterError):
                     raise answer
-                return cast("Answer", answer)
+                return answer
         self._process.kill()
         raise MeterError(f"the driver has not answered for {_ANSWER_S:.0f} s. Check nvidia-smi and dmesg.")
 

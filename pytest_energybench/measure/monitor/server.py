@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.estimation import calibration, diagnosis
-from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, time_per_call
+from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, time_per_call
 from pytest_energybench.estimation.one_offs import FirstCalls
+from pytest_energybench.estimation.round_energies import RoundEnergies, chunks_of, span_s
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
+from pytest_energybench.measure.monitor import blocks
 from pytest_energybench.measure.monitor.convergence import Advice, Convergence
 from pytest_energybench.measure.monitor.live_gpu import LiveGpu
+from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import StoppingRule
 from pytest_energybench.meters.gpu import open_backend
 
@@ -41,6 +44,7 @@ class MonitorServer:
         self._known: dict[str, LiveGpu] = {}
         self._gpus: list[LiveGpu] = []
         self._convergence: Convergence | None = None
+        self._blocks: blocks.FittedBlocks | None = None
         self._external = False
 
     @property
@@ -152,6 +156,41 @@ class MonitorServer:
         for card in self._cards():
             card.note_work(chunks)
         return self._measurement(figures, doubts, chunks, chunks)
+
+    def plan_blocks(self, call_s: float) -> BlockPlan:
+        return blocks.plan(self._cards(), call_s)
+
+    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> RoundEnergies | None:
+        _, end_s = span_s(rounds)
+        self._wait_for(
+            lambda live: bool((live.card.steps(live.card.sensor.source, live.started_s).end_s > end_s).any())
+        )
+        settled = blocks.settled_rounds(self._cards(), rounds, is_last)
+        self._blocks = blocks.FittedBlocks.of(self._cards(), settled) if settled else None
+        return self._blocks.energies() if self._blocks else None
+
+    def close_blocks(self, chunks: Sequence[Chunk]) -> tuple[RoundEnergies, list[Measurement]]:
+        """End a comparison on the rounds that were last fitted, and give each side's figures."""
+        fitted = self._blocks
+        assert fitted is not None
+        for live in self._gpus:
+            live.prove_source(chunks[-1].end_s)
+            live.card.note_work(chunks)
+        if fitted.sources != [card.sensor.source for card in self._cards()]:
+            fitted = blocks.FittedBlocks.of(self._cards(), fitted.rounds) or fitted
+        sides = [fitted.figures(side) for side in range(len(fitted.rounds[0]))]
+        # The cards are inspected once, and one counts if any side used it.
+        on_any = [min(figures, key=lambda one: one.is_idle) for figures in zip(*sides, strict=True)]
+        shared = self._measurement(on_any, [[] for _ in on_any], chunks, chunks)
+        counted = {device.identity.uuid for device in shared.devices}
+        measurements = []
+        for side, figures in enumerate(sides):
+            for card, device in zip(self._cards(), figures, strict=True):
+                card.fill_idle(device)
+            own, devices = chunks_of(fitted.rounds, side), [one for one in figures if one.identity.uuid in counted]
+            remarks = [*shared.warnings], [*shared.notes]
+            measurements.append(Measurement(devices, time_per_call(own, RERUN_SCATTER), own, shared.trace, *remarks))
+        return fitted.energies(), measurements
 
     def _cards(self) -> list[SensorModel]:
         return [live.card for live in self._gpus]

@@ -116,9 +116,12 @@ class Collection:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> Generator[None]:
-        for kind in self._kinds:  # first, while the item still holds its sensor's lock
-            kind.keep_only(_group_of(nextitem))
+        self.keep_only_for(nextitem)  # first, while the item still holds its sensor's lock
         return (yield)
+
+    def keep_only_for(self, item: pytest.Item | None) -> None:
+        for kind in self._kinds:
+            kind.keep_only(_group_of(item))
 
 
 def _group_of(item: pytest.Item | None) -> Hashable:

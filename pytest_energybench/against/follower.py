@@ -1,0 +1,148 @@
+"""A pytest process that runs one test at a time, when it is told to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from multiprocessing import Pipe
+
+from pytest_energybench.against.janitor import Scratch
+from pytest_energybench.against.launch import Launch, redirecting
+from pytest_energybench.against.messages import Finished, Listing
+from pytest_energybench.clock import now_s
+from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.meters.lock import FOLDER_VARIABLE
+
+_LEAST_PATIENCE_S, _PATIENCE_MULTIPLE = 60, 20
+_ORDERLY_END_S, _INTERRUPTED_END_S = 30, 2
+_POLL_S = 0.5
+_LOG_LINES = 12
+
+
+class FollowerLostError(EnergybenchError):
+    """The process crashed or hung, and has been ended."""
+
+
+class Follower:
+    """Starts its process when it is first needed, and again after it was lost."""
+
+    def __init__(self, name: str, launch: Launch, helpers: set[int], timeout_s: float | None) -> None:
+        """`helpers` is given the ids of its processes. With no `timeout_s`, it is set by this side's own pace."""
+        self._name, self._launch, self._helpers, self._timeout_s = name, launch, helpers, timeout_s
+        self._environment = dict(os.environ)  # before any test has changed it
+        self._process: _Process | None = None
+        self._listing: Listing | None = None
+        self._made_s = now_s()
+        self._collecting_s: float | None = None
+
+    def start(self) -> _Process:
+        if self._process is None:
+            self._process, self._listing = _Process(self._launch, self._environment), None
+            self._helpers.update(self._process.pids)
+        return self._process
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pids[0] if self._process else None
+
+    def listing(self) -> Listing:
+        self.start()
+        if self._listing is None:
+            self._collecting_s = self._collecting_s or now_s() - self._made_s
+            answer = self._receive(self._collecting_s)
+            assert isinstance(answer, Listing)
+            self._listing = answer
+        return self._listing
+
+    def ask(self, request: object, expected_s: float = 0.0) -> object:
+        """Send a message and return its answer. `expected_s` is how long this side takes for the like."""
+        self.listing()
+        with contextlib.suppress(OSError):  # the missing answer says more
+            self.start().requests.send(request)
+        answer = self._receive(expected_s)
+        if isinstance(answer, Finished) and answer.is_last:
+            self.close()
+        return answer
+
+    def close(self, is_urgent: bool = False) -> None:
+        if process := self._process:
+            self._process = None
+            process.close(is_urgent)
+
+    def _receive(self, expected_s: float) -> object:
+        process, timeout_s = self.start(), self._timeout_s or _LEAST_PATIENCE_S + _PATIENCE_MULTIPLE * expected_s
+        try:
+            return process.receive(timeout_s)
+        except TimeoutError:
+            cause = f"gave no answer for {timeout_s:.0f} s. If it is only slow, raise --energybench-against-timeout."
+        except (EOFError, OSError):
+            cause = process.last_words()
+        except BaseException:  # Ctrl-C or a time-out of the test, after which its next answer would be out of step
+            self.close(is_urgent=True)
+            raise
+        self.close(is_urgent=True)
+        raise FollowerLostError(f"the process of {self._name} {cause}")
+
+
+class _Process:
+    def __init__(self, launch: Launch, environment: dict[str, str]) -> None:
+        self._scratch = Scratch()
+        folder, self._log = self._scratch.path, self._scratch.path / "output.txt"
+        environment = {name: text for name, text in environment.items() if name != "PYTEST_CURRENT_TEST"}
+        environment |= self._scratch.marker | redirecting(launch, folder, environment.get("PYTHONPATH", ""))
+        environment |= {
+            FOLDER_VARIABLE: str(folder),  # it works under its leader's lock
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+        if launch.redirect["tree"] != launch.redirect["base"] or launch.program[0] != sys.executable:
+            environment["TORCH_EXTENSIONS_DIR"] = str(folder / "extensions")  # torch keeps them by name alone
+        (their_requests, self.requests), (self._responses, their_responses) = Pipe(False), Pipe(False)
+        with their_requests, their_responses, self._log.open("wb") as log:
+            theirs = [their_requests.fileno(), their_responses.fileno()]
+            own = [f"--energybench-follow={theirs[0]},{theirs[1]}", f"--override-ini=cache_dir={folder / 'cache'}"]
+            self._popen = subprocess.Popen(
+                [*launch.program, *own, *launch.arguments],
+                cwd=launch.cwd,
+                env=environment,
+                pass_fds=theirs,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.pids = (self._popen.pid, self._scratch.janitor.pid)
+
+    def receive(self, timeout_s: float) -> object:
+        until_s = now_s() + timeout_s
+        while not self._responses.poll(_POLL_S):
+            if self._popen.poll() is not None and not self._responses.poll():  # a child of it holds the pipe open
+                raise EOFError
+            if now_s() > until_s:
+                raise TimeoutError
+        return self._responses.recv()
+
+    def last_words(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(_INTERRUPTED_END_S)
+        status = self._popen.returncode or 0
+        how = f"was killed by a signal ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+        lines = [line for line in self._log.read_text(errors="replace").splitlines() if line.strip()]
+        return "\n".join([f"{how}.", *lines[-_LOG_LINES:]])
+
+    def close(self, is_urgent: bool) -> None:
+        """Let it tear its fixtures down, and then end whatever is left of it."""
+        try:
+            self.requests.close()
+            if is_urgent:
+                self._popen.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._popen.wait(_INTERRUPTED_END_S if is_urgent else _ORDERLY_END_S)
+        finally:
+            with contextlib.suppress(OSError):
+                os.killpg(self._popen.pid, signal.SIGKILL)
+            self._popen.wait()
+            self._responses.close()
+            self._scratch.close()

@@ -1,0 +1,94 @@
+"""Finds a revision and writes its files out, without changing the user's tree or its `.git`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from pytest_energybench.errors import EnergybenchError
+
+_SUBMODULE_MODE = "160000"
+
+
+class Repository:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @classmethod
+    def around(cls, folder: Path) -> Repository:
+        return cls(Path(cls(folder).run("rev-parse", "--show-toplevel")).resolve())
+
+    def run(self, *arguments: str, **variables: str) -> str:
+        # A git hook's variables would point a submodule's commands at the outer repository.
+        inherited = {name: text for name, text in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+        environment = inherited | {"GIT_OPTIONAL_LOCKS": "0"} | variables
+        try:
+            done = subprocess.run(["git", *arguments], cwd=self.root, env=environment, capture_output=True)
+        except FileNotFoundError:
+            raise EnergybenchError("git is not installed.") from None
+        if done.returncode:
+            raise EnergybenchError(f"git says: {os.fsdecode(done.stderr).strip()}")
+        return os.fsdecode(done.stdout).removesuffix("\n")
+
+    def answer(self, *arguments: str) -> str | None:
+        try:
+            return self.run(*arguments)
+        except EnergybenchError:
+            return None
+
+    def commit_of(self, revision: str) -> str | None:
+        return self.answer("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+
+    def base_commit(self, revision: str) -> str:
+        """The commit, or for a branch, the one at which HEAD left it."""
+        if not (commit := self.commit_of(revision)):
+            raise EnergybenchError(f"it is no folder, and no revision of {self.root}. {self._how_to_fetch(revision)}")
+        name = self.answer("rev-parse", "--verify", "--symbolic-full-name", "--end-of-options", revision) or ""
+        if not name.startswith(("refs/heads/", "refs/remotes/")):
+            return commit
+        if merge_base := self.answer("merge-base", commit, "HEAD"):
+            return merge_base
+        way_out = "Run `git fetch --unshallow`" if self._is_shallow() else "Name a commit"
+        raise EnergybenchError(f"this clone holds no commit that it shares with HEAD. {way_out}.")
+
+    def export(self, commit: str, folder: Path, index: Path) -> None:
+        """Write the commit's files, and those of the submodules that are checked out here. `index` is scratch."""
+        folder.mkdir(parents=True, exist_ok=True)
+        whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false", "-c", "core.hooksPath=/dev/null")
+        index.unlink(missing_ok=True)
+        self.run(*whole, "read-tree", commit, GIT_INDEX_FILE=str(index))
+        self.run(*whole, f"--work-tree={folder}", "checkout-index", "--all", GIT_INDEX_FILE=str(index))
+        for line in self._listed("ls-tree", "-rz", commit):
+            facts, _, path = line.partition("\t")
+            mode, _, pinned = facts.split()
+            if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists():
+                submodule = Repository(self.root / path)
+                if not submodule.commit_of(pinned):
+                    fetch = shlex.join(["git", "-C", str(submodule.root), "fetch", "origin", pinned])
+                    raise EnergybenchError(f"its submodule {path} is at a commit that is not here. Run `{fetch}`.")
+                submodule.export(pinned, folder / path, index)
+
+    def untracked(self, ignored: bool) -> list[Path]:
+        """The files and whole folders that git ignores, or else those that it neither tracks nor ignores."""
+        flags = ["--others", "--exclude-standard", "--directory", "-z", *["--ignored"] * ignored]
+        return [self.root / path for path in self._listed("ls-files", *flags)]
+
+    def _listed(self, *arguments: str) -> list[str]:
+        return self.run(*arguments).split("\0")[:-1]
+
+    def _is_shallow(self) -> bool:
+        return self.answer("rev-parse", "--is-shallow-repository") == "true"
+
+    def _how_to_fetch(self, revision: str) -> str:
+        remotes = self.run("remote").split()
+        fetch = ["git", "fetch", *["--unshallow"] * self._is_shallow()]
+        remote, _, branch = revision.removeprefix("refs/remotes/").partition("/")
+        if not remotes:
+            return "Check its spelling. This clone has no remote to `git fetch` it from."
+        if remote in remotes and branch:
+            fetch += [remote, f"{branch}:refs/remotes/{remote}/{branch}"]
+        elif not set(revision) & set("~^") and set(revision) - set("0123456789abcdef"):
+            fetch += ["origin" if "origin" in remotes else remotes[0], f"{revision}:{revision}"]
+        return f"To fetch it, run `{shlex.join(fetch)}`."

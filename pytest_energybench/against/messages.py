@@ -1,0 +1,76 @@
+"""What passes between a run and its followers. Records cross as JSON, since their pydantic may be another version."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pytest_energybench.estimation.observations import Measurement
+
+
+class ListedTest(NamedTuple):
+    parameters: str | None
+    has_thresholds: bool
+
+
+class Listing(NamedTuple):
+    """A follower's first message."""
+
+    tests: Mapping[str, ListedTest]
+    errors: Mapping[str, str]
+    """Why each file or folder that could not be collected could not."""
+    shared_code: Sequence[str]
+
+
+class RunTest(NamedTuple):
+    """Answered by Ready if it is to take turns and gets that far, and otherwise by Finished."""
+
+    nodeid: str
+    next_nodeid: str | None
+    meter: str | None = None
+    """The meter on which it is to take turns. None measures it alone."""
+
+
+class Ready(NamedTuple):
+    blank: str
+    runs_elsewhere: bool
+    has_setup: bool
+    parts: Sequence[str]
+    server_pid: int | None
+
+
+class Prepare(NamedTuple):
+    """Answered by Ready."""
+
+    part: str
+
+
+class RunBlock(NamedTuple):
+    """Answered by a Block."""
+
+    part: str
+    seconds: float
+    core: int | None
+
+
+class Conclude(NamedTuple):
+    """Lets the test go on to its end, with these measurements of its parts. With none, it is given up."""
+
+    measurements: Mapping[str, Measurement]
+
+
+class Release(NamedTuple):
+    """Tear down every fixture, and free the GPU's memory. Answered by Finished."""
+
+
+class Finished(NamedTuple):
+    """Also the answer to anything during which the test fails."""
+
+    record: str | None = None
+    """Only of a test that passed."""
+    problem: str = ""
+    is_marked_to_skip: bool = False
+    ran_out_of_memory: bool = False
+    is_last: bool = False
+    """The process can run no more tests."""
+    shared_code: Sequence[str] = ()

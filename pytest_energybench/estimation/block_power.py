@@ -1,0 +1,167 @@
+"""The mean power of each block of a paired comparison, as a pure function of a sensor's steps.
+
+A block spans only a few steps, some of them shared with its neighbours, and a call's own phases can swing each by half.
+So all the steps are fitted together, as
+
+    each side's power + the sensor's lag + drift + pace + the pattern within a call + noise
+
+The sides' patterns have a part in common, which cancels between them, and a part of their own. A block's power is its
+side's, plus what the lag and the patterns leave unexplained in its steps. Drift stays in, for the pairing to cancel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pytest_energybench.estimation import estimator
+from pytest_energybench.estimation.estimator import done_by
+from pytest_energybench.estimation.integrate import SEES_ALL_SHARE
+from pytest_energybench.estimation.observations import Chunk, Round
+from pytest_energybench.estimation.steps import Array, Sensor, Steps
+
+# Standard deviations, as shares of the mean power. Each candidate is weighed by how well it fits.
+_NOISES = 0.0012 * 2.5 ** np.arange(6)
+_NOISE_ODDS = 0.3 ** np.minimum(np.arange(6), 3)
+_COMMON_PATTERNS = (0.0, 0.08, 0.4)
+_OWN_PATTERNS = (0.003, 0.02, 0.08, 0.35)
+_UNSEEN_PATTERN = 0.08  # the least by which the sides may differ in a part of a call that no reading saw
+_DRIFT, _WALK_PER_ROOT_S = 0.02, 0.0015
+_DRIFT_DECAYS_S = (0.3, 1.0, 3.0)
+_PACE_PRIOR_MEAN, _PACE_PRIOR_SPREAD = 0.5, 0.4
+_LAG_S, _PLACED_LAG_S = 0.02, 0.002  # the most that a reading trails by: before pulses have placed it, and after
+_SHORT_GAP_S, _GAP_REACH_S = 0.0003, 0.04
+_LEAST_BUSY_SHARE = 0.5
+_MOST_ROWS, _MOST_STEPS = 120, 800  # the cost is cubic in the first, and square in the second
+
+
+class BlockPower(NamedTuple):
+    """Errors are standard deviations, as shares, one for each side."""
+
+    watts: Array
+    """By round and side."""
+    errors: Array
+    ratio_errors: Array
+    """Of each side's power over the first side's."""
+
+
+def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: float) -> BlockPower | None:
+    """None if the readings miss a side altogether."""
+    sides = [[chunk for block in blocks for chunk in block.chunks] for blocks in zip(*rounds, strict=True)]
+    chunks = sorted(itertools.chain(*sides))
+    steps = _usable(sensor, steps, chunks)
+    if len(steps) <= len(sides):
+        return None
+    lag_s = _PLACED_LAG_S if sensor.window_s else _LAG_S
+    spans = [(steps.start_s, steps.end_s), (sensor.earliest_s(steps) - lag_s, steps.end_s - lag_s)]
+    steps = dataclasses.replace(steps, start_s=steps.start_s - lag_s / 2, end_s=steps.end_s - lag_s / 2)
+    busy_share = np.maximum(_share_in(chunks, steps.start_s, steps.end_s), _LEAST_BUSY_SHARE)
+    watts = (steps.watts - idle_w * (1 - busy_share)) / busy_share
+    scale_w, pool = float(watts.mean()), estimator.pooling(steps, _MOST_ROWS)
+    power = pool @ watts / scale_w
+
+    prompt, late = (np.column_stack([_share_in(side, *span) for side in sides]) for span in spans)
+    prompt, late = (pool @ (each / np.maximum(each.sum(axis=1, keepdims=True), 1e-9)) for each in (prompt, late))
+    shares = (prompt + late) / 2
+    if scale_w <= 0 or not shares.any(axis=0).all():
+        return None
+    rough = np.linalg.lstsq(shares, power, rcond=None)[0]
+    lag = (late - prompt) @ rough / 2
+    elapsed_s = (steps.start_s + steps.end_s) / 2 - chunks[0].start_s
+    drift = (pool @ _drift_shapes(elapsed_s)) * (shares @ rough)[:, None]
+    common, own, pace, has_unseen_phase = _patterns(steps, sides)
+    pace, common, own = pool @ pace, pool @ common @ pool.T, pool @ own @ pool.T
+
+    uneven = estimator.timing_covariance(steps) + np.diag(_gap_shares(steps, chunks) ** 2)
+    uneven = pool @ uneven @ pool.T + np.diag((lag / 2) ** 2)
+    walk = _WALK_PER_ROOT_S**2 * pool @ _centred(np.minimum.outer(elapsed_s, elapsed_s)) @ pool.T
+    known = shares @ shares.T + np.outer(lag, lag) + drift @ drift.T + _PACE_PRIOR_SPREAD**2 * np.outer(pace, pace)
+    noise = pool @ estimator.noise_covariance(steps) @ pool.T
+    owns = [size for size in _OWN_PATTERNS if size >= _UNSEEN_PATTERN * has_unseen_phase]
+    patterns = np.array([a**2 * common + b**2 * own for a, b in itertools.product(_COMMON_PATTERNS, owns)])
+    covariances = known + uneven + walk + _NOISES[:, None, None, None] ** 2 * noise + patterns
+
+    misfit = power - shares @ rough - _PACE_PRIOR_MEAN * pace
+    solved = np.linalg.solve(covariances, np.column_stack([misfit, shares])[None, None])
+    pulls = solved[..., 0]
+    log_weights = np.log(_NOISE_ODDS)[:, None] - (pulls @ misfit + np.linalg.slogdet(covariances)[1]) / 2
+    weights = np.exp(log_weights - np.logaddexp.reduce(log_weights.ravel()))
+    pull = np.einsum("np,npi->i", weights, pulls)
+    levels, spreads = rough + pull @ shares, (pulls - pull) @ shares
+    covariance = np.eye(len(sides)) - shares.T @ np.einsum("np,npis->is", weights, solved[..., 1:])
+    covariance += np.einsum("np,nps,npt->st", weights, spreads, spreads)
+    if levels.min() <= 0:
+        return None
+
+    pattern = np.einsum("pij,pj->i", patterns, np.einsum("np,npj->pj", weights, pulls))
+    unexplained = power - shares @ levels - lag * (lag @ pull) - pattern
+    precision = 1 / (uneven.diagonal() + weights.sum(axis=1) @ _NOISES**2 * noise.diagonal())
+
+    def unexplained_in(block_chunks: Sequence[Chunk]) -> float:
+        held = precision * (pool @ _share_in(block_chunks, steps.start_s, steps.end_s))
+        return float(held @ unexplained / held.sum()) if held.any() else 0.0
+
+    block_watts = scale_w * (levels + np.array([[unexplained_in(one.chunks) for one in row] for row in rounds]))
+    relative = covariance / np.outer(levels, levels)
+    ratio_variances = relative.diagonal() + relative[0, 0] - 2 * relative[0]
+    return BlockPower(block_watts, np.sqrt(np.abs(relative.diagonal())), np.sqrt(np.abs(ratio_variances)))
+
+
+def _usable(sensor: Sensor, steps: Steps, chunks: Sequence[Chunk]) -> Steps:
+    steps = steps[(sensor.earliest_s(steps) >= chunks[0].start_s) & (steps.end_s <= chunks[-1].end_s)]
+    steps = steps[_share_in(chunks, steps.start_s, steps.end_s) > _LEAST_BUSY_SHARE]
+    if sensor.seen_share > SEES_ALL_SHARE and np.allclose(steps.start_s[1:], steps.end_s[:-1], 0, sensor.period_s / 2):
+        return steps.merged(_MOST_ROWS)
+    return steps[:: 1 + len(steps) // _MOST_STEPS]  # merging would hide which part of a call each reading saw
+
+
+def _share_in(chunks: Sequence[Chunk], start_s: Array, end_s: Array) -> Array:
+    """The share of each span that the chunks fill."""
+    seconds = [chunk.end_s - chunk.start_s for chunk in chunks]
+    return (done_by(end_s, chunks, seconds) - done_by(start_s, chunks, seconds)) / (end_s - start_s)
+
+
+def _gap_shares(steps: Steps, chunks: Sequence[Chunk]) -> Array:
+    """The idle time near each step, as a share of it. Just where the GPU stood idle is not known."""
+    gaps = [Chunk(ended.end_s, begun.start_s, 0) for ended, begun in itertools.pairwise(chunks)]
+    gaps = [gap for gap in gaps if gap.end_s - gap.start_s > _SHORT_GAP_S]
+    start_s, end_s = steps.start_s - _LAG_S, steps.end_s + _GAP_REACH_S
+    return _share_in(gaps, start_s, end_s) * (end_s - start_s) / steps.width_s / 2 if gaps else np.zeros(len(steps))
+
+
+def _drift_shapes(elapsed_s: Array) -> Array:
+    shapes = np.column_stack([elapsed_s / elapsed_s[-1], *(np.exp(-elapsed_s / each_s) for each_s in _DRIFT_DECAYS_S)])
+    centred: Array = _DRIFT * (shapes - shapes.mean(axis=0))
+    return centred
+
+
+def _centred(covariance: Array) -> Array:
+    """The covariance of values less their mean."""
+    means = covariance.mean(axis=0)
+    centred: Array = covariance - means - means[:, None] + means.mean()
+    return centred
+
+
+def _patterns(steps: Steps, sides: Sequence[Sequence[Chunk]]) -> tuple[Array, Array, Array, bool]:
+    """The common pattern's covariance, that of the sides' own, each step's pace, and whether a phase went unseen."""
+    own, pace, has_unseen_phase = np.zeros((len(steps), len(steps))), np.zeros(len(steps)), False
+    for side in sides:
+        call_s = _call_s(side)
+        first, last = done_by(steps.start_s, side), done_by(steps.end_s, side)
+        share, ran = (last - first) * call_s / steps.width_s, last > first
+        pace += share - _share_in(side, steps.start_s, steps.end_s)
+        if ran.any():
+            shape = estimator.pattern_covariance(steps[ran], first[ran], last[ran], call_s)
+            own[np.ix_(ran, ran)] += shape * np.outer(share[ran], share[ran])
+            has_unseen_phase |= estimator.has_unseen_phase(first[ran], last[ran])
+    chunks = sorted(itertools.chain(*sides))
+    first, last = done_by(steps.start_s, chunks), done_by(steps.end_s, chunks)
+    return estimator.pattern_covariance(steps, first, last, _call_s(chunks)), own, pace, has_unseen_phase
+
+
+def _call_s(chunks: Sequence[Chunk]) -> float:
+    return sum(chunk.end_s - chunk.start_s for chunk in chunks) / sum(chunk.calls for chunk in chunks)

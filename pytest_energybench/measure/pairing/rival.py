@@ -1,0 +1,82 @@
+"""A task that takes turns with the one that is being measured, on that one's meter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pytest_energybench import device
+from pytest_energybench.errors import MeterError
+from pytest_energybench.estimation import diagnosis
+from pytest_energybench.estimation.observations import Block, Measurement
+from pytest_energybench.measure import caveats, heap
+from pytest_energybench.measure.loop import Loop
+from pytest_energybench.measure.meter_pool import MeterPool
+from pytest_energybench.measure.pairing.side import Side
+from pytest_energybench.measure.record_builder import blank_record, build_record, check_units, metrics_of
+from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.waking import woken_by
+from pytest_energybench.measure.work import Site
+from pytest_energybench.results.metrics import WHOLE
+from pytest_energybench.results.record import MeterInfo, Metric, Record
+
+__tracebackhide__ = True
+
+
+class Rival:
+    def __init__(self, task: Task, meters: MeterPool, limits: Limits) -> None:
+        """Warms the work up."""
+        check_units(task.work)
+        self.task, self._meters, self._limits = task, meters, limits
+        self._loops: dict[str, Loop] = {}
+        self._sides: dict[str, Side] = {}
+        allocations = device.allocations()
+        self._warmed_up(WHOLE)
+        self._is_placed = task.work.site is not None or device.allocations() != allocations
+        self.site = task.work.site or Site(device.uuids_in_use())
+
+    @property
+    def result(self) -> object:
+        return self._loops[WHOLE].result
+
+    def runs_elsewhere(self, meter: MeterInfo) -> bool:
+        """Whether the work uses a GPU that this meter does not see. One that it sees and leaves idle shows later."""
+        meters, site = self._meters, self.site
+        if self._is_placed and site.gpu_uuids:
+            metered = {one.uuid for one in meter.devices}
+            return not meter.is_gpu or any(meters.backend.find(uuid).uuid not in metered for uuid in site.gpu_uuids)
+        may_use_gpu = site.external or site.gpu_uuids or (self.task.work.sync and not self._is_placed)
+        gpus = meters.visible_gpus() if may_use_gpu and not meter.is_gpu else []
+        return bool(gpus and woken_by(self._loops[WHOLE].warm_up, gpus))
+
+    def prepare(self, part: str, on_gpu: bool) -> None:
+        """Get ready for blocks of this part."""
+        loop = self._loops.get(part) or self._warmed_up(part)
+        self._sides[part] = Side(loop, None if on_gpu else self._meters.cpu_sampler(self.site))
+        if not on_gpu:
+            heap.hold()
+
+    def block(self, part: str, seconds: float, core: int | None) -> Block:
+        return self._sides[part].block(seconds, core)
+
+    def blank(self, meter: MeterInfo) -> Record:
+        return blank_record(meter, self.task)
+
+    def record(self, meter: MeterInfo, measurements: Mapping[str, Measurement]) -> Record:
+        """The record, from the measurements of the whole and of each part."""
+        heap.release()
+        parts: dict[str, Mapping[str, Metric] | MeterError] = {
+            name: metrics_of(measurements[name], work) if name in measurements else MeterError("it took no turns.")
+            for name, work in self.task.parts.items()
+        }
+        caveats.add_notes(measurements[WHOLE], self._loops[WHOLE], self._limits)
+        if measurements[WHOLE].is_idle:
+            measurements[WHOLE].warnings.append(diagnosis.stayed_idle(measurements[WHOLE].devices))
+        return build_record(self.blank(meter), self.task, measurements[WHOLE], parts)
+
+    def _warmed_up(self, part: str) -> Loop:
+        work = self.task.parts[part] if part else self.task.work
+        loop = self._loops[part] = Loop(work, work.sync or device.synchronize, self._limits.max_s)
+        loop.warm_up()
+        loop.sync = work.sync or device.waiter_for_gpus_in_use()
+        return loop

@@ -1,0 +1,64 @@
+"""Runs one side's blocks, in whichever process holds its work."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+
+from pytest_energybench.estimation.observations import Block, Chunk
+from pytest_energybench.estimation.one_offs import FIRST_CHUNKS
+from pytest_energybench.measure import cpu_speed
+from pytest_energybench.measure.cpu_sampler import CpuSampler
+from pytest_energybench.measure.loop import Loop
+from pytest_energybench.measure.sampler import Sampler
+from pytest_energybench.meters.cpu import starved_s
+
+_CHUNKS_TO_PROVE_A_ONE_OFF = 4 * FIRST_CHUNKS
+
+
+class Side:
+    def __init__(self, loop: Loop, sampler: Sampler | None) -> None:
+        """A CPU's sampler is read here. A GPU's is not needed: its sensors are read elsewhere."""
+        self._loop, self._cpu = loop, sampler if isinstance(sampler, CpuSampler) else None
+        self._chunks: list[Chunk] = []
+        self._steady_from_s = -math.inf
+
+    def block(self, seconds: float, core: int | None) -> Block:
+        """Make whole calls for about that long, one at least, starting on that core."""
+        loop, work, joules, reference_s = self._loop, self._loop.work, 0.0, 0.0
+        if self._cpu:
+            _move_to(core)
+            reference_s = cpu_speed.reference_s()
+            chunk, joules = self._cpu.metered_chunk(loop, loop.calls_in(seconds))
+            chunks = [chunk]
+        else:
+            chunks = [self._gpu_chunk(calls) for calls in loop.sizes(seconds)]
+        if len(self._chunks) < _CHUNKS_TO_PROVE_A_ONE_OFF:
+            self._chunks += chunks
+            first_steady = loop.first_calls.steady_from(self._chunks)
+            self._steady_from_s = self._chunks[first_steady - 1].end_s if first_steady else -math.inf
+        calls = sum(chunk.calls for chunk in chunks)
+        counted = map(sum, zip(*(chunk.units for chunk in chunks), strict=True))
+        units = {
+            unit: next(counted) if callable(count) else float(count) * work.cycle * calls
+            for unit, count in work.units.items()
+        }
+        steady_from_s = max(self._steady_from_s, loop.compiled_s)
+        return Block(chunks, calls * work.calls_in_one, units, steady_from_s, joules, reference_s)
+
+    def _gpu_chunk(self, calls: int) -> Chunk:
+        before_s = starved_s()
+        return self._loop.chunk(calls)._replace(starved_s=starved_s() - before_s)
+
+
+def _move_to(core: int | None) -> None:
+    """Move this thread there, and leave it free to move on.
+
+    A virtual machine's cores have neighbours of their own, so two sides that each kept to one would differ by those.
+    """
+    allowed = os.sched_getaffinity(0)
+    if core is not None and core in allowed:
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)

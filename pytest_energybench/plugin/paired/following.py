@@ -1,0 +1,203 @@
+"""The plugin in a process that follows another: it runs the tests that it is told to, and judges and saves nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Generator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import cast
+
+import pytest
+
+from pytest_energybench import device
+from pytest_energybench.against.messages import (
+    Conclude,
+    Finished,
+    ListedTest,
+    Listing,
+    Prepare,
+    Ready,
+    Release,
+    RunBlock,
+    RunTest,
+)
+from pytest_energybench.against.redirect import Redirect
+from pytest_energybench.gate.expectation import Expectation
+from pytest_energybench.gate.gated_bench import GatedBench
+from pytest_energybench.gate.policy import Policy
+from pytest_energybench.measure import tracers
+from pytest_energybench.measure.meter_pool import MeterPool
+from pytest_energybench.measure.pairing.rival import Rival
+from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.measure.task import Task
+from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.plugin.gate import Gate
+from pytest_energybench.plugin.messages import Attachment
+from pytest_energybench.plugin.paired import releasing
+from pytest_energybench.plugin.selection import Selection, may_measure
+from pytest_energybench.results.record import MeterInfo, Record, Verdict
+from pytest_energybench.results.runs import KEY
+
+# What selects, repeats, distributes or reports tests is the leader's business, in pytest and in common plugins.
+_SWITCHED_OFF: dict[str, object] = {
+    **dict.fromkeys(["keyword", "markexpr"], ""),
+    **dict.fromkeys(["lf", "failedfirst", "stepwise", "usepdb", "trace", "cacheclear", "looponfail", "reruns"], False),
+    **dict.fromkeys(["deselect", "maxfail", "numprocesses", "xmlpath", "log_file", "htmlpath", "report_log"]),
+    **dict.fromkeys(["benchmark_save", "benchmark_autosave", "benchmark_json", "energybench_report"]),
+    "dist": "no",
+    "tx": [],
+    "distload": False,
+    "no_cov": True,
+    "continue_on_collection_errors": True,
+}
+_LONGEST_PROBLEM = 300
+
+
+def take_over(config: pytest.Config) -> None:
+    """Called before any plugin is configured."""
+    vars(config.option).update({name: value for name, value in _SWITCHED_OFF.items() if name in config.option})
+    config.option.basetemp = Path(config.getini("cache_dir")).with_name("tmp")
+    # A test that is named may be new, and the base's file is still worth collecting.
+    paths = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
+    config.args = [path for path in paths if config.getoption("pyargs") or os.path.exists(path)]
+
+
+class Following(Gate):
+    def __init__(self, config: pytest.Config, policy: Policy, selection: Selection) -> None:
+        super().__init__(config, policy, selection)
+        descriptors = [int(text) for text in config.getoption("energybench_follow").split(",")]
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self._requests = Connection(descriptors[0], writable=False)
+        self._responses = Connection(descriptors[1], readable=False)
+        self._redirect = Redirect.from_environment()
+        self._errors: dict[str, str] = {}
+        self._meter: MeterInfo | None = None
+        self._finished = Finished()
+
+    def problems(self, items: Sequence[pytest.Item]) -> list[str]:
+        return []
+
+    def has_limits(self, item: pytest.Item) -> bool:
+        return False
+
+    def bench_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks, limits: Limits) -> GatedBench:
+        unjudged = Expectation(item.nodeid, Policy(), self.baseline, self._parameters.get(item.nodeid))
+        return _FollowingBench(unjudged, meters, locks, limits, self._meter, self._exchange)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._errors[report.nodeid] = _cause(report)
+
+    def pytest_collection_finish(self) -> None:
+        tests = {
+            item.nodeid: ListedTest(self._parameters.get(item.nodeid), _has_thresholds(item))
+            for item in self._selection.found
+            if may_measure(item) and not item.get_closest_marker("skip")
+        }
+        self._responses.send(Listing(tests, self._errors, self._redirect.shared_code()))
+
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        items = {item.nodeid: item for item in self._selection.found}
+        with contextlib.suppress(EOFError):  # the leader is done
+            while not session.shouldfail:
+                request = self._requests.recv()
+                self._finished = Finished()
+                if isinstance(request, Release):
+                    releasing.release_everything(session)
+                elif request.nodeid in items:
+                    self._run(request, items[request.nodeid], items.get(request.next_nodeid))
+                shared_code = self._redirect.shared_code()
+                self._responses.send(self._finished._replace(is_last=bool(session.shouldfail), shared_code=shared_code))
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, object, object]:
+        if call.excinfo and device.is_out_of_memory(call.excinfo.value):
+            self._finished = self._finished._replace(ran_out_of_memory=True)
+        return (yield)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        sent = Attachment.of(report)
+        if report.failed or report.skipped:
+            is_marked = report.skipped and report.when == "setup" and not {"skip", "skipif"}.isdisjoint(report.keywords)
+            problem = f"it {'fails' if report.failed else 'skips'}: {_cause(report)}"
+            self._finished = self._finished._replace(record=None, problem=problem, is_marked_to_skip=is_marked)
+        elif sent and sent.row and (record := sent.row["extra_info"][KEY])["outcome"] == "passed":
+            self._finished = Finished(json.dumps(record))
+
+    def _run(self, request: RunTest, item: pytest.Item, next_item: pytest.Item | None) -> None:
+        self._meter = MeterInfo.model_validate_json(request.meter) if request.meter else None
+        self._finished = Finished(problem="it measures nothing.")
+        # The next test is only a guess. A parent in its place keeps all fixtures but the test's own.
+        is_neighbour = next_item is not None and next_item is not item and next_item.parent is item.parent
+        releasing.keep_only_for(item.session, item)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=next_item if is_neighbour else item.parent)
+
+    def _exchange(self, answer: object) -> object:
+        try:
+            self._responses.send(answer)
+            return self._requests.recv()
+        except (EOFError, OSError):
+            pytest.exit("the leading process has gone")
+
+
+class _FollowingBench(GatedBench):
+    def __init__(
+        self,
+        expected: Expectation,
+        meters: MeterPool,
+        locks: SensorLocks,
+        limits: Limits,
+        meter: MeterInfo | None,
+        exchange: Callable[[object], object],
+    ) -> None:
+        """With a `meter` it takes turns on the leader's. `exchange` sends an answer, and returns the next request."""
+        super().__init__(expected, meters, locks, limits)
+        self._meter, self._exchange = meter, exchange
+
+    def verdict(self, record: Record) -> Verdict | None:
+        return None
+
+    def _measure(self, task: Task, shown: Callable[[Record], Record]) -> object:
+        if (meter := self._meter) is None:
+            return super()._measure(task, shown)
+        rival = Rival(task, self.meters, self.bench.limits)
+        self.expected.vet(blank := rival.blank(meter))
+        answer: object
+        answer = ready = Ready(
+            json.dumps(blank.to_json()),
+            rival.runs_elsewhere(meter),
+            task.work.setup is not None,
+            list(task.parts),
+            rival.site.server_pid,
+        )
+        with tracers.paused():
+            while not isinstance(request := self._exchange(answer), Conclude):
+                if isinstance(request, Prepare):
+                    rival.prepare(request.part, meter.is_gpu)
+                answer = ready if isinstance(request, Prepare) else rival.block(*cast("RunBlock", request))
+        if not request.measurements:
+            pytest.skip("its turns were given up")
+        self.bench.record = record = shown(rival.record(meter, request.measurements))
+        record.parameters = blank.parameters
+        return rival.result
+
+
+def _has_thresholds(item: pytest.Item) -> bool:
+    return any(mark.kwargs.get("fail") for mark in item.iter_markers("energybench"))
+
+
+def _cause(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """One line on why it failed or skipped."""
+    if isinstance(report.longrepr, tuple):
+        text = report.longrepr[2].removeprefix("Skipped: ")
+    elif crash := getattr(report.longrepr, "reprcrash", None):
+        text = crash.message
+    else:
+        marked = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
+        text = marked[-1] if marked else report.longreprtext
+    return text.strip().partition("\n")[0][:_LONGEST_PROBLEM]

@@ -1,0 +1,232 @@
+"""The gate of a paired run: it checks the base out, starts its process, and finds each test's counterpart there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+from pydantic import BaseModel
+
+from pytest_energybench.against.checkout import Checkout, check_out
+from pytest_energybench.against.follower import Follower, FollowerLostError
+from pytest_energybench.against.janitor import Scratch
+from pytest_energybench.against.launch import Invocation, Launch, find_interpreter, launch_in
+from pytest_energybench.against.messages import ListedTest, Listing, RunTest
+from pytest_energybench.against.paired_bench import Counterpart, PairedBench, cannot_run_its_own
+from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.gate.baseline import Baseline
+from pytest_energybench.gate.gated_bench import GatedBench
+from pytest_energybench.gate.run_comparison import nothing_shared, uncompared
+from pytest_energybench.measure.meter_pool import MeterPool
+from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.plugin import benchmark_compat, options
+from pytest_energybench.plugin.gate import Gate
+from pytest_energybench.plugin.messages import BASE
+from pytest_energybench.plugin.paired.releasing import release_everything
+from pytest_energybench.plugin.selection import Selection
+from pytest_energybench.plugin.settings import Settings
+from pytest_energybench.results.record import Record
+from pytest_energybench.results.scope import enclosing
+from pytest_energybench.results.units import parse_amount
+
+_ADVICE = "For a rename, or for a project's first energy tests,"
+
+
+class _Sides(BaseModel):
+    """Made once for a run, and sent to xdist's workers."""
+
+    name: str
+    base: Launch
+    twin: Launch
+    is_same_code: bool
+
+
+class Leading(Gate):
+    def __init__(
+        self, config: pytest.Config, settings: Settings, meters: MeterPool | None, selection: Selection
+    ) -> None:
+        if options.is_comparing(config):
+            raise EnergybenchError("--energybench-against and --benchmark-compare each name a baseline. Drop one.")
+        if any("popen" not in spec for spec in config.getoption("tx", None) or ()):
+            raise EnergybenchError("--energybench-against needs its workers on this host. Use -n in place of --tx.")
+        super().__init__(config, settings.policy, selection)
+        self._config, self.is_asked = config, True
+        with _blamed_on(config, "against_timeout") as text:
+            timeout_s = parse_amount(text, "s") if text else None
+        helpers = meters.helpers if meters else set()
+        sent = getattr(config, "workerinput", {}).get(BASE)
+        self._sides = _Sides.model_validate_json(sent) if sent else _prepare(config, settings, helpers)
+        self.baseline = Baseline(name=self._sides.name)
+        self._base = Follower("the base", self._sides.base, helpers, timeout_s)
+        self._twin = Follower("the change's whole runs", self._sides.twin, helpers, timeout_s)
+        config.add_cleanup(self._close)
+        self._tests: dict[str, ListedTest] = {}
+        self._comparisons = 1
+        self._next: pytest.Item | None = None
+
+    def pytest_report_header(self) -> list[str]:
+        return [
+            "energybench: the base has the same code as this tree, so no change can show"
+        ] * self._sides.is_same_code
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[BASE] = self._sides.model_dump_json()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._note_tests({nodeid: ListedTest(*one) for nodeid, one in getattr(node, "workeroutput", {}).get(BASE, ())})
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if collector is collector.session and not self._config.getoption("collectonly"):
+            self._base.start()  # it collects while we do
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> Generator[None, object, object]:
+        self._next = nextitem
+        return (yield)
+
+    # Outermost, so that whatever the base's plugins write at its end is overwritten by ours.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None, None, None]:
+        self._close()
+        return (yield)
+
+    def load_baseline(self, session: benchmark_compat.Session, uuids: Collection[str], history: Sequence[Path]) -> None:
+        """There is no saved run to load."""
+
+    def problems(self, items: Sequence[pytest.Item]) -> list[str]:
+        thresholds = [self._policy_for(item).thresholds for item in items]
+        self._comparisons = sum(map(len, thresholds))
+        if isinstance(listing := self._listing, str):
+            return [listing]
+        if not (self.policy.thresholds or any(thresholds)) or self._config.getoption("collectonly"):
+            return []
+        if listing.shared_code and not all(self.policy.accepts(item.nodeid) for item in items):
+            return [cannot_run_its_own(listing.shared_code)]
+        if any(self._in_base(item) for item in items):
+            return []
+        errors = [f"In the base, {nodeid} cannot be collected: {error}" for nodeid, error in listing.errors.items()]
+        nodeids = [item.nodeid for item in items]
+        return [" ".join([text, *errors[:1]]) for text in nothing_shared(self._tests, nodeids, self.policy, _ADVICE)]
+
+    def bench_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks, limits: Limits) -> GatedBench:
+        listing = self._listing if isinstance(self._listing, Listing) else Listing({}, {}, ())
+        in_base = self._in_base(item)
+        errors = (listing.errors[place] for place in enclosing(item.nodeid) if place in listing.errors)
+        other = Counterpart(
+            base=self._base,
+            twin=self._twin,
+            in_base=RunTest(in_base, self._in_base(self._next) if self._next else None) if in_base else None,
+            in_twin=RunTest(item.nodeid, None),
+            shared_code=listing.shared_code,
+            why_missing=next((f"its file cannot be collected: {error}" for error in errors), None),
+            comparisons=self._comparisons,
+            release_own=functools.partial(release_everything, item.session, item),
+        )
+        return PairedBench(self._expectation_for(item), meters, locks, limits, other)
+
+    def gated(self, chosen: Callable[[str], bool]) -> list[str]:
+        tests = self._tests if self._tests or isinstance(self._listing, str) else self._listing.tests
+        return [one for one in tests if chosen(one) and self.was_gated(one) and not self.policy.accepts(one)]
+
+    def was_gated(self, nodeid: str) -> bool:
+        return bool(self.policy.thresholds) or self._tests[nodeid].has_thresholds
+
+    def uncompared(self, records: Mapping[str, Record]) -> list[str]:
+        compared = {nodeid: one for nodeid, one in records.items() if one.verdict and one.verdict.changes}
+        if compared:
+            return list(uncompared(compared, records, self.policy))
+        is_gated = self.policy.thresholds or any(record.thresholds for record in records.values())
+        return list(nothing_shared((), records, self.policy, _ADVICE)) if is_gated else []
+
+    @functools.cached_property
+    def _listing(self) -> Listing | str:
+        """What the base collected, or why it could not."""
+        try:
+            listing = self._base.listing() if self._base.pid else Listing({}, {}, ())
+        except FollowerLostError as error:
+            return f"the base's tests cannot be collected: {error}"
+        self._note_tests(listing.tests)
+        getattr(self._config, "workeroutput", {})[BASE] = [(key, tuple(one)) for key, one in listing.tests.items()]
+        return listing
+
+    def _note_tests(self, tests: Mapping[str, ListedTest]) -> None:
+        self._tests |= tests
+        self.baseline.expected = set(self._tests)
+
+    @functools.cached_property
+    def _by_parameters(self) -> dict[str | None, str]:
+        return {test.parameters: nodeid for nodeid, test in self._tests.items()}
+
+    def _in_base(self, item: pytest.Item) -> str | None:
+        """The test's id there. As with a saved run, it follows its parameters from one positional id to another."""
+        parameters, same_id = self._parameters.get(item.nodeid), self._tests.get(item.nodeid)
+        if parameters and not (same_id and same_id.parameters == parameters):
+            if moved := self._by_parameters.get(parameters):
+                return moved
+            if same_id and same_id.parameters in self._all_parameters:
+                return None
+        return item.nodeid if same_id else None
+
+    def _close(self) -> None:
+        try:
+            self._twin.close()
+        finally:
+            self._base.close()
+
+
+@contextlib.contextmanager
+def _blamed_on(config: pytest.Config, name: str) -> Iterator[str | None]:
+    """Gives the option's text, and puts the option before any error."""
+    text = options.single(config, name)
+    try:
+        if not text and config.getoption(f"energybench_{name}") is not None:
+            raise EnergybenchError("it is empty, perhaps because a variable is not set.")
+        yield text
+    except EnergybenchError as error:
+        raise EnergybenchError(f"{options.flag(name)}={text or ''}: {error}") from None
+
+
+def _prepare(config: pytest.Config, settings: Settings, helpers: set[int]) -> _Sides:
+    root, cwd = config.rootpath.resolve(), config.invocation_params.dir
+    with _blamed_on(config, "against_python") as text:
+        python = find_interpreter(text, cwd if "against_python" in settings.options.flagged else root) if text else None
+    with _blamed_on(config, "against") as text:
+        checkout = Checkout("", root, root, has_same_files=True)
+        if text:
+            config.add_cleanup((scratch := Scratch()).close)
+            helpers.add(scratch.janitor.pid)
+            checkout = check_out(text, root, cwd if "against" in settings.options.flagged else root, scratch.path)
+    invocation = Invocation(
+        arguments=[*_shared_flags(settings), *map(str, config.invocation_params.args)],
+        positional=config.args,
+        cwd=cwd,
+        root=root,
+        ini=config.inipath,
+        imports_from_cwd=any(os.path.realpath(entry) == os.path.realpath(cwd) for entry in sys.path),
+    )
+    with _blamed_on(config, "against_python" if python else "against"):
+        base = launch_in(checkout, python or sys.executable, invocation)
+    return _Sides(
+        name=" under ".join(filter(None, [checkout.name or "this tree", options.single(config, "against_python")])),
+        base=base,
+        twin=launch_in(Checkout("", root, root), sys.executable, invocation),
+        is_same_code=checkout.has_same_files and not python,
+    )
+
+
+def _shared_flags(settings: Settings) -> list[str]:
+    """This run's ways of measuring, which hold for the base too, whatever its ini file says."""
+    texts = {"against": "."} | {name: text for name, text in settings.options.texts.items() if name != "data_root"}
+    flags = ["--energybench", *(f"{options.flag(name)}={text}" for name, text in texts.items())]
+    if "data_root" in settings.options.texts and "data_root" not in settings.options.flagged:
+        flags.append(f"{options.flag('data_root')}={settings.options.root / settings.options.texts['data_root']}")
+    return flags

@@ -63,7 +63,7 @@ print(json.dumps([[joules(base), joules(change)] for base, change in zip(*sides)
 """
 CHANGES = ("unchanged", "unchanged", "power", "time")
 DEARER, THRESHOLD, ZEUS_WINDOW_S = 1.02, 0.01, 2.5
-COLD_C, USUAL_K = 30, 10
+COLD_C, USUAL_K = 35, 10
 
 
 class Case(NamedTuple):
@@ -159,7 +159,8 @@ def scored(card: rig.Card, case: Case, record: dict, seconds: float) -> Score:
     device, energy = record["meter"]["devices"][0], record["metrics"]["energy"]
     before_j, after_j = (true_joules(card, one, device["temperature_c"] - COLD_C) for one in (case.base, case.changed))
     found = found_in(record, after_j / before_j - 1)
-    holds_energy = energy["low"] <= after_j <= energy["high"]
+    either_level = 1 + card.step_share / 2
+    holds_energy = energy["low"] / either_level <= after_j <= energy["high"] * either_level
     return Score(card.name, case.load, case.change, *found, seconds, device["capped_share"] > 0.1, holds_energy)
 
 

@@ -58,6 +58,8 @@ class _OtherWorkError(Exception):
 
 
 class PairedBench(GatedBench):
+    takes_turns = True
+
     def __init__(
         self, expected: Expectation, meters: MeterPool, locks: SensorLocks, limits: Limits, other: Counterpart
     ) -> None:

@@ -34,7 +34,7 @@ _DRIFT, _WALK_PER_ROOT_S = 0.02, 0.0015
 _DRIFT_DECAYS_S = (0.3, 1.0, 3.0)
 _PACE_PRIOR_MEAN, _PACE_PRIOR_SPREAD = 0.5, 0.4
 _LAG_S, _PLACED_LAG_S = 0.02, 0.002  # the most that a reading trails by: before pulses have placed it, and after
-_SHORT_GAP_S, _GAP_REACH_S = 0.0003, 0.04
+_SHORT_STALL_S, _GAP_SIZE_DOUBT, _PEAK_QUANTILE = 0.0002, 0.3, 0.75
 _LEAST_BUSY_SHARE = 0.5
 _MOST_ROWS, _MOST_STEPS = 120, 800  # the cost is cubic in the first, and square in the second
 
@@ -59,8 +59,8 @@ def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: f
     lag_s = _PLACED_LAG_S if sensor.window_s else _LAG_S
     spans = [(steps.start_s, steps.end_s), (sensor.earliest_s(steps) - lag_s, steps.end_s - lag_s)]
     steps = dataclasses.replace(steps, start_s=steps.start_s - lag_s / 2, end_s=steps.end_s - lag_s / 2)
-    busy_share = np.maximum(_share_in(chunks, steps.start_s, steps.end_s), _LEAST_BUSY_SHARE)
-    watts = (steps.watts - idle_w * (1 - busy_share)) / busy_share
+    idle_share, gap_covariance = _gaps(steps, chunks, lag_s)
+    watts = (steps.watts - idle_w * idle_share) / (1 - idle_share)
     scale_w, pool = float(watts.mean()), estimator.pooling(steps, _MOST_ROWS)
     power = pool @ watts / scale_w
 
@@ -76,7 +76,8 @@ def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: f
     common, own, pace, has_unseen_phase = _patterns(steps, sides)
     pace, common, own = pool @ pace, pool @ common @ pool.T, pool @ own @ pool.T
 
-    uneven = estimator.timing_covariance(steps) + np.diag(_gap_shares(steps, chunks) ** 2)
+    swing = (np.quantile(watts, _PEAK_QUANTILE) - idle_w) / scale_w
+    uneven = estimator.timing_covariance(steps) + swing**2 * gap_covariance
     uneven = pool @ uneven @ pool.T + np.diag((lag / 2) ** 2)
     walk = _WALK_PER_ROOT_S**2 * pool @ _centred(np.minimum.outer(elapsed_s, elapsed_s)) @ pool.T
     known = shares @ shares.T + np.outer(lag, lag) + drift @ drift.T + _PACE_PRIOR_SPREAD**2 * np.outer(pace, pace)
@@ -98,11 +99,10 @@ def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: f
         return None
 
     pattern = np.einsum("pij,pj->i", patterns, np.einsum("np,npj->pj", weights, pulls))
-    unexplained = power - shares @ levels - lag * (lag @ pull) - pattern
-    precision = 1 / (uneven.diagonal() + weights.sum(axis=1) @ _NOISES**2 * noise.diagonal())
+    unexplained = power - shares @ levels - lag * (lag @ pull) - pattern - uneven @ pull
 
     def unexplained_in(block_chunks: Sequence[Chunk]) -> float:
-        held = precision * (pool @ _share_in(block_chunks, steps.start_s, steps.end_s))
+        held = pool @ _share_in(block_chunks, steps.start_s, steps.end_s)
         return float(held @ unexplained / held.sum()) if held.any() else 0.0
 
     block_watts = scale_w * (levels + np.array([[unexplained_in(one.chunks) for one in row] for row in rounds]))
@@ -125,12 +125,22 @@ def _share_in(chunks: Sequence[Chunk], start_s: Array, end_s: Array) -> Array:
     return (done_by(end_s, chunks, seconds) - done_by(start_s, chunks, seconds)) / (end_s - start_s)
 
 
-def _gap_shares(steps: Steps, chunks: Sequence[Chunk]) -> Array:
-    """The idle time near each step, as a share of it. Just where the GPU stood idle is not known."""
-    gaps = [Chunk(ended.end_s, begun.start_s, 0) for ended, begun in itertools.pairwise(chunks)]
-    gaps = [gap for gap in gaps if gap.end_s - gap.start_s > _SHORT_GAP_S]
-    start_s, end_s = steps.start_s - _LAG_S, steps.end_s + _GAP_REACH_S
-    return _share_in(gaps, start_s, end_s) * (end_s - start_s) / steps.width_s / 2 if gaps else np.zeros(len(steps))
+def _gaps(steps: Steps, chunks: Sequence[Chunk], lag_s: float) -> tuple[Array, Array]:
+    """The share of each step for which the GPU stood idle between chunks, and the covariance of those shares.
+
+    A gap's length is known better than its place: the sensor lags, and a stall may lie anywhere in its chunk. So what
+    one step has too much, its neighbour lacks.
+    """
+    start_s, end_s, starved_s = np.array([(chunk.start_s, chunk.end_s, chunk.starved_s) for chunk in chunks]).T
+    gap_s = start_s[1:] - end_s[:-1]
+    from_s = np.where(starved_s > _SHORT_STALL_S, start_s, end_s)[:-1] - lag_s / 2
+    until_s = start_s[1:] + lag_s / 2
+    overlap_s = np.minimum(steps.end_s[:, None], until_s) - np.maximum(steps.start_s[:, None], from_s)
+    chances = np.maximum(overlap_s, 0) / (until_s - from_s)
+    expected = chances * gap_s / steps.width_s[:, None]
+    squares = (expected * gap_s / steps.width_s[:, None]).sum(axis=1) * np.maximum(chances.sum(axis=0).max(), 1)
+    covariance = np.diag(squares) - (1 - _GAP_SIZE_DOUBT**2) * expected @ expected.T
+    return np.minimum(expected.sum(axis=1), 1 - _LEAST_BUSY_SHARE), covariance
 
 
 def _drift_shapes(elapsed_s: Array) -> Array:

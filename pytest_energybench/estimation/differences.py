@@ -13,7 +13,7 @@ import numpy as np
 from pytest_energybench.estimation.steps import Array
 
 ALPHA = 0.05
-_EXPECTATION_ROUNDS = 3  # how many rounds the expected error counts for, beside those that were seen
+_EXPECTATION_ROUNDS = 6  # how many rounds the expected error counts for, beside those that were seen
 _MOST_GROUPS = 24
 _FEWEST_TO_FIT_ORDER = 4
 _QUANTILE_POINTS = 20_000

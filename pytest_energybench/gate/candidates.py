@@ -38,6 +38,15 @@ class Comparison:
         """By candidate but the first, the change in the energy of one call."""
         return {name: changes["energy"] for name, changes in self.metric_changes.items()}
 
+    def note_in(self, record: Record) -> None:
+        """Add the changes to a record of the first candidate, so that they are saved and reported with it."""
+        first = next(iter(self.records))
+        record.details["comparison"] = {name: one.model_dump(exclude_none=True) for name, one in self.changes.items()}
+        record.notes += [
+            f"the figures are those of {first}. Against it, {name}: {_described(change)}."
+            for name, change in self.changes.items()
+        ]
+
     def __repr__(self) -> str:
         width, lines = max(map(len, self.records)), []
         for name, record in self.records.items():
@@ -49,7 +58,7 @@ class Comparison:
 
 
 def compare(bench: Bench, meters: MeterPool, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
-    """Measure the tasks in turns. The first one's record is the bench's, and notes how the others differ."""
+    """Measure the tasks in turns. The first one's record is the bench's."""
     first, *others = tasks
     thresholds = {} if threshold is None else {"energy": parse_share(f"{str(threshold).removesuffix('%')}%")}
     judge = PairedJudge(thresholds, len(others))
@@ -81,8 +90,6 @@ def compare(bench: Bench, meters: MeterPool, tasks: Mapping[str, Task], threshol
         own = comparison.records[name] = rivals[name].record(record.meter, {WHOLE: measurement})
         comparison.metric_changes[name] = judge.changes(record, own, {WHOLE: look})
         comparison.results[name] = rivals[name].result
-        record.notes.append(f"the figures are {first}'s. Against it, {name}: {_described(comparison.changes[name])}.")
-    record.details["comparison"] = {name: one.model_dump(exclude_none=True) for name, one in comparison.changes.items()}
     return comparison
 
 

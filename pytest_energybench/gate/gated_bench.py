@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.gate.candidates import Comparison, compare
 from pytest_energybench.gate.confirming import measure_until_sure
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.measure.bench import Bench
@@ -18,15 +19,18 @@ __tracebackhide__ = True
 
 
 class GatedBench:
+    takes_turns = False
+    """Whether `measure` alternates with another process."""
+
     def __init__(self, expected: Expectation, meters: MeterPool, locks: SensorLocks, limits: Limits) -> None:
-        self.expected, self.meters = expected, meters
+        self.expected, self._meters, self._locks = expected, meters, locks
         earlier_meter = next((result.record.meter for result in expected.results), None)
         # No bound method: that would be a cycle, which keeps the work's tensors until Python next collects.
         self.bench = Bench(meters, locks, limits, earlier_meter, vet=expected.vet)
 
     def measure(self, task: Task, on_record: Callable[[Record], None] | None = None) -> object:
         """Measure until the verdict is sure, and return the work's last result. `on_record` sees each record."""
-        self.require_unmeasured()
+        self._require_unmeasured()
 
         def shown(record: Record) -> Record:
             if on_record:
@@ -35,9 +39,16 @@ class GatedBench:
 
         return self._measure(task, shown)
 
-    def require_unmeasured(self) -> None:
-        if self.bench.record:
-            raise EnergybenchError("this test has been measured already, and stores one result. Parametrise it.")
+    def compare(self, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
+        """Measure the tasks in turns with each other. The test's record is the first one's."""
+        self._require_unmeasured()
+        bench = Bench(self._meters, self._locks, self.bench.limits) if self.takes_turns else self.bench
+        if self.takes_turns:
+            self.measure(next(iter(tasks.values())))
+        comparison = compare(bench, self._meters, tasks, threshold)
+        assert self.bench.record is not None
+        comparison.note_in(self.bench.record)
+        return comparison
 
     def verdict(self, record: Record) -> Verdict | None:
         """Asked once the test's own code has passed."""
@@ -46,6 +57,10 @@ class GatedBench:
     def must_measure(self) -> bool:
         """Whether the gate fails the test if it ends with no figure."""
         return self.expected.must_measure
+
+    def _require_unmeasured(self) -> None:
+        if self.bench.record:
+            raise EnergybenchError("this test has been measured already, and stores one result. Parametrise it.")
 
     def _measure(self, task: Task, shown: Callable[[Record], Record]) -> object:
         bench, expected = self.bench, self.expected

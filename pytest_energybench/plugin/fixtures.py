@@ -122,10 +122,7 @@ class EnergyBench:
             for task in tasks.values():
                 task.work.run_once()
             return cast("Comparison", _Unmeasured())
-        from pytest_energybench.gate.candidates import compare
-
-        self._gated.require_unmeasured()
-        return compare(self._gated.bench, self._gated.meters, tasks, threshold)
+        return self._gated.compare(tasks, threshold)
 
     def run(
         self,

@@ -25,7 +25,7 @@ from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.meters.readings import UTILISATION_LAG_S
 
 _SHORTEST_BLOCK_S, _BLOCK_READINGS = 0.25, 2.5
-_PLAN = BlockPlan(_SHORTEST_BLOCK_S, growth_share=0.02, warm_up_s=0.4, least_s=1.6, precision_share=0.007)
+_PLAN = BlockPlan(_SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.4, least_s=1.6, precision_share=0.007)
 _PACE_SCATTER = 0.002
 _UNSETTLED_SHARE = 0.01  # of a side's own figure, since nothing here waits for the card's power to settle
 _FEWEST_ROUNDS = 2

@@ -33,7 +33,7 @@ class Side:
             chunk, joules = self._cpu.metered_chunk(loop, loop.calls_in(seconds))
             chunks = [chunk]
         else:
-            chunks = [self._gpu_chunk(calls) for calls in loop.sizes(seconds)]
+            chunks = [self._gpu_chunk(calls) for calls in loop.sizes(seconds, chunk_s=seconds)]
         if len(self._chunks) < _CHUNKS_TO_PROVE_A_ONE_OFF:
             self._chunks += chunks
             first_steady = loop.first_calls.steady_from(self._chunks)

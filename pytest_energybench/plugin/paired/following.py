@@ -157,7 +157,7 @@ class _FollowingBench(GatedBench):
     ) -> None:
         """With a `meter` it takes turns on the leader's. `exchange` sends an answer, and returns the next request."""
         super().__init__(expected, meters, locks, limits)
-        self._meter, self._exchange = meter, exchange
+        self._meter, self._exchange, self.takes_turns = meter, exchange, meter is not None
 
     def verdict(self, record: Record) -> Verdict | None:
         return None
@@ -165,7 +165,7 @@ class _FollowingBench(GatedBench):
     def _measure(self, task: Task, shown: Callable[[Record], Record]) -> object:
         if (meter := self._meter) is None:
             return super()._measure(task, shown)
-        rival = Rival(task, self.meters, self.bench.limits)
+        rival = Rival(task, self._meters, self.bench.limits)
         self.expected.vet(blank := rival.blank(meter))
         answer: object
         answer = ready = Ready(

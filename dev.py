@@ -53,9 +53,15 @@ def run(program: Path, *arguments: str | Path, **variables: str) -> None:
         sys.exit(status)
 
 
+def cache_bytecode(python: Path) -> None:
+    """The tests start hundreds of pytests that write none, and each would compile the package and its plugins anew."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    run(python, "-m", "compileall", "-q", "pytest_energybench")
+
+
 def on_simulated_cuda(*arguments: str) -> None:
     """With arguments, only the tests that they select."""
-    python = CUDA_VENV / "bin/python"
+    cache_bytecode(python := CUDA_VENV / "bin/python")
     pytest = (python, "tests/rig/cuda/with_cuda.py", "--cards", "h100-sxm", "--", python, "-m", "pytest")
     brief = {"ENERGYBENCH_VALIDATION_DURATION": "0.25", "TRITON_INTERPRET": "1"}
     run(*pytest, "tests/gpu", "-m", "gpu or simulated_cuda", "-ra", *arguments, **brief)
@@ -97,6 +103,7 @@ def main(command: str = "", *arguments: str) -> None:
     if command == "demo":
         run(VENV / "bin/pytest", *DEMO, *arguments)
     elif command == "test":
+        cache_bytecode(VENV / "bin/python")
         run(VENV / "bin/pytest", *IN_PARALLEL, *arguments)
     elif command == "lint":
         run(VENV / "bin/ruff", "check")

@@ -25,7 +25,6 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from gate import ON_CPU
 from simulated import drawn, loads, measure, powered_on, rig
 
 ON_GPU = """
@@ -40,6 +39,25 @@ def call(phases):
 @pytest.mark.parametrize("number", range(len(LOADS)))
 def test_load(energybench, number):
     energybench.pedantic(call, args=(LOADS[number],), sync=gpu.synchronize)
+"""
+ON_CPU = """
+import hashlib, json, random, numpy, pytest
+
+random.seed(0)
+NUMBERS, BLOCK = [random.random() for _ in range(1000)], bytes(2**16)
+MATRIX, VECTOR = (numpy.random.default_rng(0).random(shape) for shape in ((160, 160), 2**15))
+WORK = {
+    "sort": lambda: sorted(NUMBERS),
+    "json": lambda: json.dumps(NUMBERS),
+    "hash": lambda: hashlib.sha256(BLOCK).digest(),
+    "matmul": lambda: MATRIX @ MATRIX,
+    "temporaries": lambda: (VECTOR * 2) * (VECTOR + 1) + numpy.sqrt(VECTOR),
+    "loop": lambda: sum(number * number for number in NUMBERS),
+}
+
+@pytest.mark.parametrize("name", WORK)
+def test_work(energybench, name):
+    energybench(lambda: [WORK[name]() is None for _ in range(CALLS)])
 """
 WITH_ZEUS = """
 import json, pathlib, sys, time, rig
@@ -174,7 +192,7 @@ def on_the_cpu(change: str, options: argparse.Namespace) -> list[Score]:
         folder = Path(scratch)
         for side, calls in (("base", 20), ("change", 20 if change == "unchanged" else 23)):
             (folder / side).mkdir()
-            (folder / side / "test_work.py").write_text(ON_CPU.replace('int(os.environ["COST"])', str(calls)))
+            (folder / side / "test_work.py").write_text(ON_CPU.replace("CALLS", str(calls)))
         flags = ("--energybench-meter=estimate", "--energybench-compare-fail=energy:5%")
         return [
             Score("CPU", str(at), change, *found_in(record, calls / 20 - 1), seconds)

@@ -32,6 +32,8 @@ class Options:
     cwd: Path
     pinned_gpu: str | None
     """The UUID of the one GPU that an xdist worker sees."""
+    leader_root: Path | None = None
+    """In the base of a paired run, the root of the user's own tree, whose tensor files it shares."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,3 +53,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_paired_pages_example_runs_as_a_test_and_as_a_script(pytester):
+    example = pytester.makepyfile(*blocks("docs/paired.md", "python"))
+    pytester.runpytest("--energybench", "--energybench-max-time=1").assert_outcomes(passed=1)
+    pytester.runpython(example).stdout.fnmatch_lines(["builtin *J*energy -*improved"])

@@ -48,7 +48,7 @@ def check_out(wanted: str, root: Path, cwd: Path, scratch: Path) -> Checkout:
         if not os.path.lexists(link := folder / path.relative_to(repository.root)):
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path)
-    has_same_files = repository.answer("diff-index", "--quiet", commit, "--") is not None
+    has_same_files = not new and repository.answer("diff-index", "--quiet", commit, "--") is not None
     name = commit[:7] if commit.startswith(wanted) else f"{wanted} ({commit[:7]})"
     return Checkout(name, repository.root, folder, ignored, has_same_files)
 

@@ -9,15 +9,18 @@ import subprocess
 import sys
 from multiprocessing import Pipe
 
+import psutil
+
 from pytest_energybench.against.janitor import Scratch
 from pytest_energybench.against.launch import Launch, redirecting
-from pytest_energybench.against.messages import Finished, Listing
+from pytest_energybench.against.messages import Finished, Listing, RunBlock
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.meters.lock import FOLDER_VARIABLE
 
 _LEAST_PATIENCE_S, _PATIENCE_MULTIPLE = 60, 20
 _ORDERLY_END_S, _INTERRUPTED_END_S = 30, 2
+_LONGEST_BUSY_S, _BUSY_GLANCE_S, _BUSY_SHARE = 600, 5, 0.1
 _POLL_S = 0.5
 _LOG_LINES = 12
 
@@ -52,7 +55,7 @@ class Follower:
         self.start()
         if self._listing is None:
             self._collecting_s = self._collecting_s or now_s() - self._made_s
-            answer = self._receive(self._collecting_s)
+            answer = self._receive(self._collecting_s, may_compile=True)
             assert isinstance(answer, Listing)
             self._listing = answer
         return self._listing
@@ -62,7 +65,7 @@ class Follower:
         self.listing()
         with contextlib.suppress(OSError):  # the missing answer says more
             self.start().requests.send(request)
-        answer = self._receive(expected_s)
+        answer = self._receive(expected_s, may_compile=not isinstance(request, RunBlock))
         if isinstance(answer, Finished) and answer.is_last:
             self.close()
         return answer
@@ -72,12 +75,14 @@ class Follower:
             self._process = None
             process.close(is_urgent)
 
-    def _receive(self, expected_s: float) -> object:
+    def _receive(self, expected_s: float, may_compile: bool) -> object:
+        """What this side found in a cache, the other may have to compile. So it gets longer while it is busy."""
+        began_s, busy_s = now_s(), _LONGEST_BUSY_S * (may_compile and not self._timeout_s)
         process, timeout_s = self.start(), self._timeout_s or _LEAST_PATIENCE_S + _PATIENCE_MULTIPLE * expected_s
         try:
-            return process.receive(timeout_s)
+            return process.receive(timeout_s, busy_s)
         except TimeoutError:
-            cause = f"gave no answer for {timeout_s:.0f} s. If it is only slow, raise --energybench-against-timeout."
+            cause = f"gave no answer for {now_s() - began_s:.0f} s. If it is slow, raise --energybench-against-timeout."
         except (EOFError, OSError):
             cause = process.last_words()
         except BaseException:  # Ctrl-C or a time-out of the test, after which its next answer would be out of step
@@ -115,14 +120,25 @@ class _Process:
             )
         self.pids = (self._popen.pid, self._scratch.janitor.pid)
 
-    def receive(self, timeout_s: float) -> object:
-        until_s = now_s() + timeout_s
+    def receive(self, timeout_s: float, busy_timeout_s: float) -> object:
+        began_s = now_s()
         while not self._responses.poll(_POLL_S):
             if self._popen.poll() is not None and not self._responses.poll():  # a child of it holds the pipe open
                 raise EOFError
-            if now_s() > until_s:
+            if now_s() > began_s + timeout_s and (now_s() > began_s + busy_timeout_s or not self._is_busy()):
                 raise TimeoutError
         return self._responses.recv()
+
+    def _is_busy(self) -> bool:
+        def cpu_s() -> float:
+            root = psutil.Process(self._popen.pid)
+            return sum(sum(one.cpu_times()[:4]) for one in (root, *root.children(recursive=True)))
+
+        try:
+            before_s = cpu_s()
+            return self._responses.poll(_BUSY_GLANCE_S) or cpu_s() - before_s > _BUSY_SHARE * _BUSY_GLANCE_S
+        except psutil.Error:  # one has just ended
+            return True
 
     def last_words(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -73,7 +73,11 @@ def launch_in(checkout: Checkout, python: str, invocation: Invocation) -> Launch
     # The same root gives the same test ids, whether or not the base has the file that decided it.
     ini = invocation.ini and moved(invocation.ini)
     root = moved(invocation.root) if moved(invocation.root).is_dir() else base
-    anchors = [f"--rootdir={root}", *([f"--config-file={ini}"] if ini and ini.is_file() else [])]
+    anchors = [
+        f"--rootdir={root}",
+        f"--energybench-leader-root={invocation.root}",
+        *([f"--config-file={ini}"] if ini and ini.is_file() else []),
+    ]
     arguments = [*anchors, *map(translated, invocation.arguments)]
     settings: dict[str, object] = {"tree": str(tree), "base": str(base), "plugin": str(_PACKAGE)}
     settings["ignored"] = list(map(str, checkout.ignored))

@@ -11,6 +11,8 @@ from pytest_energybench.estimation.observations import Measurement
 class ListedTest(NamedTuple):
     parameters: str | None
     has_thresholds: bool
+    asks_for_a_fixture: bool
+    """False for a test that only might get one of ours as it runs."""
 
 
 class Listing(NamedTuple):

@@ -192,6 +192,7 @@ def _differences(baseline: Record, current: Record, in_turns: bool) -> Iterator[
     if all(replies) and replies[0] != replies[1]:
         yield "the replies changed from the baseline's: check that they are still good."
     if in_turns:  # the machine and the card were the same for both
+        yield from (f"the baseline had a warning: {text}" for text in baseline.warnings if text not in current.warnings)
         return
     if is_scattered(baseline) and is_scattered(current):
         yield "several threads on a virtual machine vary a lot between runs. OMP_NUM_THREADS=1 narrows the interval."

@@ -31,7 +31,7 @@ SINGLE = {
         "Compare with this git revision or folder, measured now, in turns with the code under test.",
     ),
     "against_python": ("PYTHON", "The interpreter for that side. Alone, it compares two interpreters on this tree."),
-    "against_timeout": ("SECONDS", "When that side counts as hung. Default: 60, and 20 times what this side took."),
+    "against_timeout": ("SECONDS", "When that side counts as hung. Default: 60, and more for slow work."),
 }
 REPEATED = {
     "compare_fail": ("METRIC:5%", "Fail each test whose METRIC regressed against the baseline."),
@@ -68,7 +68,8 @@ def add_options(parser: pytest.Parser) -> None:
     for name, text in SWITCHES.items():
         group.addoption(flag(name), action="store_true", default=None, help=text)
         parser.addini(f"energybench_{name}", f"As {flag(name)}.", type="bool", default=False)
-    group.addoption("--energybench-follow", help=argparse.SUPPRESS)  # the pipes of a paired run's other process
+    for name in ("follow", "leader_root"):  # given to a paired run's other processes: their pipes, and the user's root
+        group.addoption(flag(name), help=argparse.SUPPRESS)
     parser.addini("energybench_files", "Globs of the YAML and TOML configs to collect.", "args", DEFAULT_FILES)
 
 

@@ -65,6 +65,7 @@ def _options(config: pytest.Config) -> Options:
         root=config.rootpath,
         cwd=config.invocation_params.dir,
         pinned_gpu=getattr(config, "workerinput", {}).get(PINNED_GPU),
+        leader_root=Path(text) if (text := config.getoption("energybench_leader_root")) else None,
     )
 
 

@@ -50,7 +50,7 @@ def wait_for(condition):
 )
 def test_a_lost_base_fails_that_test_alone(project, faulty, fault, said):
     faulty(BASE, fault)
-    project.run("--energybench-against-timeout=12").assert_outcomes(passed=2, failed=1)
+    project.run("--energybench-against-timeout=10").assert_outcomes(passed=2, failed=1)
     assert project.statuses() == {
         "test_before": "unchanged",
         "test_faulty": "not comparable",

@@ -141,7 +141,8 @@ def test_a_paired_run_is_saved_and_serves_as_a_baseline(dearer):
     assert dearer.statuses() == {"test_it": "unchanged"}
 
 
-def test_kernels_share_a_tensor_file_that_git_does_not_track(project):
+@pytest.mark.parametrize("against", ["main", "../clone"])
+def test_kernels_share_a_tensor_file_that_git_does_not_track(project, against):
     import safetensors.torch
     import torch
 
@@ -162,16 +163,17 @@ def test_kernels_share_a_tensor_file_that_git_does_not_track(project):
     """,
     )
     project.commit()
+    project.git("clone", ".", "../clone")
     (project.path / "blobs").mkdir()
     safetensors.torch.save_file({"x": torch.randn(4, 64)}, project.path / "blobs/x.safetensors")
     project.work(3)
-    project.run("data.json", "-k", "doubled", "--energybench-device=cpu", "--energybench-cache=warm")
+    project.run("data.json", "-k", "doubled", "--energybench-device=cpu", "--energybench-cache=warm", against=against)
     assert list(project.statuses().values()) == ["regressed"]
 
 
 def test_an_engines_tokens_and_phases_are_compared(project):
     project.work(1)
-    project.write("datasets/chat.yaml", "dataset: {synthetic: {n: 2, input_len: 4, output_len: 3}}")
+    project.write("datasets/chat.yaml", "batch_size: 1\ndataset: {synthetic: {n: 2, input_len: 4, output_len: 3}}")
     project.write(
         "conftest.py",
         """

@@ -1,6 +1,7 @@
 """What only simulated CUDA can show: figures against the known truth, and several cards on any host."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -83,3 +84,19 @@ def test_a_validation_that_is_cut_short_leaves_what_it_found(gpus, tmp_path, mon
     )
     assert set(found["raw_readings"]["steady"]["readings"]["updates"]) == {"ring", "counter", "instant", "usage"}
     assert "test_every_source_is_recorded" in found["log"]
+
+
+def test_a_kernel_takes_turns_with_its_base_on_one_card(gpus, repo, measure):
+    gpus("h100-sxm", cuda=True, **EXACT)
+    inputs = {"x": tensor("n", "d"), "w": tensor("d", "d")}
+
+    def write(source):
+        repo.simple(source, entry(1024, x=RANDOM, w=RANDOM), body="x @ w", width=512, inputs=inputs)
+
+    write('mine = kernel("op")(lambda x, w: x @ w)')
+    shutil.copytree(repo.path, base := repo.path.with_name(f"{repo.path.name}-base"))
+    write('mine = kernel("op")(lambda x, w: (x @ w).clone())')
+    verdict = measure("-k", "mine", f"--energybench-against={base}")["mine"]["verdict"]
+    product_j, copy_j = price_j(2 * 1024 * 512 * 512, 4 * (2 * 1024 * 512 + 512 * 512)), price_j(0, 8 * 1024 * 512)
+    assert verdict["pairing"]["turns"] == "blocks"
+    assert verdict["changes"]["energy"]["share"] == pytest.approx(copy_j / product_j, abs=0.04)

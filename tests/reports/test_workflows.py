@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 DOCS = Path(__file__).parents[2] / "docs"
-ONE_RUNNER, FLEET = re.findall(r"```yaml\n(.*?)```", (DOCS / "workflows.md").read_text(), re.DOTALL)
+ACTION = yaml.safe_load((DOCS.parent / "action.yml").read_text())
+PAIRED, ONE_RUNNER = re.findall(r"```yaml\n(.*?)```", (DOCS / "workflows.md").read_text(), re.DOTALL)
 
 # The estimate charges for CPU time, so this costs the same however busy the machine is.
 TEST = """
@@ -28,9 +29,14 @@ def test_burn(energybench):
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint on PATH")
-@pytest.mark.parametrize("workflow", [ONE_RUNNER, FLEET], ids=["one_runner", "fleet"])
-def test_actionlint_finds_nothing(workflow):
-    linted = subprocess.run(["actionlint", "-"], input=workflow, text=True, capture_output=True)
+@pytest.mark.parametrize("workflow", [PAIRED, ONE_RUNNER], ids=["paired", "one_runner"])
+def test_actionlint_finds_nothing(workflow, tmp_path):
+    # As a local action, whose inputs it checks too.
+    subprocess.run(["git", "init", tmp_path], check=True)
+    shutil.copy(DOCS.parent / "action.yml", tmp_path)
+    (tmp_path / ".github/workflows").mkdir(parents=True)
+    (tmp_path / ".github/workflows/energy.yml").write_text(workflow.replace("OWNER/pytest-energybench@main", "./"))
+    linted = subprocess.run(["actionlint"], cwd=tmp_path, text=True, capture_output=True)
     assert (linted.returncode, linted.stdout) == (0, "")
 
 
@@ -62,7 +68,14 @@ class Runner:
         self.git("checkout", "--detach", "main")
         self.git("merge", "--no-ff", "-m", "Merge", head)
 
-    def run(self, workflow, event, labels=()):
+    def shallow_clone(self):
+        """As actions/checkout leaves it."""
+        self.git("branch", "--force", "merge")
+        clone = self.root / f"clone {self.jobs}"
+        self.git("clone", "--depth=1", "--branch=merge", self.repository.as_uri(), str(clone))
+        return clone
+
+    def run(self, workflow, event, labels=(), folder=None):
         """Whether the job passed, and its summary."""
         self.jobs += 1
         temporary, passed = self.root / f"job {self.jobs}", True
@@ -72,16 +85,32 @@ class Runner:
             "GITHUB_STEP_SUMMARY": str(temporary / "summary"),
             "GITHUB_SHA": self.git("rev-parse", "HEAD"),
             "GITHUB_REPOSITORY": "owner/name",
+            "GITHUB_BASE_REF": "main" * (event == "pull_request"),
         }
-        for step in yaml.safe_load(workflow)["jobs"]["energy"]["steps"]:
+        for step in steps_of(workflow, labels):
             due = step.get("if") == "always()" or (
                 passed and step.get("if") in (None, f"github.event_name == '{event}'")
             )
             if due and "run" in step and not step["run"].startswith("pip install"):
-                own = {key: by_label(value, labels) for key, value in step.get("env", {}).items()}
-                done = subprocess.run(["bash", "-ec", step["run"]], cwd=self.repository, env=environment | own)
+                own = step.get("env", {})
+                done = subprocess.run(
+                    ["bash", "-ec", step["run"]], cwd=folder or self.repository, env=environment | own
+                )
                 passed &= done.returncode == 0
         return passed, (temporary / "summary").read_text()
+
+
+def steps_of(workflow, labels):
+    """With the action's own steps in its place, and expressions evaluated."""
+    for step in yaml.safe_load(workflow)["jobs"]["energy"]["steps"]:
+        if "pytest-energybench" not in step.get("uses", ""):
+            yield step | {"env": {key: by_label(text, labels) for key, text in step.get("env", {}).items()}}
+            continue
+        inputs = {name: one["default"] for name, one in ACTION["inputs"].items()} | step["with"]
+        values = {f"${{{{ inputs.{name} }}}}": value for name, value in inputs.items()}
+        for own in ACTION["runs"]["steps"]:
+            env = {key: values.get(text, "") for key, text in own.get("env", {}).items()}
+            yield own | {"env": env | {"ACCEPTED": str(inputs["accept-label"] in labels).lower()}}
 
 
 def by_label(expression, labels):
@@ -94,17 +123,16 @@ def runner(tmp_path):
     return Runner(tmp_path)
 
 
-def test_a_fleet_fails_a_regression_and_passes_an_improvement(runner):
+def test_the_action_fails_a_regression_until_it_is_labelled(runner):
     runner.pull_request(0.012)
-    passed, summary = runner.run(FLEET, "pull_request")
+    passed, summary = runner.run(PAIRED, "pull_request", folder=runner.shallow_clone())
     assert not passed
     assert re.search(r"test_burn` \| \+\d{3}\.\d% REGRESSED", summary)
     assert "estimated at 10 W for each busy core" in summary
 
-    runner.pull_request(0.002)
-    passed, summary = runner.run(FLEET, "pull_request")
+    passed, summary = runner.run(PAIRED, "pull_request", ["energy-accepted"], runner.shallow_clone())
     assert passed
-    assert "against 0001_base: 1 improved" in summary
+    assert re.search(r"against origin/main \(\w{7}\): 1 accepted", summary)
 
 
 def test_one_runner_needs_main_first_and_then_accepts_a_labelled_change(runner):

@@ -23,8 +23,9 @@ def is_remote(written: str) -> bool:
 
 
 class Locator:
-    def __init__(self, data_root: Path | None) -> None:
-        self._data_root = data_root
+    def __init__(self, data_root: Path | None, mirror: tuple[Path, Path] | None = None) -> None:
+        """A file that is missing below the first folder of `mirror` is looked for at its place below the second."""
+        self._data_root, self._mirror = data_root, mirror
         self._fetched: dict[str, Path | str] = {}
 
     def local(self, written: str, folders: Sequence[Path]) -> str | None:
@@ -64,6 +65,9 @@ class Locator:
             candidates = [os.path.expanduser(path)]
         else:
             candidates = [os.path.join(folder, path) for folder in folders]
+            if self._mirror:
+                here, there = self._mirror
+                candidates += [os.path.join(there, os.path.relpath(one, here)) for one in candidates]
         if self._data_root:  # the longest end of the path that is there, down to the file's name
             parts = [part for part in path.split("/") if part not in ("", ".", "..")]
             candidates += [os.path.join(self._data_root, *parts[start:]) for start in range(len(parts))]

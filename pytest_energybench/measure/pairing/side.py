@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import time
 
+from pytest_energybench.clock import now_s, process_cpu_s, thread_cpu_s
 from pytest_energybench.estimation.observations import Block, Chunk
 from pytest_energybench.estimation.one_offs import FIRST_CHUNKS
 from pytest_energybench.measure import cpu_speed
@@ -15,6 +17,7 @@ from pytest_energybench.measure.sampler import Sampler
 from pytest_energybench.meters.cpu import starved_s
 
 _CHUNKS_TO_PROVE_A_ONE_OFF = 4 * FIRST_CHUNKS
+_GLANCE_S, _LONGEST_SPIN_S, _QUIET_SHARE = 0.005, 0.4, 0.2
 
 
 class Side:
@@ -23,6 +26,7 @@ class Side:
         self._loop, self._cpu = loop, sampler if isinstance(sampler, CpuSampler) else None
         self._chunks: list[Chunk] = []
         self._steady_from_s = -math.inf
+        self._comes_to_rest = True
 
     def block(self, seconds: float, core: int | None) -> Block:
         """Make whole calls for about that long, one at least, starting on that core."""
@@ -30,8 +34,11 @@ class Side:
         if self._cpu:
             _move_to(core)
             reference_s = cpu_speed.reference_s()
+            others_before_s = _other_threads_s()
             chunk, joules = self._cpu.metered_chunk(loop, loop.calls_in(seconds))
             chunks = [chunk]
+            if self._comes_to_rest and _other_threads_s() - others_before_s > _QUIET_SHARE * (now_s() - chunk.start_s):
+                self._comes_to_rest = _wait_for_threads()
         else:
             chunks = [self._gpu_chunk(calls) for calls in loop.sizes(seconds, chunk_s=seconds)]
         if len(self._chunks) < _CHUNKS_TO_PROVE_A_ONE_OFF:
@@ -50,6 +57,21 @@ class Side:
     def _gpu_chunk(self, calls: int) -> Chunk:
         before_s = starved_s()
         return self._loop.chunk(calls)._replace(starved_s=starved_s() - before_s)
+
+
+def _other_threads_s() -> float:
+    return process_cpu_s() - thread_cpu_s()
+
+
+def _wait_for_threads() -> bool:
+    """Wait while a BLAS's or OpenMP's threads spin on, as they would take the next block's cores. False if for good."""
+    until_s = now_s() + _LONGEST_SPIN_S
+    while now_s() < until_s:
+        before_s = _other_threads_s()
+        time.sleep(_GLANCE_S)
+        if _other_threads_s() - before_s < _QUIET_SHARE * _GLANCE_S:
+            return True
+    return False
 
 
 def _move_to(core: int | None) -> None:

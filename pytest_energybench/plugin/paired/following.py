@@ -37,7 +37,7 @@ from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.paired import releasing
-from pytest_energybench.plugin.selection import Selection, may_measure
+from pytest_energybench.plugin.selection import Selection, is_energy_test, may_measure
 from pytest_energybench.results.record import MeterInfo, Record, Verdict
 from pytest_energybench.results.runs import KEY
 
@@ -94,7 +94,7 @@ class Following(Gate):
 
     def pytest_collection_finish(self) -> None:
         tests = {
-            item.nodeid: ListedTest(self._parameters.get(item.nodeid), _has_thresholds(item))
+            item.nodeid: ListedTest(self._parameters.get(item.nodeid), _has_thresholds(item), is_energy_test(item))
             for item in self._selection.found
             if may_measure(item) and not item.get_closest_marker("skip")
         }

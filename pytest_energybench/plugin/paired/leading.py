@@ -134,7 +134,7 @@ class Leading(Gate):
         return PairedBench(self._expectation_for(item), meters, locks, limits, other)
 
     def gated(self, chosen: Callable[[str], bool]) -> list[str]:
-        tests = self._tests if self._tests or isinstance(self._listing, str) else self._listing.tests
+        tests = sorted(self.baseline.expected) if isinstance(self._listing, Listing) else []
         return [one for one in tests if chosen(one) and self.was_gated(one) and not self.policy.accepts(one)]
 
     def was_gated(self, nodeid: str) -> bool:
@@ -160,7 +160,7 @@ class Leading(Gate):
 
     def _note_tests(self, tests: Mapping[str, ListedTest]) -> None:
         self._tests |= tests
-        self.baseline.expected = set(self._tests)
+        self.baseline.expected = {nodeid for nodeid, test in self._tests.items() if test.asks_for_a_fixture}
 
     @functools.cached_property
     def _by_parameters(self) -> dict[str | None, str]:

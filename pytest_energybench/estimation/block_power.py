@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_energybench.estimation import estimator
+from pytest_energybench.estimation.call_phases import jump_covariance
 from pytest_energybench.estimation.estimator import done_by
 from pytest_energybench.estimation.integrate import SEES_ALL_SHARE
 from pytest_energybench.estimation.observations import Chunk, Round
@@ -29,6 +30,9 @@ _NOISES = 0.0012 * 2.5 ** np.arange(6)
 _NOISE_ODDS = 0.3 ** np.minimum(np.arange(6), 3)
 _COMMON_PATTERNS = (0.0, 0.08, 0.4)
 _OWN_PATTERNS = (0.003, 0.02, 0.08, 0.35)
+_SMOOTH_PART, _LEARNED_LOG_ODDS = 0.01, -8.0  # beside learned jumps, whose fit flatters them
+_PHASED_CALL_SHARE = 0.3  # of a step: the phases of a shorter call average out
+_WINDOW_SHARES = (0.22, 0.5, 1.0)  # of a sensor's period
 _UNSEEN_PATTERN = 0.08  # the least by which the sides may differ in a part of a call that no reading saw
 _DRIFT, _WALK_PER_ROOT_S = 0.02, 0.0015
 _DRIFT_DECAYS_S = (0.3, 1.0, 3.0)
@@ -36,7 +40,7 @@ _PACE_PRIOR_MEAN, _PACE_PRIOR_SPREAD = 0.5, 0.4
 _LAG_S, _PLACED_LAG_S = 0.02, 0.002  # the most that a reading trails by: before pulses have placed it, and after
 _SHORT_STALL_S, _GAP_SIZE_DOUBT, _PEAK_QUANTILE = 0.0002, 0.3, 0.75
 _LEAST_BUSY_SHARE = 0.5
-_MOST_ROWS, _MOST_STEPS = 120, 800  # the cost is cubic in the first, and square in the second
+_MOST_ROWS, _MOST_STEPS = 120, 1100  # the cost is cubic in the first, and square in the second
 
 
 class BlockPower(NamedTuple):
@@ -51,13 +55,35 @@ class BlockPower(NamedTuple):
 
 def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: float) -> BlockPower | None:
     """None if the readings miss a side altogether."""
-    sides = [[chunk for block in blocks for chunk in block.chunks] for blocks in zip(*rounds, strict=True)]
-    chunks = sorted(itertools.chain(*sides))
+    chunks = sorted(chunk for blocks in rounds for block in blocks for chunk in block.chunks)
     steps = _usable(sensor, steps, chunks)
-    if len(steps) <= len(sides):
+    if len(steps) <= len(rounds[0]):
         return None
     lag_s = _PLACED_LAG_S if sensor.window_s else _LAG_S
-    spans = [(steps.start_s, steps.end_s), (sensor.earliest_s(steps) - lag_s, steps.end_s - lag_s)]
+    guesses = [steps]
+    if sensor.window_s is None and sensor.seen_share < 1:  # no pulses have shown what a reading is the mean of
+        windows_s = {sensor.reach_s, *(share * sensor.period_s for share in _WINDOW_SHARES)}
+        guesses = [dataclasses.replace(steps, start_s=steps.end_s - window_s) for window_s in sorted(windows_s)]
+    fits = [fit for guess in guesses if (fit := _fitted(guess, lag_s, rounds, idle_w))]
+    if not fits:
+        return None
+    evidence = np.array([log_evidence for _, log_evidence in fits])
+    weights = np.exp(evidence - np.logaddexp.reduce(evidence))
+    watts, errors, ratio_errors = (np.array(each) for each in zip(*(power for power, _ in fits), strict=True))
+    levels = np.log(np.maximum(watts.mean(axis=1), 1e-9))
+    apart = levels - weights @ levels
+    return BlockPower(
+        np.tensordot(weights, watts, 1),
+        np.sqrt(weights @ (errors**2 + apart**2)),
+        np.sqrt(weights @ (ratio_errors**2 + (apart - apart[:, :1]) ** 2)),
+    )
+
+
+def _fitted(steps: Steps, lag_s: float, rounds: Sequence[Round], idle_w: float) -> tuple[BlockPower, float] | None:
+    """The powers, and the log of the evidence for these times of the steps."""
+    sides = [[chunk for block in blocks for chunk in block.chunks] for blocks in zip(*rounds, strict=True)]
+    chunks = sorted(itertools.chain(*sides))
+    spans = [(steps.start_s, steps.end_s), (steps.start_s - lag_s, steps.end_s - lag_s)]
     steps = dataclasses.replace(steps, start_s=steps.start_s - lag_s / 2, end_s=steps.end_s - lag_s / 2)
     idle_share, gap_covariance = _gaps(steps, chunks, lag_s)
     watts = (steps.watts - idle_w * idle_share) / (1 - idle_share)
@@ -83,14 +109,22 @@ def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: f
     known = shares @ shares.T + np.outer(lag, lag) + drift @ drift.T + _PACE_PRIOR_SPREAD**2 * np.outer(pace, pace)
     noise = pool @ estimator.noise_covariance(steps) @ pool.T
     owns = [size for size in _OWN_PATTERNS if size >= _UNSEEN_PATTERN * has_unseen_phase]
-    patterns = np.array([a**2 * common + b**2 * own for a, b in itertools.product(_COMMON_PATTERNS, owns)])
-    covariances = known + uneven + walk + _NOISES[:, None, None, None] ** 2 * noise + patterns
+    misfit, fixed = power - shares @ rough - _PACE_PRIOR_MEAN * pace, known + uneven + walk
+    commons, common_odds = [size**2 * common for size in _COMMON_PATTERNS], [0.0] * len(_COMMON_PATTERNS)
+    if (call_s := _call_s(chunks)) > _PHASED_CALL_SHARE * np.median(steps.width_s):
+        first, last = done_by(steps.start_s, chunks), done_by(steps.end_s, chunks)
+        others = fixed + _SMOOTH_PART**2 * common + _NOISES[1] ** 2 * noise + owns[0] ** 2 * own
+        commons.append(_SMOOTH_PART**2 * common + jump_covariance(first, last, call_s, pool, misfit, others))
+        common_odds.append(_LEARNED_LOG_ODDS)
+    patterns = np.array([one + size**2 * own for one, size in itertools.product(commons, owns)])
+    covariances = fixed + _NOISES[:, None, None, None] ** 2 * noise + patterns
+    log_odds = np.log(_NOISE_ODDS)[:, None] + np.repeat(common_odds, len(owns))
 
-    misfit = power - shares @ rough - _PACE_PRIOR_MEAN * pace
     solved = np.linalg.solve(covariances, np.column_stack([misfit, shares])[None, None])
     pulls = solved[..., 0]
-    log_weights = np.log(_NOISE_ODDS)[:, None] - (pulls @ misfit + np.linalg.slogdet(covariances)[1]) / 2
-    weights = np.exp(log_weights - np.logaddexp.reduce(log_weights.ravel()))
+    log_weights = log_odds - (pulls @ misfit + np.linalg.slogdet(covariances)[1]) / 2
+    evidence = float(np.logaddexp.reduce(log_weights.ravel()))
+    weights = np.exp(log_weights - evidence)
     pull = np.einsum("np,npi->i", weights, pulls)
     levels, spreads = rough + pull @ shares, (pulls - pull) @ shares
     covariance = np.eye(len(sides)) - shares.T @ np.einsum("np,npis->is", weights, solved[..., 1:])
@@ -108,7 +142,7 @@ def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: f
     block_watts = scale_w * (levels + np.array([[unexplained_in(one.chunks) for one in row] for row in rounds]))
     relative = covariance / np.outer(levels, levels)
     ratio_variances = relative.diagonal() + relative[0, 0] - 2 * relative[0]
-    return BlockPower(block_watts, np.sqrt(np.abs(relative.diagonal())), np.sqrt(np.abs(ratio_variances)))
+    return BlockPower(block_watts, np.sqrt(np.abs(relative.diagonal())), np.sqrt(np.abs(ratio_variances))), evidence
 
 
 def _usable(sensor: Sensor, steps: Steps, chunks: Sequence[Chunk]) -> Steps:
@@ -131,7 +165,8 @@ def _gaps(steps: Steps, chunks: Sequence[Chunk], lag_s: float) -> tuple[Array, A
     A gap's length is known better than its place: the sensor lags, and a stall may lie anywhere in its chunk. So what
     one step has too much, its neighbour lacks.
     """
-    start_s, end_s, starved_s = np.array([(chunk.start_s, chunk.end_s, chunk.starved_s) for chunk in chunks]).T
+    times_s: Array = np.array([(chunk.start_s, chunk.end_s, chunk.starved_s) for chunk in chunks])
+    start_s, end_s, starved_s = times_s[:, 0], times_s[:, 1], times_s[:, 2]
     gap_s = start_s[1:] - end_s[:-1]
     from_s = np.where(starved_s > _SHORT_STALL_S, start_s, end_s)[:-1] - lag_s / 2
     until_s = start_s[1:] + lag_s / 2

@@ -36,7 +36,9 @@ class Kernels(ItemKind[Job]):
     def __init__(self, options: Options) -> None:
         self.options, self._flagged = KernelOptions.of(options), options.flagged
         self._catalog = Catalog(options.root)
-        self._locator = Locator(self.options.data_root, options.leader_root and (options.root, options.leader_root))
+        self._locator = Locator(
+            self.options.data_root, (options.root, options.leader_root) if options.leader_root else None
+        )
         self._collector = Collector(self.options, self._catalog, self._locator)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 

@@ -40,6 +40,7 @@ _PACE_PRIOR_MEAN, _PACE_PRIOR_SPREAD = 0.5, 0.4
 _LAG_S, _PLACED_LAG_S = 0.02, 0.002  # the most that a reading trails by: before pulses have placed it, and after
 _SHORT_STALL_S, _GAP_SIZE_DOUBT, _PEAK_QUANTILE = 0.0002, 0.3, 0.75
 _LEAST_BUSY_SHARE = 0.5
+_SOURCES_CORRELATION = 0.3  # both see the true power wander
 _MOST_ROWS, _MOST_STEPS = 120, 1100  # the cost is cubic in the first, and square in the second
 
 
@@ -51,6 +52,14 @@ class BlockPower(NamedTuple):
     errors: Array
     ratio_errors: Array
     """Of each side's power over the first side's."""
+
+    def sharpened_by(self, other: BlockPower) -> BlockPower:
+        """On this one's scale, with each source weighed by its precision."""
+        own_error, other_error = self.ratio_errors.max(), other.ratio_errors.max()
+        weight = own_error**2 / (own_error**2 + other_error**2)
+        watts = (1 - weight) * self.watts + weight * other.watts * self.watts.mean() / other.watts.mean()
+        ours, theirs = (1 - weight) * self.ratio_errors, weight * other.ratio_errors
+        return BlockPower(watts, self.errors, np.sqrt(ours**2 + theirs**2 + 2 * _SOURCES_CORRELATION * ours * theirs))
 
 
 def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: float) -> BlockPower | None:

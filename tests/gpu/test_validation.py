@@ -83,6 +83,24 @@ def test_reruns_agree(measure, findings):
 
 
 @pytest.mark.gpu
+def test_a_paired_run_tells_more_work_from_the_same(pytester, findings):
+    source = """
+        import pytest, torch
+        @pytest.mark.parametrize("dearer", [False, True])
+        def test_it(energybench, dearer):
+            cycles = 40_000_000 + {} * dearer
+            torch.ones(1, device="cuda")
+            energybench(torch.cuda._sleep, cycles)
+    """
+    pytester.makepyfile(**{"base/test_it": source.format(0), "change/test_it": source.format(6_000_000)})
+    flags = ("--energybench-against=base", "--energybench-compare-fail=energy:5%", "--benchmark-json=run.out")
+    pytester.runpytest_subprocess("change", "--rootdir=change", "--energybench", *flags)
+    rows = json.loads((pytester.path / "run.out").read_text())["benchmarks"]
+    findings["paired"] = verdicts = [row["extra_info"]["energybench"]["verdict"] for row in rows]
+    assert [verdict["failed"] for verdict in verdicts] == [False, True]
+
+
+@pytest.mark.gpu
 def test_an_illegal_access_is_blamed_on_its_own_test(pytester):
     pytester.makepyfile("""
         import torch

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pytest_energybench.estimation import power_cap
+from pytest_energybench.estimation import calibration, power_cap
 from pytest_energybench.estimation.block_power import BlockPower, block_power
 from pytest_energybench.estimation.intervals import Z95, Figure, ratio
 from pytest_energybench.estimation.observations import DeviceFigures, Round
@@ -22,7 +22,7 @@ from pytest_energybench.estimation.round_energies import (
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor.convergence import phase_shift_s
 from pytest_energybench.measure.sampler import BlockPlan
-from pytest_energybench.meters.readings import UTILISATION_LAG_S
+from pytest_energybench.meters.readings import COUNTER, UTILISATION_LAG_S
 
 _SHORTEST_BLOCK_S, _BLOCK_READINGS = 0.25, 2.5
 _PLAN = BlockPlan(_SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.4, least_s=1.6, precision_share=0.007)
@@ -47,11 +47,7 @@ class FittedBlocks:
     @classmethod
     def of(cls, cards: Sequence[SensorModel], rounds: Sequence[Round]) -> FittedBlocks | None:
         """None while a sensor has yet to show each side."""
-        start_s, _ = span_s(rounds)
-        steps = [card.steps(card.sensor.source, start_s) for card in cards]
-        powers = [
-            block_power(card.sensor, own, rounds, card.idle.latest_w) for card, own in zip(cards, steps, strict=True)
-        ]
+        powers = [_power_on(card, rounds) for card in cards]
         return cls(cards, rounds, [one for one in powers if one]) if all(powers) else None
 
     def energies(self) -> RoundEnergies:
@@ -84,6 +80,18 @@ class FittedBlocks:
             card.judge_side(figures, chunks_of(self.rounds, side), float(power.watts.mean(axis=0).max()))
             found.append(figures)
         return found
+
+
+def _power_on(card: SensorModel, rounds: Sequence[Round]) -> BlockPower | None:
+    """A counter's updates come at uncertain times, so the power reading, which is polled as its check, is used too."""
+
+    def read_by(source: str) -> BlockPower | None:
+        return block_power(card.sensors[source], card.steps(source, span_s(rounds)[0]), rounds, card.idle.latest_w)
+
+    power, check = read_by(card.sensor.source), calibration.power_source(card.sensors)
+    if power and card.sensor.source == COUNTER and check and check in card.trusted and (other := read_by(check)):
+        return power.sharpened_by(other)
+    return power
 
 
 def settled_rounds(cards: Sequence[SensorModel], rounds: Sequence[Round], is_last: bool) -> Sequence[Round]:

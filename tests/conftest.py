@@ -3,6 +3,7 @@ import dataclasses
 import json
 import os
 import shutil
+import signal
 import sys
 import textwrap
 import types
@@ -85,6 +86,14 @@ def _private_locks(monkeypatch, tmp_path_factory):
     """So that these tests neither wait for a real measurement on this host nor hold one up."""
     monkeypatch.setenv("ENERGYBENCH_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark is off in the runs inside tests
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A shell's background job ignores SIGINT, and its children inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)

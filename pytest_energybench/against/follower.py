@@ -23,6 +23,7 @@ _ORDERLY_END_S, _INTERRUPTED_END_S = 30, 2
 _LONGEST_BUSY_S, _BUSY_GLANCE_S, _BUSY_SHARE = 600, 5, 0.1
 _POLL_S = 0.5
 _LOG_LINES = 12
+_LEADERS_OWN = ("PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_")  # variables, by their start
 
 
 class FollowerLostError(EnergybenchError):
@@ -96,7 +97,7 @@ class _Process:
     def __init__(self, launch: Launch, environment: dict[str, str]) -> None:
         self._scratch = Scratch()
         folder, self._log = self._scratch.path, self._scratch.path / "output.txt"
-        environment = {name: text for name, text in environment.items() if name != "PYTEST_CURRENT_TEST"}
+        environment = {name: text for name, text in environment.items() if not name.startswith(_LEADERS_OWN)}
         environment |= self._scratch.marker | redirecting(launch, folder, environment.get("PYTHONPATH", ""))
         environment |= {
             FOLDER_VARIABLE: str(folder),  # it works under its leader's lock
@@ -107,7 +108,8 @@ class _Process:
         (their_requests, self.requests), (self._responses, their_responses) = Pipe(False), Pipe(False)
         with their_requests, their_responses, self._log.open("wb") as log:
             theirs = [their_requests.fileno(), their_responses.fileno()]
-            own = [f"--energybench-follow={theirs[0]},{theirs[1]}", f"--override-ini=cache_dir={folder / 'cache'}"]
+            own = [f"--energybench-follow={theirs[0]},{theirs[1]}"]
+            own += [f"--override-ini=cache_dir={folder / 'cache'}"] * launch.has_cache
             self._popen = subprocess.Popen(
                 [*launch.program, *own, *launch.arguments],
                 cwd=launch.cwd,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -87,8 +88,11 @@ class Repository:
         remote, _, branch = revision.removeprefix("refs/remotes/").partition("/")
         if not remotes:
             return "Check its spelling. This clone has no remote to `git fetch` it from."
+        usual = "origin" if "origin" in remotes else remotes[0]
         if remote in remotes and branch:
             fetch += [remote, f"{branch}:refs/remotes/{remote}/{branch}"]
-        elif not set(revision) & set("~^") and set(revision) - set("0123456789abcdef"):
-            fetch += ["origin" if "origin" in remotes else remotes[0], f"{revision}:{revision}"]
+        elif re.fullmatch("[0-9a-f]{40,}", revision):
+            fetch += [usual, revision]
+        elif not re.search("[~^]|^[0-9a-f]{7,}$", revision):  # the rest of the history brings those
+            fetch += [usual, f"{revision}:{revision}"]
         return f"To fetch it, run `{shlex.join(fetch)}`."

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-_VARIABLE = "ENERGYBENCH_SCRATCH"
+VARIABLE = "ENERGYBENCH_SCRATCH"
 _POLL_S = 0.1
 _MOST_POLLS = 50
 
@@ -23,7 +23,7 @@ _MOST_POLLS = 50
 class Scratch:
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="energybench-")).resolve()
-        self.marker = {_VARIABLE: str(self.path)}
+        self.marker = {VARIABLE: str(self.path)}
         """A process with this in its environment is ended, wherever it has moved in the tree of processes."""
         self.janitor = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, self.path, str(os.getpid())],
@@ -51,7 +51,7 @@ def _clean_up(folder: Path) -> None:
 
 
 def _marked_groups(folder: Path) -> set[int]:
-    marker, groups = os.fsencode(f"{_VARIABLE}={folder}"), set()
+    marker, groups = os.fsencode(f"{VARIABLE}={folder}"), set()
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):  # it has ended, or is someone else's
             if marker in Path("/proc", pid, "environ").read_bytes().split(b"\0"):

@@ -31,6 +31,7 @@ class Invocation(BaseModel):
     root: Path
     ini: Path | None
     imports_from_cwd: bool
+    has_cache: bool
 
 
 class Launch(BaseModel):
@@ -38,6 +39,7 @@ class Launch(BaseModel):
     arguments: list[str]
     cwd: Path
     leaders_cwd: Path
+    has_cache: bool
     redirect: dict[str, object]
     """The arguments of `Redirect`, but for its log."""
 
@@ -84,7 +86,14 @@ def launch_in(checkout: Checkout, python: str, invocation: Invocation) -> Launch
     is_this_run = python == sys.executable and tree == base
     settings["copies"] = {} if is_this_run else _probe(python, tree, base, {os.path.realpath(one) for one in sys.path})
     program = [python, *["-P"] * (not invocation.imports_from_cwd), "-c", _MAIN]
-    return Launch(program=program, arguments=arguments, cwd=cwd, leaders_cwd=invocation.cwd, redirect=settings)
+    return Launch(
+        program=program,
+        arguments=arguments,
+        cwd=cwd,
+        leaders_cwd=invocation.cwd,
+        has_cache=invocation.has_cache,
+        redirect=settings,
+    )
 
 
 def redirecting(launch: Launch, folder: Path, python_path: str) -> dict[str, str]:

@@ -90,7 +90,9 @@ def test_it_is_refused_with_measuring_off(dearer):
 def test_a_folder_is_a_base_and_is_left_as_it_was(dearer):
     dearer.git("clone", ".", old := dearer.path.parent / "the old one")
     before = files_in(old)
-    dearer.run(against="../the old one").assert_outcomes(failed=1)
+    dearer.run(
+        "-pno:cacheprovider", "--strict-config", "-Werror::pytest.PytestConfigWarning", against="../the old one"
+    ).assert_outcomes(failed=1)
     assert dearer.statuses() == {"test_it": "regressed"}
     assert files_in(old) == before
 

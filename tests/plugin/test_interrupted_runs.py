@@ -21,14 +21,6 @@ GATE = ("--benchmark-compare", "--energybench-compare-fail=energy:900%")
 DONE = "import ctypes, os, signal, time, pytest\ndef test_done(energybench): energybench(sum, range(1000))\n"
 
 
-@pytest.fixture(autouse=True)
-def _ctrl_c_works():
-    """A shell's background job ignores SIGINT, and its children inherit that."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def start(pytester, *flags):
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *flags]
     return subprocess.Popen(command, cwd=pytester.path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

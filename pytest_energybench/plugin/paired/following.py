@@ -13,6 +13,7 @@ from typing import cast
 import pytest
 
 from pytest_energybench import device
+from pytest_energybench.against import janitor
 from pytest_energybench.against.messages import (
     Conclude,
     Finished,
@@ -59,7 +60,7 @@ _LONGEST_PROBLEM = 300
 def take_over(config: pytest.Config) -> None:
     """Called before any plugin is configured."""
     vars(config.option).update({name: value for name, value in _SWITCHED_OFF.items() if name in config.option})
-    config.option.basetemp = Path(config.getini("cache_dir")).with_name("tmp")
+    config.option.basetemp = Path(os.environ[janitor.VARIABLE], "tmp")  # the leader's own would be emptied
     # A test that is named may be new, and the base's file is still worth collecting.
     paths = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
     config.args = [path for path in paths if config.getoption("pyargs") or os.path.exists(path)]

@@ -211,6 +211,7 @@ def _prepare(config: pytest.Config, settings: Settings, helpers: set[int]) -> _S
         cwd=cwd,
         root=root,
         ini=config.inipath,
+        has_cache=config.pluginmanager.has_plugin("cacheprovider"),
         imports_from_cwd=any(os.path.realpath(entry) == os.path.realpath(cwd) for entry in sys.path),
     )
     with _blamed_on(config, "against_python" if python else "against"):

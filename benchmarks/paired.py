@@ -230,7 +230,7 @@ def main() -> None:
     parser.add_argument("--tool", choices=["paired", "saved-run", "zeus"], default="paired")
     parser.add_argument("--runs", type=int, default=12, help="How many runs of pytest. Default: %(default)s.")
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--at-once", type=int, default=6, help="Simulated cards. Default: %(default)s.")
+    parser.add_argument("--at-once", type=int, default=4, help="Runs. Default: %(default)s.")
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--save", type=Path, help="Write every test's score to this JSON file.")
     options = parser.parse_args()
@@ -245,7 +245,7 @@ def main() -> None:
         changes = ["unchanged"] * (100 // len(shares)) if options.part == "whole-runs" else CHANGES
         return on_card(card, cases_for(card, shares, changes, seed), seed, options)
 
-    with ThreadPoolExecutor(1 if options.part == "cpu" else options.at_once) as pool:
+    with ThreadPoolExecutor(options.at_once) as pool:
         runs = list(pool.map(one_run, range(options.first_seed, options.first_seed + options.runs)))
     report(scores := [score for run in runs for score in run])
     if options.part == "whole-runs":

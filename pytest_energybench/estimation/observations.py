@@ -25,6 +25,8 @@ class Chunk(NamedTuple):
     """How long after `start_s` the first call was made: the loop's own bookkeeping."""
     queued_s: float = 0.0
     """How long the device still took once the last call had returned."""
+    preempted_s: float = 0.0
+    """On a CPU: how long the work itself stood still, while other programs had its core."""
 
 
 class Block(NamedTuple):

@@ -19,8 +19,13 @@ def seconds_of(chunk: Chunk) -> float:
     return max(chunk.end_s - chunk.start_s - chunk.setup_s, 1e-9)
 
 
+def _running_s(chunk: Chunk) -> float:
+    """A busy host says nothing of how the calls differ."""
+    return max(seconds_of(chunk) - chunk.preempted_s, 1e-9)
+
+
 def pace_s(chunks: Sequence[Chunk]) -> float:
-    return sum(map(seconds_of, chunks)) / sum(chunk.calls for chunk in chunks)
+    return sum(map(_running_s, chunks)) / sum(chunk.calls for chunk in chunks)
 
 
 class FirstCalls:
@@ -48,14 +53,14 @@ class FirstCalls:
             return 0.0
         seen = [*self._before(used), *used]
         seen = seen[min(self._steady_from(seen), len(seen) - len(used)) :]
-        found = ratio(list(map(seconds_of, seen)), [chunk.calls for chunk in seen], assumed_scatter=0)
+        found = ratio(list(map(_running_s, seen)), [chunk.calls for chunk in seen], assumed_scatter=0)
         return (found.high - found.value) / pace_s(used)
 
     def one_off_s(self, used: Sequence[Chunk]) -> float:
         """How much longer than the steady pace the slow calls before these chunks took."""
         steady_s = pace_s(used)
         return sum(
-            seconds_of(chunk) - steady_s * chunk.calls
+            _running_s(chunk) - steady_s * chunk.calls
             for at, chunk in enumerate(self._before(used))
             if pace_s([chunk]) > steady_s * (_COLD_SLOWER if self._is_cold and not at else _SLOWER)
         )
@@ -64,7 +69,7 @@ class FirstCalls:
         return [chunk for chunk in self.chunks if chunk.end_s <= chunks[0].start_s]
 
     def _steady_from(self, seen: Sequence[Chunk]) -> int:
-        seconds, calls = list(map(seconds_of, seen)), [chunk.calls for chunk in seen]
+        seconds, calls = list(map(_running_s, seen)), [chunk.calls for chunk in seen]
         all_s, all_calls = sum(seconds), sum(calls)
         for start in range(min(len(seen) - 1, FIRST_CHUNKS), 0, -1):
             calls_after = all_calls - sum(calls[:start])

@@ -19,13 +19,14 @@ from pytest_energybench.measure import cpu_speed, heap
 from pytest_energybench.measure.loop import CHUNK_S, Loop
 from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import CPU_RULE, Limits
-from pytest_energybench.meters.cpu import CpuMeter, cpu_identity
+from pytest_energybench.meters.cpu import CpuMeter, cpu_identity, starved_s
 from pytest_energybench.meters.readings import Identity, MeterKind
 
 _RERUN_SCATTER = 0.05  # taken for work on a CPU when there are too few calls to measure it
 _WARM_UP_SHARE = 0.2
 _WAIT_FOR_QUIET_S = 2.5
 _FEWEST_SAMPLES = 4
+_MOST_PREEMPTED_SHARE = 0.95  # the wait may have come just outside the calls
 _RESOLUTION_S = 0.01  # of other processes' CPU time; RAPL's is finer
 _SHORTEST_WINDOW_S = 10 * _RESOLUTION_S
 _BLOCKS = BlockPlan(block_s=0.02, growth_share=0.001, warm_up_s=0.15, least_s=0.8, precision_share=0.04)
@@ -107,7 +108,11 @@ class CpuSampler:
 
     def metered_chunk(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
         """Make a chunk of about that many calls, and return it with its joules."""
+        starved_before_s = starved_s()
         chunk, joules = self._with_setup(loop) if loop.work.setup else self._metered(loop, calls)
+        in_calls_share = seconds_of(chunk) / max(chunk.end_s - chunk.start_s, seconds_of(chunk))
+        preempted_s = min((starved_s() - starved_before_s) * in_calls_share, _MOST_PREEMPTED_SHARE * seconds_of(chunk))
+        chunk = chunk._replace(preempted_s=preempted_s)
         loop.note(chunk)
         return chunk, joules
 

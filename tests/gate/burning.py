@@ -15,4 +15,4 @@ def measure(energybench, cost=1, **more):
 def test_steady(energybench): measure(energybench)
 """
 SAME = "def test_it(energybench): measure(energybench)"
-DEARER = "def test_it(energybench): measure(energybench, 3)"
+DEARER = "def test_it(energybench): measure(energybench, 2)"

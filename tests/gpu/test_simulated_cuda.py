@@ -95,8 +95,7 @@ def test_a_kernel_takes_turns_with_its_base_on_one_card(gpus, repo, measure):
 
     write('mine = kernel("op")(lambda x, w: x @ w)')
     shutil.copytree(repo.path, base := repo.path.with_name(f"{repo.path.name}-base"))
-    write('mine = kernel("op")(lambda x, w: (x @ w).clone())')
+    write('mine = kernel("op")(lambda x, w: [x @ w, x @ w][1])')
     verdict = measure("-k", "mine", f"--energybench-against={base}")["mine"]["verdict"]
-    product_j, copy_j = price_j(2 * 1024 * 512 * 512, 4 * (2 * 1024 * 512 + 512 * 512)), price_j(0, 8 * 1024 * 512)
     assert verdict["pairing"]["turns"] == "blocks"
-    assert verdict["changes"]["energy"]["share"] == pytest.approx(copy_j / product_j, abs=0.04)
+    assert verdict["changes"]["energy"]["share"] == pytest.approx(1, abs=0.06)

@@ -28,6 +28,7 @@ def measure(seconds_of_call, cycle=1, **limits):
         for module in ("loop", "cpu_sampler"):
             patch.setattr(f"pytest_energybench.measure.{module}.now_s", lambda: clock.now_s)
         meter = "pytest_energybench.meters.cpu.CpuTimeEstimate"
+        patch.setattr("pytest_energybench.measure.cpu_sampler.starved_s", lambda: 0.0)
         patch.setattr(f"{meter}.resume", lambda _: setattr(clock, "resumed_s", clock.now_s))
         patch.setattr(f"{meter}.pause", lambda _: WATTS * (clock.now_s - clock.resumed_s))
         locks = SensorLocks(on_wait=print)

@@ -2,7 +2,7 @@
 
 python benchmarks/paired.py recorded    # the cards that were fitted to recordings
 python benchmarks/paired.py drawn       # cards and loads drawn at random
-python benchmarks/paired.py whole-runs  # runs of 100 unchanged tests
+python benchmarks/paired.py many-tests  # runs of 100 unchanged tests
 python benchmarks/paired.py cpu         # the CPU estimate, at 5%
 
 --tool saved-run and --tool zeus measure one side after the other instead. Zeus needs --peer-python.
@@ -80,7 +80,7 @@ sides = [json.loads(pathlib.Path(side, "loads.txt").read_text()) for side in ("b
 print(json.dumps([[joules(base), joules(change)] for base, change in zip(*sides)]))
 """
 CHANGES = ("unchanged", "unchanged", "power", "time")
-DEARER, THRESHOLD, ZEUS_WINDOW_S = 1.02, 0.01, 2.5
+DEARER, THRESHOLD, CPU_THRESHOLD, ZEUS_WINDOW_S = 1.02, 0.01, 0.05, 2.5
 COLD_C, USUAL_K = 35, 10
 
 
@@ -130,21 +130,20 @@ def cases_for(card: rig.Card, shares: dict[str, loads.Phases], changes: Sequence
     return random.Random(seed).sample(cases, len(cases))
 
 
-def gated(folder: Path, env: dict[str, str], tool: str, *flags: str) -> list[tuple[dict, float]]:
+def gated(folder: Path, env: dict[str, str], tool: str, meter: str, threshold: float) -> list[tuple[dict, float]]:
     """Each test's record, and the seconds that it took on both sides."""
     seconds = collections.Counter()
 
     def run(side: str, *more: str) -> list[dict]:
-        rows = measure(folder / side, env, *flags, *more, f"--junitxml={folder}/times.xml")
+        rows = measure(folder / side, env, meter, *more, f"--junitxml={folder}/times.xml")
         for at, case in enumerate(ElementTree.parse(folder / "times.xml").iter("testcase")):
             seconds[at] += float(case.attrib["time"])
         return [row["energybench"] for row in rows]
 
     if tool == "saved-run":
         run("base")
-    records = run(
-        "change", "--energybench-against=../base" if tool == "paired" else "--benchmark-compare=../base/run.json"
-    )
+    baseline = "--energybench-against=../base" if tool == "paired" else "--benchmark-compare=../base/run.json"
+    records = run("change", baseline, f"--energybench-compare-fail=energy:{threshold:%}")
     return list(zip(records, seconds.values(), strict=True))
 
 
@@ -166,11 +165,8 @@ def on_card(card: rig.Card, cases: Sequence[Case], seed: int, options: argparse.
                 Score(card.name, case.load, case.change, status, share, None, None, truth, 2 * ZEUS_WINDOW_S)
                 for case, status, share, truth in zip(cases, statuses, shares, truths, strict=True)
             ]
-        flags = ("--energybench-gpus=0", f"--energybench-compare-fail=energy:{THRESHOLD:%}")
-        return [
-            scored(card, case, *found)
-            for case, found in zip(cases, gated(folder, env, options.tool, *flags), strict=True)
-        ]
+        results = gated(folder, env, options.tool, "--energybench-gpus=0", THRESHOLD)
+        return [scored(card, case, *found) for case, found in zip(cases, results, strict=True)]
 
 
 def scored(card: rig.Card, case: Case, record: dict, seconds: float) -> Score:
@@ -193,10 +189,10 @@ def on_the_cpu(change: str, options: argparse.Namespace) -> list[Score]:
         for side, calls in (("base", 20), ("change", 20 if change == "unchanged" else 23)):
             (folder / side).mkdir()
             (folder / side / "test_work.py").write_text(ON_CPU.replace("CALLS", str(calls)))
-        flags = ("--energybench-meter=estimate", "--energybench-compare-fail=energy:5%")
+        results = gated(folder, dict(os.environ), options.tool, "--energybench-meter=estimate", CPU_THRESHOLD)
         return [
             Score("CPU", str(at), change, *found_in(record, calls / 20 - 1), seconds)
-            for at, (record, seconds) in enumerate(gated(folder, dict(os.environ), options.tool, *flags))
+            for at, (record, seconds) in enumerate(results)
         ]
 
 
@@ -226,7 +222,7 @@ def report(scores: Sequence[Score]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["recorded", "drawn", "whole-runs", "cpu"])
+    parser.add_argument("part", choices=["recorded", "drawn", "many-tests", "cpu"])
     parser.add_argument("--tool", choices=["paired", "saved-run", "zeus"], default="paired")
     parser.add_argument("--runs", type=int, default=12, help="How many runs of pytest. Default: %(default)s.")
     parser.add_argument("--first-seed", type=int, default=0)
@@ -242,13 +238,13 @@ def main() -> None:
         card, shares = recorded[seed % len(recorded)], loads.LOADS
         if options.part == "drawn":
             card, shares = drawn.card(seed), drawn.loads(seed)
-        changes = ["unchanged"] * (100 // len(shares)) if options.part == "whole-runs" else CHANGES
+        changes = ["unchanged"] * (100 // len(shares)) if options.part == "many-tests" else CHANGES
         return on_card(card, cases_for(card, shares, changes, seed), seed, options)
 
     with ThreadPoolExecutor(options.at_once) as pool:
         runs = list(pool.map(one_run, range(options.first_seed, options.first_seed + options.runs)))
     report(scores := [score for run in runs for score in run])
-    if options.part == "whole-runs":
+    if options.part == "many-tests":
         print(f"runs that fail: {sum(any(one.status == 'regressed' for one in run) for run in runs)} of {len(runs)}")
     if options.save:
         options.save.write_text(json.dumps([one._asdict() for one in scores]))

@@ -14,7 +14,7 @@ from pytest_energybench.against.whole_runs import alternate_runs
 from pytest_energybench.clock import now_s
 from pytest_energybench.estimation.observations import Measurement
 from pytest_energybench.gate.comparability import IF_INTENDED, Reason, obstacles
-from pytest_energybench.gate.expectation import Expectation
+from pytest_energybench.gate.expectation import Expectation, moved_from
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.paired_change import PairedJudge
 from pytest_energybench.gate.verdicts import is_gated, judge
@@ -191,7 +191,7 @@ class PairedBench(GatedBench):
             verdict.pairing = pairing
             verdict.notes += filter(None, [note])
             if (test := self._other.in_base) and test.nodeid != self.expected.nodeid:
-                verdict.notes.append(f"in the baseline, these parameters were {test.nodeid.partition('::')[2]}.")
+                verdict.notes.append(moved_from(test.nodeid))
         return verdict
 
     def _unpaired(self, record: Record, why_missing: str | None) -> Verdict | None:

@@ -12,8 +12,7 @@ import numpy as np
 from pytest_energybench.clock import now_s
 from pytest_energybench.estimation.differences import Difference, difference
 from pytest_energybench.estimation.intervals import Z95
-from pytest_energybench.estimation.round_energies import PROCESS_BIAS
-from pytest_energybench.measure.pairing.alternation import FEWEST_ROUNDS
+from pytest_energybench.estimation.round_energies import FEWEST_ROUNDS, PROCESS_BIAS
 from pytest_energybench.measure.pairing.looks import Look, Looks, order
 from pytest_energybench.measure.stopping import CPU_RULE, GPU_RULE, Limits
 from pytest_energybench.results.record import Metric, Record

@@ -13,6 +13,8 @@ from pytest_energybench.estimation.observations import Block, Chunk, Round, with
 from pytest_energybench.estimation.one_offs import seconds_of
 from pytest_energybench.estimation.steps import Array
 
+FEWEST_ROUNDS = 2
+"""One in each order."""
 PROCESS_BIAS = 0.012
 """The standard deviation by which the same code runs at another pace in another process, for its layout in memory."""
 _NEGLIGIBLE_SHARE = 0.05

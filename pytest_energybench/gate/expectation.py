@@ -54,7 +54,7 @@ class Expectation:
         if verdict and result.run_name != baseline.name:
             verdict.notes.append(f"the baseline's result is from {result.run_name}.")
         if verdict and result.nodeid != self.nodeid:
-            verdict.notes.append(f"in the baseline, these parameters were {result.nodeid.partition('::')[2]}.")
+            verdict.notes.append(moved_from(result.nodeid))
         return verdict
 
     def vet(self, blank: Record) -> None:
@@ -68,3 +68,8 @@ class Expectation:
 
     def _is_gated(self, result: Result) -> bool:
         return is_gated(result.record, self.policy) and not self.policy.accepts(self.nodeid)
+
+
+def moved_from(nodeid: str) -> str:
+    """The note for a test whose parameters had this other id in the baseline."""
+    return f"in the baseline, these parameters were {nodeid.partition('::')[2]}."

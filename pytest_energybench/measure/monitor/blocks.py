@@ -12,6 +12,7 @@ from pytest_energybench.estimation.block_power import BlockPower, block_power
 from pytest_energybench.estimation.intervals import Z95, Figure, ratio
 from pytest_energybench.estimation.observations import DeviceFigures, Round
 from pytest_energybench.estimation.round_energies import (
+    FEWEST_ROUNDS,
     RoundEnergies,
     after,
     chunks_of,
@@ -22,13 +23,15 @@ from pytest_energybench.estimation.round_energies import (
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor.convergence import phase_shift_s
 from pytest_energybench.measure.sampler import BlockPlan
+from pytest_energybench.measure.stopping import GPU_RULE
 from pytest_energybench.meters.readings import COUNTER, UTILISATION_LAG_S
 
 _SHORTEST_BLOCK_S, _BLOCK_READINGS = 0.25, 2.5
-_PLAN = BlockPlan(_SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.4, least_s=1.6, precision_share=0.007)
+_PLAN = BlockPlan(
+    _SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.4, least_s=1.6, precision_share=GPU_RULE.precision_share
+)
 _PACE_SCATTER = 0.002
 _UNSETTLED_SHARE = 0.01  # of a side's own figure, since nothing here waits for the card's power to settle
-_FEWEST_ROUNDS = 2
 
 
 def plan(cards: Sequence[SensorModel], call_s: float) -> BlockPlan:
@@ -103,6 +106,6 @@ def settled_rounds(cards: Sequence[SensorModel], rounds: Sequence[Round], is_las
         for side in range(len(rounds[0]))
     ]
     calm = after(rounds, max(clock.since_s for clock in clocks))
-    if len(calm) >= _FEWEST_ROUNDS and (is_last or all(clock.is_settled for clock in clocks)):
+    if len(calm) >= FEWEST_ROUNDS and (is_last or all(clock.is_settled for clock in clocks)):
         return unstalled(calm)
     return unstalled(rounds) if is_last else []

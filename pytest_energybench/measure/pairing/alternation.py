@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation.observations import Block, Measurement, Round
-from pytest_energybench.estimation.round_energies import RoundEnergies, after, span_s
+from pytest_energybench.estimation.round_energies import FEWEST_ROUNDS, RoundEnergies, after, span_s
 from pytest_energybench.measure import tracers
 from pytest_energybench.measure.monitor.convergence import LONG_CALL_S
 from pytest_energybench.measure.pairing.looks import IsSure, Look, Looks, order
@@ -20,7 +20,6 @@ from pytest_energybench.measure.stopping import Limits
 RunBlock = Callable[[float, int | None], Block]
 """`Side.block`, here or in another process."""
 
-FEWEST_ROUNDS = 2
 _ROUNDS_FOR_A_LOOK, _LONG_ROUNDS_S = 4, 6.0  # the fewest rounds will do if they took that long
 _MOST_WARM_UP_ROUNDS = 4  # past the time limit, while one-off costs keep coming
 _PHASE_STEP = 0.382  # of a cycle; the golden section spreads the phases best

@@ -57,6 +57,9 @@ def cache_bytecode(python: Path) -> None:
     """The tests start hundreds of pytests that write none, and each would compile the package and its plugins anew."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     run(python, "-m", "compileall", "-q", "pytest_energybench")
+    # pytest keeps bytecode of its own for a plugin's package, and this imports every module under pytest.
+    every_module = [python, "-m", "pytest", "--collect-only", "--doctest-modules", "pytest_energybench"]
+    subprocess.call(every_module, cwd=ROOT, stdout=subprocess.DEVNULL)
 
 
 def on_simulated_cuda(*arguments: str) -> None:
@@ -104,7 +107,7 @@ def main(command: str = "", *arguments: str) -> None:
         run(VENV / "bin/pytest", *DEMO, *arguments)
     elif command == "test":
         cache_bytecode(VENV / "bin/python")
-        run(VENV / "bin/pytest", *IN_PARALLEL, *arguments)
+        run(VENV / "bin/pytest", *IN_PARALLEL, *arguments, OMP_NUM_THREADS="1")  # idle threads would spin
     elif command == "lint":
         run(VENV / "bin/ruff", "check")
         run(VENV / "bin/ruff", "format", "--check")

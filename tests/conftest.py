@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ with contextlib.suppress(ImportError):
     import importlib_metadata  # noqa: F401
 
 collect_ignore = ["results/released"]
+UNRELATED_PLUGINS = ["anyio", "huggingface_hub", "hypothesispytest", "platformdirs"]
 
 # Extension modules cannot be imported twice in one process, and these take seconds besides.
 KEPT_LOADED = [
@@ -69,6 +71,15 @@ def _keep_heavy_modules_loaded(monkeypatch):
         sys.modules.update(kept)
 
     monkeypatch.setattr(SysModulesSnapshot, "restore", restore_all_but_libraries)
+
+
+@pytest.fixture
+def pytester(pytester, monkeypatch):
+    """Its runs start without the plugins that came with our tests' dependencies, and skip old garbage as they end."""
+    monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(f"-p no:{name}" for name in UNRELATED_PLUGINS))
+    gc.collect()
+    gc.freeze()
+    return pytester
 
 
 @pytest.fixture(autouse=True)
@@ -174,6 +185,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and item.config.option.markexpr != "slow":
+        pytest.skip("takes minutes: run it with -m slow")
     if item.get_closest_marker("gpu"):
         import torch
 

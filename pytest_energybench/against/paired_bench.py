@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -73,37 +72,44 @@ class PairedBench(GatedBench):
         self._own_s = 0.0
 
     def verdict(self, record: Record) -> Verdict | None:
-        turns, why_missing = self._turns, self._other.why_missing
-        finished = turns and turns.finished
-        self._shared_code += finished.shared_code if finished else ()
         try:
-            if turns and finished and finished.record and turns.looks and not self._shared_code:
-                pairing = Pairing(turns="calls" if turns.has_long_calls else "blocks", rounds=turns.looks[WHOLE].rounds)
-                note = "each turn was one whole call, as a call cannot be split." if turns.has_long_calls else None
-                return self._judged(record, Record.model_validate_json(finished.record), turns.looks, pairing, note)
-            if finished and finished.is_marked_to_skip:
-                why_missing = finished.problem
-            elif turns and not self._lost and not self._shared_code:
-                return self._by_whole_runs(record, turns.hindrance or (finished and CROWDED) or None)
+            return self._compared(record)
         except FollowerLostError as error:
             self._lost = str(error)
+            return self._unpaired(record, None)
         except _OtherWorkError as error:
             return self._judged(record, error.base, {}, None, None)
         except _NoResultError as error:
-            why_missing = error.finished.problem
             if error.follower is self._other.twin:
-                self._lost = f"the test must be run again in whole runs, and then {why_missing}"
+                self._lost = f"the test must be run again in whole runs, and then {error.finished.problem}"
             elif error.finished.ran_out_of_memory:
-                self._lost = f"the base has too little memory, even alone: {why_missing}"
-        return self._unpaired(record, why_missing)
+                self._lost = f"the base has too little memory, even alone: {error.finished.problem}"
+            return self._unpaired(record, error.finished.problem)
+
+    def _compared(self, record: Record) -> Verdict | None:
+        """By the turns that were taken, or else by whole runs."""
+        if not (turns := self._turns):
+            return self._unpaired(record, self._other.why_missing)
+        finished = turns.finished or Finished()
+        self._shared_code += finished.shared_code
+        if finished.record and turns.looks and not self._shared_code:
+            pairing = Pairing(turns="calls" if turns.has_long_calls else "blocks", rounds=turns.looks[WHOLE].rounds)
+            note = "each turn was one whole call, as a call cannot be split." if turns.has_long_calls else None
+            return self._judged(record, Record.model_validate_json(finished.record), turns.looks, pairing, note)
+        if finished.is_marked_to_skip or self._lost or self._shared_code:
+            return self._unpaired(record, finished.problem)
+        return self._by_whole_runs(record, turns.hindrance or (CROWDED if turns.finished else None))
 
     def must_measure(self) -> bool:
         policy = self.expected.policy
         if not self._turns or not policy.thresholds or policy.accepts(self.expected.nodeid):
             return False
-        with contextlib.suppress(FollowerLostError, _NoResultError):
+        try:
             return is_gated(self._run(self._other.base), policy)
-        return False
+        except _NoResultError as error:
+            return error.finished.ran_out_of_memory or bool(self._shared_code)
+        except FollowerLostError:  # nothing shows that the base lacks a figure too
+            return True
 
     def _measure(self, task: Task, shown: Callable[[Record], Record]) -> object:
         turns = self._turns

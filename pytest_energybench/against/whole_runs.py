@@ -41,7 +41,7 @@ def alternate_runs(sides: Sequence[Callable[[], Record]], limits: Limits, is_sur
         differences = {name: found for name in shared if (found := _difference(runs, name))}
         rule = (GPU_RULE if runs[0][0].meter.is_gpu else CPU_RULE).under(limits)
         look = Look(differences, looks.last_alpha if is_last else looks.spend(elapsed_s), rounds, rule.precision_share)
-        if is_last or is_sure(look):
+        if is_last or (is_sure(look) and look.satisfies(limits)):
             base, change = ({name: _mean([one.metrics[name] for one in side]) for name in shared} for side in runs)
             return WholeRuns(base, change, look)
 

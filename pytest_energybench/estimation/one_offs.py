@@ -13,10 +13,17 @@ _SLOWER, _COLD_SLOWER = 1.5, 1.02
 _PROOF_MULTIPLE = 3  # of the calls up to a slow one, which must follow with none like it: it may come round again
 _DWARFING_MULTIPLE = 2
 _ENOUGH_CHUNKS = 4  # to show their own scatter
+_MOST_PREEMPTED_SHARE = 0.95  # the wait may have come just outside the calls
 
 
 def seconds_of(chunk: Chunk) -> float:
     return max(chunk.end_s - chunk.start_s - chunk.setup_s, 1e-9)
+
+
+def on_a_cpu(chunk: Chunk) -> Chunk:
+    """The chunk, for work that itself stands still while its thread waits for a core. A GPU would go on."""
+    in_calls_share = seconds_of(chunk) / max(chunk.end_s - chunk.start_s, seconds_of(chunk))
+    return chunk._replace(preempted_s=min(chunk.starved_s * in_calls_share, _MOST_PREEMPTED_SHARE * seconds_of(chunk)))
 
 
 def _running_s(chunk: Chunk) -> float:
@@ -41,6 +48,10 @@ class FirstCalls:
     def add(self, chunk: Chunk) -> None:
         if len(self.chunks) < FIRST_CHUNKS:
             self.chunks.append(chunk)
+
+    def place_on_a_cpu(self) -> None:
+        """The warm-up ran before the device was known."""
+        self.chunks = list(map(on_a_cpu, self.chunks))
 
     def steady_from(self, chunks: Sequence[Chunk]) -> int:
         """The index of the first of these chunks that comes after every one-off."""

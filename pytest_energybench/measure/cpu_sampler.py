@@ -13,7 +13,7 @@ from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation.intervals import Figure, ratio
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, time_per_call
-from pytest_energybench.estimation.one_offs import seconds_of
+from pytest_energybench.estimation.one_offs import on_a_cpu, seconds_of
 from pytest_energybench.estimation.round_energies import RoundEnergies, chunks_of
 from pytest_energybench.measure import cpu_speed, heap
 from pytest_energybench.measure.loop import CHUNK_S, Loop
@@ -26,7 +26,6 @@ _RERUN_SCATTER = 0.05  # taken for work on a CPU when there are too few calls to
 _WARM_UP_SHARE = 0.2
 _WAIT_FOR_QUIET_S = 2.5
 _FEWEST_SAMPLES = 4
-_MOST_PREEMPTED_SHARE = 0.95  # the wait may have come just outside the calls
 _RESOLUTION_S = 0.01  # of other processes' CPU time; RAPL's is finer
 _SHORTEST_WINDOW_S = 10 * _RESOLUTION_S
 _BLOCKS = BlockPlan(block_s=0.02, growth_share=0.001, warm_up_s=0.15, least_s=0.8, precision_share=0.04)
@@ -55,6 +54,7 @@ class CpuSampler:
 
     def measure(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement:
         rule, began_s = CPU_RULE.under(limits), now_s()
+        loop.first_calls.place_on_a_cpu()
         samples: list[_Sample] = []
         stopped_by, before_s = "max-time", cpu_speed.reference_s()
         for calls in loop.sizes(limits.max_s):
@@ -110,10 +110,7 @@ class CpuSampler:
         """Make a chunk of about that many calls, and return it with its joules."""
         starved_before_s = starved_s()
         chunk, joules = self._with_setup(loop) if loop.work.setup else self._metered(loop, calls)
-        in_calls_share = seconds_of(chunk) / max(chunk.end_s - chunk.start_s, seconds_of(chunk))
-        preempted_s = min((starved_s() - starved_before_s) * in_calls_share, _MOST_PREEMPTED_SHARE * seconds_of(chunk))
-        chunk = chunk._replace(preempted_s=preempted_s)
-        loop.note(chunk)
+        loop.note(chunk := on_a_cpu(chunk._replace(starved_s=starved_s() - starved_before_s)))
         return chunk, joules
 
     def _metered(self, loop: Loop, calls: int) -> tuple[Chunk, float]:

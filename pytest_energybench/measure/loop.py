@@ -12,6 +12,7 @@ from pytest_energybench.estimation.observations import Chunk
 from pytest_energybench.estimation.one_offs import FirstCalls, pace_s
 from pytest_energybench.measure.lazy import Finisher, is_lazy
 from pytest_energybench.measure.work import Work
+from pytest_energybench.meters.cpu import starved_s
 from pytest_energybench.torch_state import graphs_compiled
 
 CHUNK_S = 0.04  # long enough that the wait's few microseconds vanish
@@ -36,7 +37,10 @@ class Loop:
 
     def warm_up(self) -> Chunk:
         if self.work.warm_up is None:
-            return self.chunk(1)
+            before_s = starved_s()
+            chunk = self.run(self.work.cycle, self.work.setup is not None)._replace(calls=1)
+            self.note(chunk._replace(starved_s=starved_s() - before_s))
+            return chunk
         start_s = now_s()
         self._finish(self.work.warm_up())
         self.sync()

@@ -50,13 +50,22 @@ def wait_for(condition):
 )
 def test_a_lost_base_fails_that_test_alone(project, faulty, fault, said):
     faulty(BASE, fault)
-    project.run("--energybench-against-timeout=10").assert_outcomes(passed=2, failed=1)
+    project.run("--energybench-against-timeout=8").assert_outcomes(passed=2, failed=1)
     assert project.statuses() == {
         "test_before": "unchanged",
         "test_faulty": "not comparable",
         "test_after": "unchanged",
     }
     assert said in project.verdicts()["test_faulty"]["reason"]
+
+
+def test_a_test_that_now_skips_fails_even_if_the_base_is_lost_on_it(project, faulty):
+    faulty(BASE, "os.abort()")
+    skipping = BETWEEN_TWO.format(cost=BASE, fault="").replace("calls = itertools.count()", "pytest.skip()")
+    project.tests(skipping)
+    result = project.run("-k", "not after")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["*now skips*"])
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

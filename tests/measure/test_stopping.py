@@ -35,9 +35,9 @@ def test_only_the_default_bar_is_lowered_with_time(limits, elapsed_s, half_width
 def measure(monkeypatch):
     """measure(cost, slowdown, **limits): each is a function of the time, and multiplies a call's 2 ms."""
     clock = types.SimpleNamespace(now_s=0.0, resumed_s=0.0)
-    monkeypatch.setattr("pytest_energybench.measure.cpu_sampler.starved_s", lambda: 0.0)
     for module in ("loop", "cpu_sampler"):
         monkeypatch.setattr(f"pytest_energybench.measure.{module}.now_s", lambda: clock.now_s)
+        monkeypatch.setattr(f"pytest_energybench.measure.{module}.starved_s", lambda: 0.0)
     speed = CpuSpeed()
     speed.note(1.0, waited=False)
 

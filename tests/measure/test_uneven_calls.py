@@ -17,20 +17,22 @@ from pytest_energybench.meters.lock import SensorLocks
 WATTS = 10
 
 
-def measure(seconds_of_call, cycle=1, **limits):
-    """The record of work whose call of each number, from 0, takes these seconds."""
-    clock, numbers = types.SimpleNamespace(now_s=0.0, resumed_s=0.0), itertools.count()
+def measure(seconds_of_call, cycle=1, wait_of_call=lambda _: 0, **limits):
+    """The record of work whose call of each number, from 0, takes these seconds, and waits so long for a core."""
+    clock, numbers = types.SimpleNamespace(now_s=0.0, starved_s=0.0, resumed_s=0.0), itertools.count()
 
     def call():
-        clock.now_s += seconds_of_call(next(numbers))
+        number = next(numbers)
+        clock.starved_s += wait_of_call(number)
+        clock.now_s += seconds_of_call(number) + wait_of_call(number)
 
     with pytest.MonkeyPatch.context() as patch:
         for module in ("loop", "cpu_sampler"):
             patch.setattr(f"pytest_energybench.measure.{module}.now_s", lambda: clock.now_s)
+            patch.setattr(f"pytest_energybench.measure.{module}.starved_s", lambda: clock.starved_s)
         meter = "pytest_energybench.meters.cpu.CpuTimeEstimate"
-        patch.setattr("pytest_energybench.measure.cpu_sampler.starved_s", lambda: 0.0)
-        patch.setattr(f"{meter}.resume", lambda _: setattr(clock, "resumed_s", clock.now_s))
-        patch.setattr(f"{meter}.pause", lambda _: WATTS * (clock.now_s - clock.resumed_s))
+        patch.setattr(f"{meter}.resume", lambda _: setattr(clock, "resumed_s", clock.now_s - clock.starved_s))
+        patch.setattr(f"{meter}.pause", lambda _: WATTS * (clock.now_s - clock.starved_s - clock.resumed_s))
         locks = SensorLocks(on_wait=print)
         try:
             bench = Bench(MeterPool(MeterChoice(meter="estimate")), locks, Limits(**limits))
@@ -52,6 +54,13 @@ def test_a_one_off_on_any_of_the_first_calls_is_left_out_and_its_size_reported(c
     assert record.metrics["energy"].value == pytest.approx(WATTS * call_s)
     assert record.sampling.one_off_s == pytest.approx(sum(paid_s))
     assert ("a one-off cost of" in str(record.notes)) == any(paid_s)
+
+
+@pytest.mark.parametrize("waiting_calls", [{0}, {1}, {0, 2}])
+def test_a_wait_for_a_core_casts_no_doubt_on_a_few_calls_even_in_the_warm_up(waiting_calls):
+    record = measure(lambda _: 0.05, wait_of_call=lambda number: 0.1 * (number in waiting_calls), max_s=0.14)
+    assert record.metrics["energy"].value == pytest.approx(WATTS * 0.05)
+    assert record.metrics["energy"].half_width_share < 0.15
 
 
 @pytest.mark.parametrize("compiling_calls", [2, 4, 1000])

@@ -76,6 +76,7 @@ def test_a_real_encoder_decoder_from_the_hub_and_then_offline(project, monkeypat
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_documented_fixture_starts_a_real_server(project):
     project.write("conftest.py", blocks("servers.md", "python")[0])
     served = yaml.safe_load(blocks("servers.md", "yaml")[0]) | {"base_url": None, "sweep": None, "split_phases": False}

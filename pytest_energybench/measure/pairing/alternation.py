@@ -22,6 +22,7 @@ RunBlock = Callable[[float, int | None], Block]
 
 _ROUNDS_FOR_A_LOOK, _LONG_ROUNDS_S = 4, 6.0  # the fewest rounds will do if they took that long
 _MOST_WARM_UP_ROUNDS = 4  # past the time limit, while one-off costs keep coming
+_FIRST_BLOCK_SHARE = 0.625  # of the warm-up, so that two such blocks surely fill it
 _PHASE_STEP = 0.382  # of a cycle; the golden section spreads the phases best
 
 
@@ -78,6 +79,8 @@ class _Alternation:
                 time.sleep(_PHASE_STEP * self._plan.aliasing_s)
 
     def _block_s(self) -> float:
+        if not self._rounds:  # a warm-up need not be long enough for the sensor to resolve
+            return min(self._plan.block_s, _FIRST_BLOCK_SHARE * self._plan.warm_up_s)
         return max(self._plan.block_s, self._plan.growth_share * (now_s() - self._began_s))
 
     def _has_long_calls(self) -> bool:
@@ -118,7 +121,7 @@ class _Alternation:
             return None
         alpha = self._looks.spend(span_s(energies.rounds)[1] - self._began_s)
         looks = self._looked(energies, alpha)
-        if self._limits.precision_share and not all(look.is_precise("energy") for look in looks):
+        if not all(look.satisfies(self._limits) for look in looks):
             return None
         return self._outcome(energies, extra, alpha, "precision") if is_sure(looks) else None
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_energybench.estimation.differences import ALPHA, Difference
+from pytest_energybench.measure.stopping import Limits
 
 _EARLY_LOOKS = 5
 
@@ -28,6 +29,10 @@ class Look(NamedTuple):
     def is_precise(self, metric: str) -> bool:
         low, high = self.differences[metric].shares(self.alpha)
         return (high - low) / (2 + high + low) <= self.precision_share
+
+    def satisfies(self, limits: Limits) -> bool:
+        """Whether it has the precision that the user asked for, if any."""
+        return not limits.precision_share or self.is_precise("energy")
 
     def is_clear(self, metric: str) -> bool:
         """Whether the sides surely differ in it, or else are known to be close."""

@@ -27,6 +27,8 @@ class Side:
         self._chunks: list[Chunk] = []
         self._steady_from_s = -math.inf
         self._comes_to_rest = True
+        if self._cpu:
+            loop.first_calls.place_on_a_cpu()
 
     def block(self, seconds: float, core: int | None) -> Block:
         """Make whole calls for about that long, one at least, starting on that core."""

@@ -118,7 +118,7 @@ class _Process:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
+                process_group=0,  # not a session, which Linux would give a share of the cores of its own
             )
         self.pids = (self._popen.pid, self._scratch.janitor.pid)
 

@@ -28,7 +28,8 @@ _WAIT_FOR_QUIET_S = 2.5
 _FEWEST_SAMPLES = 4
 _RESOLUTION_S = 0.01  # of other processes' CPU time; RAPL's is finer
 _SHORTEST_WINDOW_S = 10 * _RESOLUTION_S
-_BLOCKS = BlockPlan(block_s=0.02, growth_share=0.001, warm_up_s=0.15, least_s=0.8, precision_share=0.04)
+# Threads keep their cores for some rounds on end, so a few rounds can agree with each other and be far off.
+_BLOCKS = BlockPlan(0.02, growth_share=0.001, warm_up_s=0.15, least_s=0.8, precision_share=0.04, least_rounds=16)
 
 
 class _Sample(NamedTuple):

@@ -22,6 +22,8 @@ class BlockPlan(NamedTuple):
     least_s: float
     """Of rounds that count, before the first look."""
     precision_share: float
+    least_rounds: int = 4
+    """Before the first look, unless they are long."""
     aliasing_s: float = 0.0
     """The cycle that pauses between rounds must walk the calls through, if the sensor misses part of the time."""
 

@@ -1,6 +1,7 @@
 """Which code the base is, and that it really runs that code."""
 
 import json
+import os
 import shutil
 import subprocess
 import sysconfig
@@ -103,6 +104,14 @@ def environment(folder):
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     (site / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     return site
+
+
+def test_both_sides_are_in_one_session_as_linux_shares_the_cores_out_by_session(project):
+    project.work(1)
+    project.tests(f"def test_it(energybench): assert os.getsid(0) == {os.getsid(0)}; energybench(work.burn)")
+    project.commit()
+    project.run().assert_outcomes(passed=1)
+    assert project.statuses() == {"test_it": "unchanged"}
 
 
 def test_another_interpreter_on_the_same_tree(project, monkeypatch):

@@ -20,7 +20,8 @@ from pytest_energybench.measure.stopping import Limits
 RunBlock = Callable[[float, int | None], Block]
 """`Side.block`, here or in another process."""
 
-_ROUNDS_FOR_A_LOOK, _LONG_ROUNDS_S = 4, 6.0  # the fewest rounds will do if they took that long
+_ROUNDS_ON_A_CORE = 4  # one AB BA BA AB
+_LONG_ROUNDS_S = 6.0  # the fewest rounds will do for a look if they took that long
 _MOST_WARM_UP_ROUNDS = 4  # past the time limit, while one-off costs keep coming
 _FIRST_BLOCK_SHARE = 0.625  # of the warm-up, so that two such blocks surely fill it
 _PHASE_STEP = 0.382  # of a cycle; the golden section spreads the phases best
@@ -59,7 +60,7 @@ class _Alternation:
         while True:
             blocks: dict[int, Block] = {}
             for side in order(len(self._rounds), len(self._sides)):
-                core = self._cores[len(self._rounds) // _ROUNDS_FOR_A_LOOK % len(self._cores)]
+                core = self._cores[len(self._rounds) // _ROUNDS_ON_A_CORE % len(self._cores)]
                 blocks[side] = self._sides[side](self._block_s(), core)
                 # The fit ran beside that block, since a pause for it would let the card cool.
                 if pending and (outcome := self._early_outcome(pending(), is_sure, [blocks[side]])):
@@ -98,7 +99,7 @@ class _Alternation:
         if len(rounds) < FEWEST_ROUNDS or not _is_balanced(rounds):
             return False
         start_s, end_s = span_s(rounds)
-        return end_s - start_s >= (self._plan.least_s if len(rounds) >= _ROUNDS_FOR_A_LOOK else _LONG_ROUNDS_S)
+        return end_s - start_s >= (self._plan.least_s if len(rounds) >= self._plan.least_rounds else _LONG_ROUNDS_S)
 
     def _is_out_of_time(self, steady: Sequence[Round]) -> bool:
         start_s, end_s = span_s(self._rounds[-1:])

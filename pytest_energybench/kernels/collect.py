@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pytest_energybench.errors import EnergybenchError, InputError, suggestion
 from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemSpec, PassedOver, SkipError
 from pytest_energybench.kernels import calling, declare
-from pytest_energybench.kernels.building import sources
+from pytest_energybench.kernels.building import solutions
 from pytest_energybench.kernels.formats.cases import (
     Case,
     Workload,
@@ -195,8 +195,7 @@ class Collector:
             solution = self._catalog.solution(paths[0])
         except InputError as error:
             return Contender(id_safe(name), problem=str(error))
-        declaration = declare.Declaration(mutates=tuple(solution.spec.mutates))
-        return Contender(id_safe(solution.name), None, declaration, solution, sources.unsupported_language(solution))
+        return Contender(id_safe(solution.name), solution=solution, skip_reason=solutions.why_skipped(solution))
 
     def _warn_if_misspelt(self, source: _Source, who: str, named: Sequence[str], meant: Sequence[str]) -> None:
         """Warn of a workload's name that looks like a slip.

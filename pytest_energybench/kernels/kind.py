@@ -18,6 +18,7 @@ from pytest_energybench.items import (
     RunningTest,
 )
 from pytest_energybench.kernels import declare
+from pytest_energybench.kernels.building.solutions import Solutions
 from pytest_energybench.kernels.calling import scalar_line
 from pytest_energybench.kernels.collect import Collector
 from pytest_energybench.kernels.formats.cases import Case
@@ -33,13 +34,15 @@ MAX_TENSOR_BYTES = 2**50
 class Kernels(ItemKind[Job]):
     decorator = declare.ATTRIBUTE
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, say: Callable[[str], None]) -> None:
+        """`say` shows a line of progress."""
         self.options, self._flagged = KernelOptions.of(options), options.flagged
         self._catalog = Catalog(options.root)
         self._locator = Locator(
             self.options.data_root, (options.root, options.leader_root) if options.leader_root else None
         )
         self._collector = Collector(self.options, self._catalog, self._locator)
+        self.solutions = Solutions(self.options.device, self.scratch, say)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def claims(self, file: DataFile) -> bool:
@@ -66,6 +69,8 @@ class Kernels(ItemKind[Job]):
         for descriptor in () if job.searches else job.case.entry.inputs.values():
             if descriptor.path and is_remote(descriptor.path):
                 self._locator.fetch(descriptor.path)  # one that fails is an error of its own items
+        if job.contender.solution:
+            self.solutions.build(job.contender.solution, job.case.workload.definition)
 
     def set_up(self, job: Job, missing_fixtures: Sequence[str]) -> None:
         case, definition = job.case, job.case.workload.definition

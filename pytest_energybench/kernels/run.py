@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pytest_energybench import device as devices
-from pytest_energybench.errors import EnergybenchError, InputError
+from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.items import RunningTest, SkipError
 from pytest_energybench.kernels import launch
 from pytest_energybench.kernels.building import sources
@@ -64,8 +64,6 @@ class _Run:
 
     def run(self) -> None:
         job, test = self.job, self.test
-        if job.contender.solution:
-            sources.check_triton(job.contender.solution, on_cpu=self.device.type == "cpu")
         make_harness = self._harness_maker()
         if job.searches:
             from pytest_energybench.kernels.checking.search import search
@@ -173,18 +171,8 @@ class _Run:
             return Implementation(contender.name, contender.function, contender.declaration, fixtures=fixtures)
         if not (solution := contender.solution):
             return reference.as_implementation(reference_function)
-        file, name = solution.entry_point
-        module = self._imported(
-            {source.path: source.content for source in solution.sources}, file, f"the Solution {solution.name}"
-        )
-        if not callable(function := getattr(module, name, None)):
-            raise InputError(solution.name, file, f"there is no function {name!r}. Correct the `entry_point`.")
-        # With no Definition, nothing gives the order of the arguments.
-        by_position = solution.definition and self.job.case.workload.definition
-        destinations = solution.spec.destination_passing_style
-        return Implementation(
-            contender.name, function, contender.declaration, "position" if by_position else "name", destinations
-        )
+        definition = self.job.case.workload.definition
+        return self.stack.enter_context(self.kernels.solutions.loaded(contender.name, solution, definition, self.device))
 
     def _imported(self, files: dict[str, str], file: str, origin: str) -> Any:
         return self.stack.enter_context(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -41,7 +42,7 @@ class InconclusiveWarning(pytest.PytestWarning):
 class Runner:
     def __init__(self, config: pytest.Config, settings: Settings, meters: MeterPool | None, gate: Gate) -> None:
         self._config, self._settings, self._meters, self._gate = config, settings, meters, gate
-        self._locks = SensorLocks(on_wait=self._say)
+        self._locks = SensorLocks(on_wait=functools.partial(say, config))
         self._is_worker, self._pid = hasattr(config, "workerinput"), os.getpid()
         self._cuda_faults = CudaFaults(self._is_worker)
         self._skipped_modules: list[str] = []
@@ -169,13 +170,15 @@ class Runner:
                 error.add_note("An xdist worker is pinned to one GPU. Run tests that span several without -n.")
             raise
 
-    def _say(self, text: str) -> None:
-        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
-        if terminal and not self._is_worker:
-            terminal.write_line(f"energybench: {text}")
-            terminal.flush()
-        else:
-            print(f"energybench: {text}", file=sys.stderr, flush=True)
+
+def say(config: pytest.Config, text: str) -> None:
+    """Show a line at once, from a worker too."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal and not hasattr(config, "workerinput"):
+        terminal.write_line(f"energybench: {text}")
+        terminal.flush()
+    else:
+        print(f"energybench: {text}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

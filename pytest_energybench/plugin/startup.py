@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import pytest
@@ -15,7 +16,7 @@ from pytest_energybench.plugin import benchmark_compat, options
 from pytest_energybench.plugin.collect import Collection
 from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.isolation import Isolation
-from pytest_energybench.plugin.runner import WHY_NO_FORK, Runner
+from pytest_energybench.plugin.runner import WHY_NO_FORK, Runner, say
 from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.session_results import SessionResults
 from pytest_energybench.plugin.settings import Settings, read_settings, switched_off_by
@@ -34,7 +35,8 @@ def usage_errors() -> Iterator[None]:
 def register(config: pytest.Config) -> None:
     with usage_errors():
         settings = _checked_settings(config)
-        collection = Collection(config, [Kernels(settings.options), Models(settings.options)])
+        kernels = Kernels(settings.options, functools.partial(say, config))
+        collection = Collection(config, [kernels, Models(settings.options)])
         worker = getattr(config, "workerinput", None)
         distributed = bool(config.getoption("dist", "no") != "no" and config.getoption("tx", None))
         if distributed and settings.measuring and settings.cuda_index:

@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from pytest_energybench.api import compare_energy, measure_energy
     from pytest_energybench.kernels.capture import capture
     from pytest_energybench.kernels.declare import kernel
+    from pytest_energybench.kernels.from_python.define import definition
     from pytest_energybench.models.declare import engine
     from pytest_energybench.plugin.fixtures import EnergyBench, EnergyMeter
 
-__all__ = ["EnergyBench", "EnergyMeter", "capture", "compare_energy", "engine", "kernel", "measure_energy"]
+__all__ = ["EnergyBench", "EnergyMeter", "capture", "compare_energy", "definition", "engine", "kernel", "measure_energy"]
 
 # pytest imports this package on every run, so each name is loaded when it is first used.
 _MODULES = {
@@ -23,6 +24,7 @@ _MODULES = {
     "EnergyMeter": "plugin.fixtures",
     "capture": "kernels.capture",
     "compare_energy": "api",
+    "definition": "kernels.from_python.define",
     "engine": "models.declare",
     "kernel": "kernels.declare",
     "measure_energy": "api",

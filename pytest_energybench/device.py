@@ -247,6 +247,17 @@ def capture_graph(call: Callable[[], Any], calls: int, device: torch.device) -> 
     return replay
 
 
+@contextlib.contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Launch work on the stream of `capture_graph`, after all earlier work and before all later work."""
+    import torch
+
+    waiter(device)()
+    with torch.cuda.stream(_capture_stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+        yield
+    waiter(device)()
+
+
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """The stream for all captures. There is one, since cuBLAS keeps a workspace for each stream that it has seen."""

@@ -15,7 +15,7 @@ from pytest_energybench.results.record import Change, Heat, ReasonCode, Record, 
 from pytest_energybench.results.units import readable
 
 _WORST_FIRST: tuple[Status, ...] = ("regressed", "not comparable", "inconclusive", "improved", "unchanged", "new")
-_HOW_IT_RAN = ("input_copies", "attention", "hub_kernels", "compiled")
+_HOW_IT_RAN = ("autotuned", "input_copies", "attention", "hub_kernels", "compiled")
 """The details that may explain a change, and so are shown when they differ."""
 _NOTABLE_SLOWDOWN = 1.25  # either way
 

@@ -8,7 +8,7 @@ import inspect
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from pytest_energybench.errors import EnergybenchError, suggestion
 from pytest_energybench.kernels.declare import Declaration
@@ -25,6 +25,19 @@ class Implementation:
     takes_destinations: bool | None = None
     """Whether outputs follow the inputs, in a call by position. None leaves it to the signature."""
     fixtures: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Binder(Protocol):
+    """Makes a call of one function on given values."""
+
+    @property
+    def takes(self) -> Sequence[str]:
+        """The names of the values that it uses."""
+
+    @property
+    def defaults(self) -> Mapping[str, Any]: ...
+
+    def bound(self, values: Mapping[str, Any]) -> Callable[[], Any]: ...
 
 
 @dataclasses.dataclass(frozen=True)

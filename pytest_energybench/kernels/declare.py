@@ -7,15 +7,20 @@ import fnmatch
 import functools
 import math
 import types
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar, cast, get_args
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 ATTRIBUTE = "energybench_kernel"
+Mode = Literal["forward", "backward", "full"]
+Names = str | Iterable[str]
+Units = Mapping[str, float | Callable[..., float]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
+    """The arguments of `kernel`."""
+
     workloads: tuple[str, ...] = ()
     factory: bool = False
     atol: float | None = None
@@ -24,6 +29,30 @@ class Declaration:
     mutates: tuple[str, ...] = ()
     check: Callable[..., object] | None = None
     restore: bool = False
+    mode: Mode = "forward"
+    wrt: tuple[str, ...] = ()
+    constants: tuple[str, ...] = ()
+    units: Units = dataclasses.field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        for name, bound in (("atol", self.atol), ("rtol", self.rtol)):
+            if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
+                raise ValueError(f"kernel: {name} must be a finite number, 0 or more, not {bound!r}.")
+        if self.matched_ratio is not None and not 0 < self.matched_ratio <= 1:
+            raise ValueError(f"kernel: matched_ratio must be above 0 and at most 1, not {self.matched_ratio!r}.")
+        if self.check is not None and not callable(self.check):
+            raise TypeError(f"kernel: check must be a function that judges the output, not {self.check!r}.")
+        if self.mode not in get_args(Mode):
+            raise ValueError(f'kernel: mode must be "forward", "backward" or "full", not {self.mode!r}.')
+        if not isinstance(self.units, Mapping):
+            raise TypeError(f'kernel: units must be counts by name, as in {{"flop": 1e9}}, not {self.units!r}.')
+
+
+def as_names(names: Names) -> tuple[str, ...]:
+    listed = (names,) if isinstance(names, str) else tuple(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError("kernel: mutates, wrt and constants take the names of parameters, not their values.")
+    return listed
 
 
 def kernel(
@@ -32,11 +61,15 @@ def kernel(
     atol: float | None = None,
     rtol: float | None = None,
     matched_ratio: float | None = None,
-    mutates: str | Iterable[str] = (),
+    mutates: Names = (),
     check: Callable[..., object] | None = None,
     restore: bool = False,
+    mode: Mode = "forward",
+    wrt: Names = (),
+    constants: Names = (),
+    units: Units | None = None,
 ) -> Callable[[FunctionT], FunctionT]:
-    """Declare a function in a conftest.py as an implementation of the workloads with these names or globs.
+    """Declare a function in a conftest.py or a test module as an implementation of the workloads with these names or globs.
 
     Its parameters ask by name for inputs, outputs to write into, axes, fixtures and parametrised values.
 
@@ -47,40 +80,40 @@ def kernel(
     check: judges the output in place of the comparison, as a sampling kernel needs. It takes the output, then
         by name any inputs and `expected`, and returns False or raises AssertionError.
     restore: put back the inputs that it changes before every measured call.
+    mode: measure the forward pass, the backward pass alone, or both ("full").
+    wrt: the inputs to take gradients for. Default: all the floating-point tensors.
+    constants: the inputs that must keep their values in every check.
+    units: what one call does, such as {"flop": lambda M, N, K: 2 * M * N * K}. Each gives an `energy_per_<unit>`.
     """
     if not workloads or not all(isinstance(name, str) and name for name in workloads):
         raise TypeError('@kernel needs the name of a workload, or a glob: @kernel("rmsnorm").')
-    for name, bound in (("atol", atol), ("rtol", rtol)):
-        if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
-            raise ValueError(f"@kernel: {name} must be a finite number, 0 or more, not {bound!r}.")
-    if matched_ratio is not None and not 0 < matched_ratio <= 1:
-        raise ValueError(f"@kernel: matched_ratio must be above 0 and at most 1, not {matched_ratio!r}.")
-    if check is not None and not callable(check):
-        raise TypeError(f"@kernel: check must be a function that judges the output, not {check!r}.")
-    changed = (mutates,) if isinstance(mutates, str) else tuple(mutates)
-    declaration = Declaration(workloads, factory, atol, rtol, matched_ratio, changed, check, restore)
+    declaration = Declaration(
+        *(workloads, factory, atol, rtol, matched_ratio, as_names(mutates), check, restore),
+        *(mode, as_names(wrt), as_names(constants), units or {}),
+    )
 
     def declare(function: FunctionT) -> FunctionT:
-        plain = function if isinstance(function, types.FunctionType) else _as_function(function)
+        plain = function if isinstance(function, types.FunctionType) else as_function(function)
         plain.__dict__[ATTRIBUTE] = (declaration, *plain.__dict__.get(ATTRIBUTE, ()))
         return cast(FunctionT, plain)
 
     return declare
 
 
-def declaration_for(function: Callable[..., Any], workload: str) -> Declaration | None:
-    declarations: tuple[Declaration, ...] = function.__dict__[ATTRIBUTE]
-    for declaration in declarations:
+def declarations_for(function: Callable[..., Any], workload: str) -> list[Declaration]:
+    """The uppermost one for each mode."""
+    by_mode: dict[Mode, Declaration] = {}
+    for declaration in function.__dict__[ATTRIBUTE]:
         if any(workload == glob or fnmatch.fnmatchcase(workload, glob) for glob in declaration.workloads):
-            return declaration
-    return None
+            by_mode.setdefault(declaration.mode, declaration)
+    return list(by_mode.values())
 
 
 def workloads_of(function: Callable[..., Any]) -> list[str]:
     return [name for declaration in function.__dict__[ATTRIBUTE] for name in declaration.workloads]
 
 
-def _as_function(target: Callable[..., Any]) -> Callable[..., Any]:
+def as_function(target: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a callable in a plain function.
 
     An extension's function, a partial or a module cannot carry the declaration itself.

@@ -26,15 +26,11 @@ def touched_bytes(harness: Harness) -> int:
     inputs = {name: tensor for name, tensor in buffers.items() if name in harness.originals and _can_be_changed(tensor)}
     if not inputs:
         return sum(tensor.nbytes for tensor in buffers.values())
-    if not any(map(_may_hold_indices, tensors.tensors_in(harness.live).values())):
+    if not any(map(tensors.may_hold_indices, tensors.tensors_in(harness.live).values())):
         # With nothing to index by, an input that is no larger than the outputs is read whole.
-        inputs = {name: tensor for name, tensor in inputs.items() if tensor.nbytes > harness.output_bytes}
+        inputs = {name: tensor for name, tensor in inputs.items() if tensor.nbytes > harness.problem.output_bytes}
     shares = {name: _touched_share(harness, name) for name in inputs}
     return round(sum(tensor.nbytes * shares.get(name, 1.0) for name, tensor in buffers.items()))
-
-
-def _may_hold_indices(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex() or tensors.is_opaque(tensor.dtype))
 
 
 def _can_be_changed(tensor: torch.Tensor) -> bool:

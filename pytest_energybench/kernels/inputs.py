@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.kernels import loading, named_inputs, tensors
+from pytest_energybench.kernels import loading, named_inputs, renewing, tensors
 from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.definition import Definition, TensorSpec
@@ -81,13 +81,9 @@ class Inputs:
                 new[name] = self.drawn(name, salt)
             elif name in remade and not tensors.identical(remade[name], tensor):
                 new[name] = remade[name]
-            elif _has_fractions(tensor):
-                new[name] = _rescaled(tensor, self._generator(name, salt))
-        if not new:  # whole numbers may be masks or indices, so they change only where nothing else can
-            reals = {name: tensor for name, tensor in old.items() if tensors.is_real(tensor)}
-            renew = _rescaled if reals else _resampled
-            new = {name: renew(tensor, self._generator(name, salt)) for name, tensor in (reals or old).items()}
-        new = {name: _like(old[name], tensor) for name, tensor in new.items()}
+        rest = {name: tensor for name, tensor in old.items() if name not in new}
+        new = {name: renewing.like(old[name], tensor) for name, tensor in new.items()}
+        new |= renewing.renewed(rest, salt, others_change=bool(new))
         return values if self._broken_constraint({**values, **new}) else {**values, **new}
 
     def fingerprint(self, values: Values) -> str:
@@ -163,14 +159,15 @@ class Inputs:
 
     def _generator(self, name: str, salt: str) -> torch.Generator:
         seed = self._descriptors[name].seed if name in self._descriptors else 0
-        return torch.Generator(self._device).manual_seed(_seed(name, seed, salt))
+        return torch.Generator(self._device).manual_seed(renewing.seed_of(name, seed, salt))
 
     def _made_by_custom(self, salt: str) -> Values:
         wanted = {name: one for name, one in self._descriptors.items() if one.format == "custom"}
         if not wanted or not self._custom:
             return {}
         scalars = {name: one.value for name, one in self._descriptors.items() if one.format == "scalar"}
-        seed, state = _seed(sorted((name, one.seed) for name, one in wanted.items()), salt), random.getstate()
+        seed = renewing.seed_of(sorted((name, one.seed) for name, one in wanted.items()), salt)
+        state = random.getstate()
         with self._state.applied(), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
             torch.manual_seed(seed)
             random.seed(seed)
@@ -250,47 +247,8 @@ def _literal(value: Any) -> Any:
     return tuple(map(_literal, value)) if isinstance(value, list) else value
 
 
-def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    is_alike = (new.stride(), new.requires_grad) == (old.stride(), old.requires_grad)
-    return new if is_alike else tensors.copy_of(new, old.stride()).requires_grad_(old.requires_grad)
-
-
 def offsets_total(definition: Definition, name: str) -> str | None:
     """The axis in a constraint `axis == name[-1].item()`, which marks the input as offsets into that axis."""
     last = re.compile(rf"{re.escape(name)}\[-1\](\.item\(\))?")
     pairs = (pair for constraint in definition.constraints for pair in parse(constraint).equated())
     return next((axis for axis, other in pairs if axis in definition.axes and last.fullmatch(other.text)), None)
-
-
-def _seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:7])
-
-
-def _has_fractions(tensor: torch.Tensor) -> bool:
-    return tensors.is_real(tensor) and any(
-        bool(piece.float().frac().nan_to_num_().any()) for piece in tensors.pieces(tensor)
-    )
-
-
-def _rescaled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Each element times its own factor: signs, zeros, masks and ranges stay, and so do rows of probabilities."""
-    new = torch.empty_like(tensor)
-    for old, target in zip(tensors.pieces(tensor), tensors.pieces(new), strict=True):
-        old = old.double()
-        scaled = old * (1 - torch.rand(old.shape, generator=generator, device=old.device) / 2)
-        if old.numel() > 1 and bool((old >= 0).all() and ((old.sum(-1) - 1).abs() < 0.02).all()):
-            scaled /= scaled.sum(-1, keepdim=True)
-        target.copy_(scaled)
-    return new
-
-
-def _resampled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Drawn from its own elements, so indices stay in range. Sorted offsets stay sorted, with the same ends."""
-    if tensor.numel() < 2 or tensors.is_opaque(tensor.dtype):
-        return tensor
-    flat = tensor.detach().reshape(-1)
-    picks = torch.randint(0, len(flat), flat.shape, generator=generator, device=flat.device)
-    if tensor.dim() == 1 and not tensor.is_complex() and bool((flat.long().diff() >= 0).all()):
-        picks = picks.sort().values
-        picks[0], picks[-1] = 0, len(flat) - 1
-    return flat[picks].view(tensor.shape)

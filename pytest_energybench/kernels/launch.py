@@ -45,14 +45,16 @@ class Rotation:
 
     def __init__(self, harness: Harness, cold: bool) -> None:
         self._harness, self._cold = harness, cold
+        saved_bytes = harness.problem.saved_bytes
         self._cache_bytes = devices.cache_bytes(harness.device)
         buffers = harness.buffers
-        self._held_bytes = sum(tensor.nbytes for tensor in buffers.values())
-        self._touched_bytes = footprint.touched_bytes(harness) if cold else self._held_bytes
+        self._held_bytes = saved_bytes + sum(tensor.nbytes for tensor in buffers.values())
+        self._touched_bytes = saved_bytes + footprint.touched_bytes(harness) if cold else self._held_bytes
         """How much of one copy a call passes through the cache."""
         harness.reset()
         self.sets = [buffers, *(tensors.copied(buffers) for _ in range(self._copies() - 1))]
-        self._calls = [harness.bound(each) for each in self.sets]
+        self._calls: list[Callable[[], Any]] = []
+        """Kept here, since a graph holds only the addresses of what they hold."""
 
     def _copies(self) -> int:
         if not self._cold or not self._held_bytes:
@@ -79,8 +81,7 @@ class Rotation:
                 causes.append(f"a call was seen to touch only about {sizes}, and enough copies of them do not fit")
             else:
                 causes.append(f"the inputs are so small that all {copies:,} copies fit in the cache")
-        if held := self._harness.held_by_factory:
-            causes.append(f"the factory holds {', '.join(held)}, which is not rotated")
+        causes += self._harness.cache_doubts
         return MAYBE_WARM if causes else "cold", [f"the cache may be warm: {cause}." for cause in causes]
 
     def cycle(self, copies: int) -> Callable[[], Any]:
@@ -88,16 +89,18 @@ class Rotation:
 
         No Python frame stands between the caller and the kernel.
         """
-        return self._calls[0] if copies == 1 else map(operator.call, itertools.cycle(self._calls[:copies])).__next__
+        self._calls.clear()
+        self._calls += (self._harness.bound(each) for each in self.sets[:copies])
+        return self._calls[0] if copies == 1 else map(operator.call, itertools.cycle(self._calls)).__next__
 
-    def restore(self, buffers: dict[str, torch.Tensor]) -> None:
+    def restore(self) -> None:
+        """Put back the inputs that change."""
         for name in self._harness.mutates:
-            if name in buffers:
+            for buffers in self.sets if name in self.sets[0] else ():
                 tensors.overwrite(buffers[name], self._harness.originals[name])
 
     def reset(self) -> None:
-        for buffers in self.sets[1:]:
-            self.restore(buffers)
+        self.restore()
         self._harness.reset()
 
     def drift(self) -> list[str]:
@@ -115,18 +118,18 @@ class Rotation:
                     now = "zeros" if finite >= was_finite and not size else now
                     warnings.append(
                         f"the input {name!r} drifted to {now} as it was changed in place, and power depends on "
-                        "the data. Put it back before each call with @kernel(restore=True)."
+                        "the data. Put it back before each call with restore=True."
                     )
         return warnings
 
 
-def plan(harness: Harness, rotation: Rotation, kind: str) -> Launch:
-    """Decide how the kernel is repeated. `kind` is auto, graph or loop."""
-    restores, notes = harness.implementation.declaration.restore and harness.mutates, []
+def plan(harness: Harness, rotation: Rotation, kind: str, restores: str | None) -> Launch:
+    """Decide how the kernel is repeated. `kind` is auto, graph or loop. `restores` says why each call needs a setup."""
+    notes = []
     if kind == "graph" or (kind == "auto" and harness.device.type == "cuda" and not restores):
         try:
             if restores:
-                raise devices.CaptureError("restore=True puts inputs back between calls")
+                raise devices.CaptureError(restores)
             return _graph(harness, rotation)
         except (devices.CaptureError, WrongAnswerError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
@@ -135,19 +138,36 @@ def plan(harness: Harness, rotation: Rotation, kind: str) -> Launch:
                 raise EnergybenchError(f"{problem} Use --energybench-launch=loop or auto.") from None
             notes.append(f"launched in a loop, as no CUDA graph could be captured: {reason}.")
     if restores:
-        return Launch(harness.bound(), "loop", "warm", 1, notes, setup=lambda: rotation.restore(rotation.sets[0]))
+        return _restoring(harness, rotation)
     copies = len(rotation.sets)
     cache, cache_notes = rotation.cache_state(copies)
     return Launch(rotation.cycle(copies), "loop", cache, copies, [*cache_notes, *notes])
 
 
+def _restoring(harness: Harness, rotation: Rotation) -> Launch:
+    """Each call is bound anew, which for a backward pass runs its forward."""
+    calls: list[Callable[[], Any]] = []
+
+    def setup() -> None:
+        calls.clear()
+        rotation.restore()
+        calls.append(harness.bound())
+
+    return Launch(lambda: calls[0](), "loop", "warm", 1, [], setup=setup)
+
+
 def _graph(harness: Harness, rotation: Rotation) -> Launch:
-    call_s = graphs.check_whole(harness, devices.capture_graph(harness.bound(), 1, harness.device))
+    def captured(copies: int, calls: int) -> Callable[[], Any]:
+        harness.reset()
+        with devices.on_capture_stream(harness.device):  # a backward pass runs on the stream that its forward ran on
+            call = rotation.cycle(copies)
+        return devices.capture_graph(call, calls, harness.device)
+
+    call_s = graphs.check_whole(harness, captured(1, 1))
     copies = min(len(rotation.sets), math.ceil(_MAX_GRAPH_S / call_s))
     calls = copies * math.ceil(_GRAPH_S / call_s / copies)
     cache, notes = rotation.cache_state(copies)
-    replay = devices.capture_graph(rotation.cycle(copies), calls, harness.device)
-    return Launch(replay, "graph", cache, copies, notes, calls)
+    return Launch(captured(copies, calls), "graph", cache, copies, notes, calls)
 
 
 def _mebibytes(size_bytes: int) -> str:

@@ -1,11 +1,10 @@
-"""One kernel item from start to end: load, check, measure, check again. Imported when the first one runs."""
+"""One collected kernel item: loads its code and its inputs. Imported when the first one runs."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import re
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,19 +13,21 @@ import torch
 from pytest_energybench import device as devices
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.items import RunningTest, SkipError
-from pytest_energybench.kernels import launch
+from pytest_energybench.kernels import measuring
 from pytest_energybench.kernels.building import sources
 from pytest_energybench.kernels.building.sources import CannotRunError
-from pytest_energybench.kernels.calling import Implementation
-from pytest_energybench.kernels.checking import reference
+from pytest_energybench.kernels.calling import Implementation, caller_for
 from pytest_energybench.kernels.checking.harness import Harness
+from pytest_energybench.kernels.checking.problem import Problem
+from pytest_energybench.kernels.checking.reference import Reference, as_implementation
+from pytest_energybench.kernels.entry_problem import EntryProblem
 from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.fields import SOL_DEFAULTS, Tolerance
 from pytest_energybench.kernels.inputs import Inputs
 from pytest_energybench.kernels.job import Job
-from pytest_energybench.measure.task import Annotations, Measured, Task
-from pytest_energybench.measure.work import Site, Work
-from pytest_energybench.results.record import Subject
+from pytest_energybench.measure.task import Annotations, Task
+from pytest_energybench.measure.work import Work
+from pytest_energybench.results.record import REFERENCE, Subject
 from pytest_energybench.torch_state import TorchState
 
 if TYPE_CHECKING:
@@ -72,61 +73,26 @@ class _Run:
             return
         harness = make_harness(job.case)
         self.stack.callback(harness.close)
-        if harness.is_reference and not test.measuring:
-            harness.run_reference_once(lambda call: test.measure(Task(Work(call, site=self._site()))))
+        if harness.is_reference and not test.measuring and job.contender.declaration.mode == "forward":
+            site = measuring.site_of(self.device)
+            harness.run_reference_once(lambda call: test.measure(Task(Work(call, site=site))))
             return
-        harness.prepare()
-        harness.try_zeros()
-        if not harness.is_reference:
-            harness.check_first_call()
-            harness.check_new_values("before it is measured")
-        if test.measuring:
-            self._measure(harness)
-        else:
-            harness.check_again(lambda: test.measure(Task(Work(harness.bound(), site=self._site()))))
-            for text in dict.fromkeys(harness.warnings):  # there is no record to hold them
-                test.warn(text)
-
-    def _measure(self, harness: Harness) -> None:
-        if not harness.is_reference:
-            harness.check_again(harness.bound())
-        restores = harness.implementation.declaration.restore and harness.mutates
-        rotation = launch.Rotation(harness, cold=self.kernels.options.cache == "cold" and not restores)
-        plan = launch.plan(harness, rotation, self.kernels.options.launch)
-        rotation.reset()
-
-        def annotate(_: Measured) -> Annotations:
-            added = self._annotations(harness, plan)
-            if harness.mutates and not plan.setup:
-                added.warnings += rotation.drift()
-                rotation.reset()  # the gate may measure again
-            return added
-
-        case = harness.case
-        task = Task(
-            Work(plan.call, devices.waiter(self.device), plan.setup, batch=plan.calls, site=self._site()),
-            fingerprint=harness.fingerprint(),
-            subject=Subject(
-                kind="kernel",
-                workload=case.workload.name,
-                entry=case.id,
-                implementation=self._label(),
-                axes=dict(case.var_axes),
-            ),
-            method={"launch": plan.kind, "cache": plan.cache},
-            annotate=annotate,
+        name = REFERENCE if harness.is_reference else job.contender.name
+        subject = Subject(
+            kind="kernel",
+            workload=job.case.workload.name,
+            entry=job.case.id,
+            implementation=f"{name}[{test.variant}]" if test.variant else name,  # a parametrised one, as `packed[64]`
+            axes=dict(job.case.var_axes),
         )
-        result = self.test.measure(task)
-        if not harness.is_reference:
-            harness.check_measured(result)
-            harness.check_new_values("after it was measured")
-            harness.check_not_memoised()
+        problem = harness.problem
+        measuring.check_and_measure(harness, test, self.kernels.options, subject, lambda to: self._annotate(to, problem))
 
     def _harness_maker(self) -> Callable[[Case], Harness]:
         """What makes a Harness for any entry. Code is imported once, however many shapes a search tries."""
         workload = self.job.case.workload
         definition = workload.definition
-        run = custom = None
+        run, custom = workload.reference, workload.make_inputs
         state = self.test.torch_state
         if definition and definition.reference:
             origin = f"the reference in {workload.definition_path}"
@@ -135,7 +101,7 @@ class _Run:
                 state = TorchState()
             run, custom = module.run, getattr(module, definition.custom_inputs_entrypoint or "", None)
         implementation = self._implementation(run)
-        if implementation.function is run:
+        if implementation.name == REFERENCE:
             state.restore()
 
         def make_harness(case: Case) -> Harness:
@@ -148,8 +114,11 @@ class _Run:
                     f"{needed / 2**30:,.1f} GiB to be checked, and {self.device} has {available / 2**30:,.1f} GiB free"
                 )
                 raise CannotRunError(f"{case.id} would not fit in memory: it needs {sizes}.")
-            answers = reference.Reference(run, case, definition, state) if run and definition else None
-            return Harness(case, implementation, answers, inputs, self._tolerance(case), self.device)
+            problem = EntryProblem(case, inputs)
+            names, others = problem.input_names, {*case.axes, *implementation.fixtures}
+            caller = caller_for(implementation, names, problem.output_names, others)
+            reference = Reference(caller_for(as_implementation(run), names, [], []), problem, state) if run else None
+            return Harness(problem, implementation, caller, reference, self._tolerance(case), self.device)
 
         return make_harness
 
@@ -170,7 +139,7 @@ class _Run:
             fixtures = dict(self.test.fixtures)
             return Implementation(contender.name, contender.function, contender.declaration, fixtures=fixtures)
         if not (solution := contender.solution):
-            return reference.as_implementation(reference_function)
+            return dataclasses.replace(as_implementation(reference_function), declaration=contender.declaration)
         definition = self.job.case.workload.definition
         return self.stack.enter_context(self.kernels.solutions.loaded(contender.name, solution, definition, self.device))
 
@@ -179,39 +148,14 @@ class _Run:
             sources.imported(files, file, origin, self.kernels.scratch(), self.device.type == "cpu")
         )
 
-    def _site(self) -> Site:
-        return Site(gpu_uuids=(devices.uuid_of(self.device),)) if self.device.type == "cuda" else Site()
-
-    def _label(self) -> str:
-        """The implementation's name in reports.
-
-        Parametrised variants of one function are told apart, as `packed[64]`.
-        """
-        variant = self.test.variant
-        return f"{self.job.contender.name}[{variant}]" if variant else self.job.contender.name
-
-    def _warnings(self) -> list[str]:
-        warnings = []
-        solution = self.job.contender.solution
-        if solution and "triton" in solution.languages and sources.triton_is_interpreted():
-            warnings.append("this is the energy of Triton's interpreter, not of the kernel. Unset TRITON_INTERPRET.")
-        return warnings
-
-    def _annotations(self, harness: Harness, plan: launch.Launch) -> Annotations:
-        added = Annotations(warnings=[*dict.fromkeys(harness.warnings), *self._warnings()], notes=list(plan.notes))
-        added.notes += [
-            f"{name} has no default, so it is random: {value}." for name, value in harness.drawn_scalars.items()
-        ]
-        added.versions["torch"] = str(torch.__version__)
-        if triton := sys.modules.get("triton"):
-            added.versions["triton"] = str(triton.__version__)
-        added.details.update(correctness=harness.correctness, input_copies=plan.copies, device=str(self.device))
-        if dataset := harness.case.listed.dataset:
+    def _annotate(self, added: Annotations, problem: Problem) -> None:
+        drawn = problem.drawn_scalars.items()
+        added.notes += [f"{name} has no default, so it is random: {value}." for name, value in drawn]
+        if dataset := self.job.case.listed.dataset:
             added.details.update(dataset=dataset.name, environment=dataset.environment.model_dump(exclude_none=True))
             recorded, here = dataset.environment.device, devices.name_of(self.device)
             if not _words(recorded) <= _words(here):
                 added.notes.append(f"the dataset was recorded on {recorded}, and ran here on {here}.")
-        return added
 
 
 def _words(device_name: str) -> set[str]:

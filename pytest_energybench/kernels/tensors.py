@@ -15,6 +15,7 @@ from pytest_energybench.formats import dtypes
 PIECE_ELEMENTS = 2**19
 _INTEGERS_BY_BYTES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _POISON_BYTE = 0xA5
+_LEAST_ROUNDING = 1e-4
 _QUANTISATION_STEP = 1 / 32  # so that 8 bits span normal values
 
 Values = dict[str, Any]
@@ -124,6 +125,11 @@ def norm(tensor: torch.Tensor) -> float:
     return math.sqrt(sum(float(_wide(piece).abs().nan_to_num_(0, 0).square_().sum()) for piece in pieces(tensor)))
 
 
+def rounding(tensor: torch.Tensor) -> float:
+    """The `distance` by which two right answers may differ, as a library may add in another order each time."""
+    return max(2 * torch.finfo(tensor.dtype).eps, _LEAST_ROUNDING) * norm(tensor) if is_real(tensor) else 0.0
+
+
 def _wide(piece: torch.Tensor) -> torch.Tensor:
     return piece.to(torch.complex128 if piece.is_complex() else torch.float64)
 
@@ -141,6 +147,10 @@ def has_nan(value: Any) -> bool:
     if not is_real(value):
         return isinstance(value, float) and math.isnan(value)
     return any(bool(piece.float().isnan().any()) for piece in pieces(value))
+
+
+def may_hold_indices(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or is_opaque(tensor.dtype))
 
 
 def poison(tensor: torch.Tensor) -> None:

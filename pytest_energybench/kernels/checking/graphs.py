@@ -21,7 +21,6 @@ from pytest_energybench.kernels.tensors import Values
 _ATTEMPTS = 4  # so many must show a fault, since a kernel may draw random numbers and a GPU may be shared
 _VOTING_S = 0.3  # a call that takes longer dwarfs a stall of the host
 _NOISE_MULTIPLE = 4
-_LEAST_ROUNDING = 1e-4
 _SLOWER, _LEAST_GAP_S = 1.5, 1e-4
 _WAY_OUT = "Launch all of its work on torch's current stream"
 
@@ -42,7 +41,9 @@ def check_whole(harness: Harness, replay: Callable[[], Any]) -> float:
 
 def _outlasts(harness: Harness, seconds: float) -> bool:
     """Whether the GPU is still busy so long after a plain call has returned."""
-    harness.bound()()
+    call = harness.bound()
+    harness.wait()  # for the forward pass, if the call is a backward one
+    call()
     time.sleep(seconds)
     is_busy = devices.is_busy(harness.device)
     harness.wait()
@@ -78,16 +79,9 @@ def _is_stale(harness: Harness, replay: Callable[[], Any], values: Values) -> bo
         return False
     del replayed
     return any(
-        gap > _NOISE_MULTIPLE * tensors.distance(one, again) + _rounding(one)
+        gap > _NOISE_MULTIPLE * tensors.distance(one, again) + tensors.rounding(one)
         for gap, one, again in zip(gaps, called, outputs(harness.bound()), strict=False)
     )
-
-
-def _rounding(tensor: torch.Tensor) -> float:
-    """How far apart two right answers may be, as a library may choose another algorithm for a graph."""
-    if not tensors.is_real(tensor):
-        return 0.0
-    return max(2 * torch.finfo(tensor.dtype).eps, _LEAST_ROUNDING) * tensors.norm(tensor)
 
 
 def _seconds(call: Callable[[], object]) -> float:

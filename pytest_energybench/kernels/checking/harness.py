@@ -1,10 +1,9 @@
-"""One implementation on one entry: its buffers, its call, and the checks before and after it is measured."""
+"""One implementation on one problem: its buffers, its call, and the checks before and after it is measured."""
 
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,25 +11,25 @@ import torch
 from pytest_energybench import device as devices
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError, suggestion
-from pytest_energybench.kernels import calling, tensors
-from pytest_energybench.kernels.checking import outputs, verify
+from pytest_energybench.kernels import calling, structure, tensors
+from pytest_energybench.kernels.checking import verify
 from pytest_energybench.kernels.checking.outputs import WrongAnswerError
+from pytest_energybench.kernels.checking.problem import Problem
 from pytest_energybench.kernels.checking.reference import Answer, FaultyReferenceError, Reference
-from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.fields import Tolerance
-from pytest_energybench.kernels.inputs import Inputs, torch_dtype
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.results.record import REFERENCE
 
 __tracebackhide__ = True  # an error in a kernel is shown from the kernel on
 
 _STALE = "Does it keep an answer from an earlier call?"
+_STALE_OR_CONSTANT = f"{_STALE} If an input must keep its values, name it in `constants`."
 # Every attempt must show it, so that a busy machine fails no honest kernel.
 _MEMO_ATTEMPTS, _MEMO_SLOWDOWN, _MEMO_LEAST_GAP_S = 8, 3, 2e-4
 
 
 class Harness:
-    """Calls one implementation on one entry, and checks its outputs.
+    """Calls one implementation on one problem, and checks its outputs.
 
     `originals` are never written to. The implementation gets `live`, whose addresses never change, so that an answer
     cached by address is caught when the values do.
@@ -38,30 +37,28 @@ class Harness:
 
     def __init__(
         self,
-        case: Case,
+        problem: Problem,
         implementation: calling.Implementation,
+        caller: calling.Binder,
         reference: Reference | None,
-        inputs: Inputs,
         tolerance: Tolerance,
         device: torch.device,
     ) -> None:
-        self.case, self.implementation, self.device = case, implementation, device
-        self._reference, self._inputs, self.wait = reference, inputs, devices.waiter(device)
-        self._definition = definition = case.workload.definition
+        self.problem, self.implementation, self.caller = problem, implementation, caller
+        self.reference, self.tolerance = reference, tolerance
+        self.device, self.wait = device, devices.waiter(device)
         self._declared = implementation.declaration
-        self._input_names = list(definition.inputs if definition else case.entry.inputs)
-        self._output_names = list(definition.outputs) if definition else []
-        self._comparison = verify.Comparison(case, definition, tolerance, self._answer) if definition else None
+        self._comparison = verify.Comparison(problem, tolerance, self._answer)
         self._expected: Answer | None = None
-        self.warnings = inputs.warnings
-        self.drawn_scalars: Values = {}
-        """Those that nothing gives a value, in a sweep or a search."""
-        self.originals = inputs.load()
+        self.warnings = problem.warnings
+        self.originals = problem.load()
         self.live: Values = {}
-        self._others = {**case.axes, **implementation.fixtures}
-        self._caller = calling.caller_for(implementation, self._input_names, self._output_names, self._others)
-        self._prepared_with: list[str] = []
-        self._has_tried_other_inputs = False
+        self._others = {**problem.axes, **implementation.fixtures}
+        self._changing = self.inputs_named("mutates", self._declared.mutates)
+        self._constants = {*problem.constant_names, *self.inputs_named("constants", self._declared.constants)}
+        self.prepared_with: list[str] = []
+        """The inputs that the factory took."""
+        self._has_tried_other_inputs = self._has_only_its_own_values = False
 
     @property
     def is_reference(self) -> bool:
@@ -69,7 +66,7 @@ class Harness:
 
     @property
     def is_checked(self) -> bool:
-        return self._reference is not None or self._declared.check is not None
+        return self.reference is not None or self._declared.check is not None
 
     @property
     def correctness(self) -> str:
@@ -77,71 +74,74 @@ class Harness:
 
     @property
     def mutates(self) -> list[str]:
-        """The inputs that may change: those declared, changed by the reference too, or named as outputs as well."""
-        also = {*((self._reference and self._reference.mutates) or ()), *self._output_names}
-        return list(dict.fromkeys([*self._declared.mutates, *(name for name in self._input_names if name in also)]))
+        """The inputs that change: those declared or seen to, changed by the reference, or named as outputs as well."""
+        also = {*((self.reference and self.reference.mutates) or ()), *self.problem.output_names}
+        return list(dict.fromkeys([*self._changing, *(name for name in self.problem.input_names if name in also)]))
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
         """The tensors that the measured call is given."""
-        return {name: tensor for name, tensor in tensors.tensors_in(self.live).items() if name in self._caller.takes}
+        takes = set(self.caller.takes)
+        return {name: tensor for name, tensor in tensors.tensors_in(self.live).items() if name in takes}
 
     @property
-    def held_by_factory(self) -> list[str]:
-        return [
-            name for name in self._prepared_with if name in tensors.tensors_in(self.live) and name not in self.buffers
-        ]
-
-    @property
-    def output_bytes(self) -> int:
-        """The size of the outputs, as far as the Definition says."""
-        outputs = self._definition.outputs.values() if self._definition else ()
-        return sum(math.prod(spec.shape_for(self.case.axes)) * torch_dtype(spec).itemsize for spec in outputs)
+    def cache_doubts(self) -> list[str]:
+        held = [name for name in tensors.tensors_in(self.live) if name in self.prepared_with]
+        held = [name for name in held if name not in self.caller.takes]
+        doubts = [f"the factory holds {', '.join(held)}, which is not rotated"] if held else []
+        return [*doubts, *self.problem.cache_doubts]
 
     @property
     def _destinations(self) -> Values:
         return {name: tensor for name, tensor in self.live.items() if name not in self.originals}
+
+    def inputs_named(self, argument: str, names: Sequence[str]) -> list[str]:
+        """The inputs that an argument of the declaration names. A nested input's name stands for all that is in it."""
+        known = self.problem.input_names
+        for name in names:
+            if not any(structure.is_within(one, name) for one in known):
+                problem = f"{self.implementation.name} names {name!r} in `{argument}`, which is no input."
+                raise EnergybenchError(f"{problem} {suggestion(name, known)}")
+        return [one for name in names for one in known if structure.is_within(one, name)]
 
     def close(self) -> None:
         """Free the tensors now: they are in reference cycles, and the collector may not come before the next item."""
         vars(self).clear()
 
     def bound(self, buffers: Values | None = None) -> Callable[[], Any]:
-        return self._caller.bound({**self._others, **self._scalars(self._caller), **self.live, **(buffers or {})})
+        return self.caller.bound({**self.scalars(self.caller), **self.live, **(buffers or {})})
+
+    def call(self) -> Any:
+        """Bind the call only now, as a backward pass's forward runs when it is bound."""
+        return self.bound()()
 
     def fingerprint(self) -> str:
-        return self._inputs.fingerprint(self.originals)
+        return self.problem.fingerprint(self.originals)
 
     def run_reference_once(self, run: Callable[[Callable[[], Any]], Any]) -> None:
         """Run the reference, which is all that its own item needs when nothing is measured."""
-        assert self._reference is not None
+        assert self.reference is not None
         self.live = self.originals
-        result = run(self.bound())
-        self._reference.vetted(self.live if result is None else result)
+        self.reference.vetted(run(self.bound()), self.live)
 
     def expect(self) -> Answer | None:
-        """The reference's answer for the entry's own values."""
-        if self._reference and not self._expected:
+        """The reference's answer for the problem's own values."""
+        if self.reference and not self._expected:
             self._expected = self._answer(self.originals)
         return self._expected
 
     def prepare(self) -> None:
         """Allocate, run the factory if there is one, and get the reference's answer."""
-        for name in self._declared.mutates:
-            if name not in self._input_names:
-                problem = f"{self.implementation.name} declares that it mutates {name!r}, which is no input."
-                raise EnergybenchError(f"{problem} {suggestion(name, self._input_names)}")
         self.live = tensors.copied(self.originals)
         self._allocate_destinations()
         if self._declared.factory:
             self._run_factory()
         self.expect()
-        if not self.is_checked:
-            lack = "has no reference" if self._definition else "has no Definition"
-            self.warnings.append(f"correctness was not checked: {self.case.workload.name} {lack}.")
+        if not (self.is_checked or self.is_reference):
+            self.warnings.append(f"correctness was not checked: {self.problem.why_unchecked}.")
 
     def check_first_call(self) -> None:
-        self.check(self.bound(), "on its first call")
+        self.check(self.call, "on its first call")
 
     def try_zeros(self) -> None:
         """Warn if a kernel that only writes zeros would pass."""
@@ -149,7 +149,7 @@ class Harness:
             self._try_cheap_answer(self._expected.zeroed(), "zeros")
 
     def check(self, call: Callable[[], Any], when: str, hint: str = "") -> None:
-        """Check one call on the entry's own values."""
+        """Check one call on the problem's own values."""
         self.reset()
         result = call()
         with self._blamed(when, hint):
@@ -177,13 +177,16 @@ class Harness:
             return
         values = self.new_values(when)
         self.reset(values)
-        result = self.bound()()
         try:
-            expected = self._answer(values) if self._reference else None
-        except FaultyReferenceError:
-            self.warnings.append("it was not checked on new values: the reference gives NaN for them.")
+            result = self.call()
+            expected = self._answer(values) if self.reference else None
+        except Exception:
+            if not (refusal := self._refusal_of(values)):
+                raise
+            self.warnings.append(f"it was not checked on new values: the reference {refusal}.")
+            self._has_only_its_own_values = True
             return
-        with self._blamed(f"on new input values {when}", _STALE):
+        with self._blamed(f"on new input values {when}", _STALE_OR_CONSTANT):
             if self.buffers.keys() & self.originals.keys():
                 self._judge(result, values, expected)
             elif expected and self._expected:
@@ -194,15 +197,14 @@ class Harness:
                 not tensors.identical(one, self.originals[name]) for name, one in tensors.tensors_in(values).items()
             ):
                 self._try_cheap_answer(expected, "the answer for other inputs")
-            if self._comparison:
-                self._comparison.forget_probes()  # they are as large as the outputs
+            self._comparison.forget_probes()  # they are as large as the outputs
 
     def check_not_memoised(self) -> None:
         """Check that unseen values take no longer than seen ones.
 
         A cache keyed on the values is always right, and shows only in the time that unseen values take.
         """
-        if not self.is_checked:
+        if not self.is_checked or self._has_only_its_own_values:
             return
         for attempt in range(_MEMO_ATTEMPTS):
             values = self.new_values(f"to be timed, {attempt}")
@@ -214,18 +216,18 @@ class Harness:
 
     def written_by(self, call: Callable[[], Any]) -> list[torch.Tensor]:
         """Make one call, and give all that it writes to: results, destinations and the inputs that it changes."""
-        written = _all_tensors([call(), self._destinations, [self.live.get(name) for name in self.mutates]])
+        written = structure.tensors_of([call(), self._destinations, [self.live.get(name) for name in self.mutates]])
         self.wait()
         return list({id(tensor): tensor for tensor in written}.values())
 
     def check_replay(self, replay: Callable[[], Any]) -> None:
-        """Check a graph's output on the entry's own values."""
+        """Check a graph's output on the problem's own values."""
         self._poison(replay())
         if self.is_checked and not self.is_reference:
             self.check(replay, "when it is replayed")
             return
         self.reset()
-        if any(map(tensors.is_poison, _all_tensors([replay(), self._destinations]))):
+        if any(map(tensors.is_poison, structure.tensors_of([replay(), self._destinations]))):
             raise WrongAnswerError("a replay leaves its output unwritten")
 
     def reset(self, values: Values | None = None) -> None:
@@ -234,6 +236,7 @@ class Harness:
                 tensors.overwrite(tensor, (values or self.originals)[name])
             else:
                 tensors.poison(tensor)
+        torch.clear_autocast_cache()  # it holds casts of the old values
         self.wait()  # a side stream would not wait for these copies
 
     def new_values(self, salt: str) -> Values:
@@ -241,9 +244,36 @@ class Harness:
 
         What a factory has taken may have been repacked, so it changes only where nothing else can.
         """
-        taken = [name for name in self.originals if name in self.buffers]
-        names = [name for name in taken if name not in self._prepared_with] or taken or self._prepared_with
-        return self._inputs.renewed(self.originals, names, self.implementation.name + salt)
+        taken = [name for name in self.buffers if name in self.originals]
+        names = [name for name in taken if name not in self.prepared_with] or taken or self.prepared_with
+        free = [] if self._has_only_its_own_values else [name for name in names if name not in self._constants]
+        return self.problem.renewed(self.originals, free, self.implementation.name + salt)
+
+    def scalars(self, caller: calling.Binder) -> Values:
+        """The axes, the fixtures, and for each input that the problem leaves out, this function's default or the other's."""
+        lenders = [self.caller, *([self.reference.caller] if self.reference else [])]
+        scalars = {name: value for name, value in self._others.items() if name not in self.originals}
+        for name in self.problem.input_names:
+            if name in self.originals or name not in caller.takes or name in self.implementation.fixtures:
+                continue
+            lent = [value for lender in lenders if (value := lender.defaults.get(name)) is not None]
+            if name in caller.defaults or lent:
+                scalars[name] = caller.defaults[name] if name in caller.defaults else lent[0]
+            else:
+                scalars[name] = self.problem.missing_scalar(name)
+        return scalars
+
+    def _refusal_of(self, values: Values) -> str | None:
+        """How the reference refuses these values, if it does: they may have left its domain."""
+        if not self.reference or devices.context_error():
+            return None
+        try:
+            self._answer(values)
+        except FaultyReferenceError:
+            return "gives NaN for them"
+        except Exception as error:
+            return None if devices.is_out_of_memory(error) else f"raises {type(error).__name__} for them"
+        return None
 
     def _seconds(self, values: Values) -> float:
         self.reset(values)
@@ -254,19 +284,16 @@ class Harness:
 
     def _judge(self, result: Any, values: Values, expected: Answer | None) -> None:
         self.wait()
-        for name, tensor in tensors.tensors_in(values).items():
-            if name not in self.mutates and not tensors.identical(tensor, self.live[name]):
-                raise WrongAnswerError(f"it changed its input {name!r}. If that is meant, declare mutates=[{name!r}]")
+        self._note_changed_inputs(values)
         if not self.is_checked:
             self._warn_of_form(result)
             return
         got = self._outputs(result)
         if self._declared.check:
-            if self._definition:
-                outputs.hold_to_definition(got, self._definition, self.case.axes)
-            known = {**self._scalars(self._caller), **values}
-            verify.run_check(self._declared.check, got, expected.outputs if expected else None, known, self.case)
-        elif self._comparison and expected:
+            self.problem.hold_to_form(got)
+            returned, known = self.problem.as_returned(got, result), {**self.scalars(self.caller), **values}
+            verify.run_check(self._declared.check, got, returned, expected and expected.returned, known)
+        elif expected:
             try:
                 self._compare(got, expected, values)
             except WrongAnswerError:
@@ -275,24 +302,30 @@ class Harness:
                     raise
         self._poison(got)
 
+    def _note_changed_inputs(self, values: Values) -> None:
+        known = set(self.mutates)
+        for name, tensor in tensors.tensors_in(values).items():
+            if name in known or tensors.identical(tensor, self.live[name]):
+                continue
+            if name not in self.problem.may_change:
+                raise WrongAnswerError(f"it changed its input {name!r}. If that is meant, declare mutates=[{name!r}]")
+            self._changing.append(name)
+
     def _blame_a_random_reference(self, expected: Answer, values: Values) -> None:
-        assert self._comparison is not None
         try:
-            again = self._answer(values).outputs
-            self._comparison.judge(again, expected.outputs, values)
+            self._comparison.judge(self._answer(values).outputs, expected.outputs, values)
         except WrongAnswerError:
             raise FaultyReferenceError(
-                f"The reference in {self.case.workload.definition_path} is at fault: it gives another answer each time "
-                "for the same inputs, so no kernel can match it. Remove its randomness, such as dropout in training "
-                f"mode, or judge the output with @kernel(check=...).\nEntry: {self.case}"
+                self.problem,
+                "it gives another answer each time for the same inputs, so no kernel can match it. Remove its "
+                "randomness, such as dropout in training mode, or judge the output with `check`",
             ) from None
 
     def _try_cheap_answer(self, cheap: Answer, what: str) -> None:
-        if self._comparison and self._expected and not self._declared.check:
+        if self._expected and not self._declared.check:
             self.warnings += self._comparison.blind_spots(cheap, what, self._expected, self.originals)
 
     def _compare(self, got: Values, expected: Answer, values: Values) -> None:
-        assert self._comparison is not None
         self._comparison.judge(got, expected.outputs, values)
         self._comparison.judge(self.live, expected.changed_inputs, values, changed_inputs=True)
 
@@ -301,12 +334,12 @@ class Harness:
 
         A kernel that calls torch's own float32 convolution is as inexact as the reference is when torch runs it.
         """
-        assert self._reference is not None
-        if self.device.type != "cuda" or all(one.dtype != torch.float32 for one in _all_tensors([values, got])):
+        assert self.reference is not None
+        if self.device.type != "cuda" or all(one.dtype != torch.float32 for one in structure.tensors_of([values, got])):
             return False
         with contextlib.suppress(WrongAnswerError):
             self._compare(
-                got, self._reference.answer(values, self._scalars(self._reference.caller), exact=False), values
+                got, self.reference.answer(values, self.scalars(self.reference.caller), exact=False), values
             )
             return True
         return False
@@ -316,7 +349,6 @@ class Harness:
 
         The factory took every input and may have repacked some, so all that is sure is that the answer moves.
         """
-        assert self._comparison is not None
         self.wait()
         got = self._outputs(result)
         for answer in (new, old):
@@ -329,81 +361,49 @@ class Harness:
             raise WrongAnswerError("its output did not change. Let the callable that the factory returns take an input")
 
     def _outputs(self, result: Any) -> Values:
-        if not self._definition:
-            return {"output": result}
-        written = self._destinations
-        rest = [name for name in self._output_names if name not in written]
-        if written and isinstance(result, tuple | list) and len(result) == len(self._output_names):
-            result = dict(zip(self._output_names, result, strict=True))
-        if result is None and rest:  # in place: the outputs are the inputs that it changed
-            changed = rest if set(rest) <= set(self.originals) else self.mutates
-            result = [self.live[name] for name in changed] if len(changed) == len(rest) else None
-        found = written | outputs.named(result, rest)
-        return {name: found[name] for name in self._output_names}
+        changed = {name: self.live[name] for name in self.mutates if name in self.live}
+        return self.problem.outputs(result, self._destinations, changed)
 
     def _warn_of_form(self, result: Any) -> None:
         """Warn of outputs whose form is not the Definition's. With no answer to go by, a doubt is no failure."""
         try:
-            if self._definition:
-                outputs.hold_to_definition(self._outputs(result), self._definition, self.case.axes)
-            if any(map(tensors.has_nan, _all_tensors(self._outputs(result)))):
+            self.problem.hold_to_form(got := self._outputs(result))
+            if any(map(tensors.has_nan, structure.tensors_of(got))):
                 raise WrongAnswerError("it has NaN in it")
         except WrongAnswerError as error:
             self.warnings.append(f"the output is doubtful: {error}.")
 
     def _poison(self, result: Any) -> None:
-        for tensor in _all_tensors(result):
+        for tensor in structure.tensors_of(result):
             if not any(tensors.shares_memory(tensor, live) for live in tensors.tensors_in(self.live).values()):
                 tensors.poison(tensor)
 
     def _answer(self, values: Values) -> Answer:
-        assert self._reference is not None
-        answer = self._reference.answer(values, self._scalars(self._reference.caller))
+        assert self.reference is not None
+        answer = self.reference.answer(values, self.scalars(self.reference.caller))
         self.wait()
         return answer
 
-    def _scalars(self, caller: calling.Caller) -> Values:
-        """For the inputs that the entry leaves out: this function's default, or else that of the other side."""
-        lenders = [self._caller, *([self._reference.caller] if self._reference else [])]
-        scalars = {}
-        for name in self._input_names:
-            if name in self.originals or name not in caller.takes:
-                continue
-            lent = [value for lender in lenders if (value := lender.defaults.get(name)) is not None]
-            if name in self.implementation.fixtures:  # parametrised
-                scalars[name] = self.implementation.fixtures[name]
-            elif name in caller.defaults or lent:
-                scalars[name] = caller.defaults[name] if name in caller.defaults else lent[0]
-            elif self._definition and self._definition.inputs[name].optional:
-                scalars[name] = None
-            elif self.case.is_generated or self.case.listed.is_sol:
-                scalars[name] = self.drawn_scalars[name] = self._inputs.drawn(name)
-            else:
-                problem = f"the scalar {name!r} has no value here, and no default in the function."
-                raise self.case.listed.error(f"{problem} Add the line {calling.scalar_line(name)}.", "inputs")
-        return scalars
-
     def _allocate_destinations(self) -> None:
-        for name, spec in self._definition.outputs.items() if self._definition else ():
-            if name in self._caller.takes and name not in self.live:
-                shape = spec.shape_for(self.case.axes)
-                self.live[name] = tensors.zeros(shape, torch_dtype(spec), self.device, spec.strides_for(self.case.axes))
+        for name in self.problem.output_names:
+            if name in self.caller.takes and name not in self.live:
+                self.live[name] = self.problem.destination(name, self.device)
 
     def _run_factory(self) -> None:
-        name, factory = self.implementation.name, self._caller
-        made = self.bound()()
+        name, factory = self.implementation.name, self.caller
+        made = self.call()
         if not callable(made):
             problem = f"{name} is a factory, so it must return the function to measure, not a {type(made).__name__}."
             raise EnergybenchError(f"{problem} Return one, or remove factory=True.")
         self.wait()
-        self._prepared_with = [name for name in factory.takes if name in self.live]
+        self.prepared_with = [name for name in factory.takes if name in self.live]
         for prepared, tensor in tensors.tensors_in(self.originals).items():
             if not tensors.identical(tensor, self.live[prepared]):  # repacked where it lay, so the factory keeps it
                 self.live[prepared] = tensors.copy_of(tensor)
-        rest = [name for name in self._input_names if name not in factory.takes]
+        rest = [name for name in self.problem.input_names if name not in factory.takes]
         others = [*self._others, *factory.takes]
-        caller = calling.by_name(made, f"what {name} returns", rest, self._output_names, others)
-        self._caller = calling.Caller(made, caller.positional, caller.keywords, {**factory.defaults, **caller.defaults})
+        caller = calling.by_name(made, f"what {name} returns", rest, self.problem.output_names, others)
+        self.caller = calling.Caller(made, caller.positional, caller.keywords, {**factory.defaults, **caller.defaults})
         self._allocate_destinations()
 
     @contextlib.contextmanager
@@ -412,11 +412,4 @@ class Harness:
             yield
         except WrongAnswerError as error:
             problem = f"{self.implementation.name} is wrong {when}: {error}. {hint}".rstrip()
-            raise WrongAnswerError(problem, self.case) from None
-
-
-def _all_tensors(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, dict | tuple | list):
-        parts = result.values() if isinstance(result, dict) else result
-        return [tensor for part in parts for tensor in _all_tensors(part)]
-    return [result] if isinstance(result, torch.Tensor) else []
+            raise WrongAnswerError(problem, self.problem.entry) from None

@@ -10,8 +10,6 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.kernels.formats.definition import Definition
-from pytest_energybench.kernels.inputs import torch_dtype
 from pytest_energybench.kernels.tensors import Values, dtype_name
 
 
@@ -38,26 +36,24 @@ def named(result: Any, names: Sequence[str]) -> Values:
         items = list(result) if isinstance(result, tuple | list) else [result]
     if len(items) != len(names):
         raise WrongAnswerError(f"it returned {len(items)} values for {len(names)} outputs. {wanted}")
-    outputs = {name: _as_torch(item) for name, item in zip(names, items, strict=True)}
+    outputs = {name: as_torch(item) for name, item in zip(names, items, strict=True)}
     for name, value in outputs.items():
         if not isinstance(value, torch.Tensor | int | float | complex):
             raise WrongAnswerError(f"its output {name!r} is a {type(value).__name__}. Return a tensor or a number")
     return outputs
 
 
-def _as_torch(value: Any) -> Any:
+def as_torch(value: Any) -> Any:
     if isinstance(value, numpy.generic):
         return value.item()
     return from_dlpack(value) if not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__") else value
 
 
-def comparable(got: Any, want: Any, definition: Definition, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+def comparable(got: Any, want: Any, name: str, number_dtype: torch.dtype | None) -> tuple[torch.Tensor, torch.Tensor]:
     """Both as tensors of one shape. A Python number has no dtype to get wrong."""
     both_tensors = isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor)
     if not isinstance(want, torch.Tensor):
-        spec = definition.outputs[name]
-        is_real = isinstance(want, float) and "float" in spec.dtype and spec.dtype_is_stated
-        want = torch.tensor(want, dtype=torch_dtype(spec) if is_real else None)
+        want = torch.tensor(want, dtype=number_dtype if isinstance(want, float) else None)
     if not isinstance(got, torch.Tensor):
         got = torch.tensor(got, dtype=torch.float64 if isinstance(got, float) else None)
     if got.shape != want.shape:
@@ -66,12 +62,3 @@ def comparable(got: Any, want: Any, definition: Definition, name: str) -> tuple[
         kinds = f"the dtype {dtype_name(got.dtype)}, and the reference's has {dtype_name(want.dtype)}"
         raise WrongAnswerError(f"{name!r} has {kinds}")
     return got, want
-
-
-def hold_to_definition(outputs: Values, definition: Definition, axes: Mapping[str, int]) -> None:
-    for name, spec in definition.outputs.items():
-        value, shape = outputs[name], spec.shape_for(axes)
-        if (actual := tuple(getattr(value, "shape", ()))) != shape:
-            raise WrongAnswerError(f"{name!r} has the shape {list(actual)}, and the Definition has {list(shape)}")
-        if shape and spec.dtype_is_stated and (dtype := dtype_name(value.dtype)) != spec.dtype:
-            raise WrongAnswerError(f"{name!r} has the dtype {dtype}, and the Definition has {spec.dtype}")

@@ -1,4 +1,4 @@
-"""What the Definition's own code says that the answer is."""
+"""What the reference says that the answer is."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ import torch
 from pytest_energybench import device
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import calling, tensors
-from pytest_energybench.kernels.checking import outputs
-from pytest_energybench.kernels.formats.cases import Case
-from pytest_energybench.kernels.formats.definition import Definition
+from pytest_energybench.kernels.checking.outputs import WrongAnswerError
+from pytest_energybench.kernels.checking.problem import Problem
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.results.record import REFERENCE
 from pytest_energybench.torch_state import TorchState
@@ -25,11 +24,17 @@ __tracebackhide__ = True
 class FaultyReferenceError(EnergybenchError):
     """The reference's own answer cannot be right, so it says nothing of the kernel."""
 
+    def __init__(self, problem: Problem, fault: str) -> None:
+        entry = f"\nEntry: {problem.entry}" if problem.entry else ""
+        super().__init__(f"{problem.reference_origin} is at fault: {fault}.{entry}")
+
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
     outputs: Values
     changed_inputs: Values
+    returned: Any = None
+    """The outputs as the user's own `check` takes them."""
 
     def zeroed(self) -> Answer:
         def zero(value: Any) -> Any:
@@ -47,10 +52,9 @@ def as_implementation(function: Callable[..., Any]) -> calling.Implementation:
 
 
 class Reference:
-    def __init__(self, function: Callable[..., Any], case: Case, definition: Definition, state: TorchState) -> None:
+    def __init__(self, caller: calling.Binder, problem: Problem, state: TorchState) -> None:
         """It always runs with torch set as in `state`, whatever a kernel has changed."""
-        self._case, self._definition, self._state = case, definition, state
-        self.caller = calling.caller_for(as_implementation(function), list(definition.inputs), [], [])
+        self.caller, self._problem, self.state = caller, problem, state
         self.mutates: set[str] | None = None
         """Known after the first answer."""
 
@@ -61,25 +65,28 @@ class Reference:
 
         `exact` switches TF32 off. Without it, the reference runs as torch was set before the item.
         """
-        at_risk = values if self.mutates is None else {name: values[name] for name in self.mutates}
-        private = {**values, **tensors.copied(at_risk)}
-        with self._state.applied(), device.exact_float32() if exact else contextlib.nullcontext():
+        private = self.private(values)
+        with self.state.applied(), device.exact_float32() if exact else contextlib.nullcontext():
             result = self.caller.bound({**scalars, **private})()
         if self.mutates is None:
             given = tensors.tensors_in(values)
             self.mutates = {name for name, tensor in given.items() if not tensors.identical(tensor, private[name])}
-        if result is None and self._definition.outputs.keys() <= private.keys():
-            result = private
-        return Answer(self.vetted(result), {name: private[name] for name in sorted(self.mutates)})
+        named = self.vetted(result, private)
+        returned = self._problem.as_returned(named, result)
+        return Answer(named, {name: private[name] for name in sorted(self.mutates)}, returned)
 
-    def vetted(self, result: Any) -> Values:
+    def private(self, values: Values) -> Values:
+        """The values, with copies of those that the reference may change."""
+        at_risk = self.caller.takes if self.mutates is None else self.mutates
+        return {**values, **tensors.copied({name: values[name] for name in at_risk if name in values})}
+
+    def vetted(self, result: Any, inputs: Values) -> Values:
         try:
-            named = outputs.named(result, list(self._definition.outputs))
-            outputs.hold_to_definition(named, self._definition, self._case.axes)
+            named = self._problem.reference_outputs(result, inputs)
+            self._problem.hold_to_form(named)
             for name, value in named.items():
                 if tensors.has_nan(value):
-                    raise outputs.WrongAnswerError(f"{name!r} has NaN in it. Correct the code, or the entry's inputs")
-        except outputs.WrongAnswerError as error:
-            where = f"The reference in {self._case.workload.definition_path} is at fault"
-            raise FaultyReferenceError(f"{where}: {error}.\nEntry: {self._case}") from None
-        return named
+                    raise WrongAnswerError(f"{name!r} has NaN in it. Correct the code, or its inputs")
+        except WrongAnswerError as error:
+            raise FaultyReferenceError(self._problem, str(error)) from None
+        return named | {name: tensor.detach() for name, tensor in tensors.tensors_in(named).items()}

@@ -89,7 +89,7 @@ class _Attempts:
             return None
         with contextlib.closing(harness):
             verdict = self._verdict(harness)
-            self.drawn_scalars.update(harness.drawn_scalars)
+            self.drawn_scalars.update(harness.problem.drawn_scalars)
             return verdict
 
     def _verdict(self, harness: Harness) -> str | None:

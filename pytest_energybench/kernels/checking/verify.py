@@ -11,9 +11,8 @@ import torch
 from pytest_energybench.kernels import calling, tensors
 from pytest_energybench.kernels.checking import compare, conditioning, outputs
 from pytest_energybench.kernels.checking.outputs import WrongAnswerError
+from pytest_energybench.kernels.checking.problem import Problem
 from pytest_energybench.kernels.checking.reference import Answer
-from pytest_energybench.kernels.formats.cases import Case
-from pytest_energybench.kernels.formats.definition import Definition
 from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.tensors import Values
 
@@ -21,17 +20,15 @@ from pytest_energybench.kernels.tensors import Values
 class Comparison:
     """Checks outputs against the reference, within a tolerance. `answer` runs the reference on other inputs."""
 
-    def __init__(
-        self, case: Case, definition: Definition, tolerance: Tolerance, answer: Callable[[Values], Answer]
-    ) -> None:
-        self._case, self._definition, self._tolerance, self._answer = case, definition, tolerance, answer
+    def __init__(self, problem: Problem, tolerance: Tolerance, answer: Callable[[Values], Answer]) -> None:
+        self._problem, self._tolerance, self._answer = problem, tolerance, answer
         self._probed: Values | None = None
         self._probes: list[Answer | None] = []
 
     def judge(self, got: Values, expected: Values, values: Values, changed_inputs: bool = False) -> None:
         for name, wanted in expected.items():
-            if problem := self._problem(name, got[name], wanted, values, changed_inputs):
-                raise WrongAnswerError(problem)
+            if fault := self._fault(name, got[name], wanted, values, changed_inputs):
+                raise WrongAnswerError(fault)
 
     def blind_spots(self, cheap: Answer, what: str, expected: Answer, values: Values) -> Iterator[str]:
         """Warnings of where a cheap wrong answer would pass. `what` names it.
@@ -44,9 +41,9 @@ class Comparison:
             (cheap.changed_inputs, expected.changed_inputs, True),
         ]:
             for name in wanted:
-                mine, want = outputs.comparable(got[name], wanted[name], self._definition, name)
+                mine, want = outputs.comparable(got[name], wanted[name], name, self._problem.number_dtype(name))
                 tried += bool(want.numel())
-                if want.numel() and not self._problem(
+                if want.numel() and not self._fault(
                     name, got[name], wanted[name], values, is_input, refuse_zeros=False
                 ):
                     passed.append((name, not tensors.distance(mine, want)))
@@ -55,27 +52,27 @@ class Comparison:
         elif passed and len(passed) == tried:
             yield (
                 f"the check cannot fail for a kernel that does nothing: {what} would pass, as the reference gives "
-                "the same. Give the entry inputs that its output depends on."
+                "the same. Give it inputs that its output depends on."
             )
 
     def forget_probes(self) -> None:
         self._probed, self._probes = None, []
 
-    def _problem(
+    def _fault(
         self, name: str, got: Any, wanted: Any, values: Values, is_input: bool, refuse_zeros: bool = True
     ) -> str | None:
-        mine, want = outputs.comparable(got, wanted, self._definition, name)
-        problem = compare.difference(mine, want, self._tolerance)
-        if problem and self._tolerance.atol is None and not tensors.has_nan(mine):
+        mine, want = outputs.comparable(got, wanted, name, self._problem.number_dtype(name))
+        fault = compare.difference(mine, want, self._tolerance)
+        if fault and self._tolerance.atol is None and not tensors.has_nan(mine):
             moved = [self._probe(values, at) for at in range(conditioning.probes_for(want))]
             again = [(one.changed_inputs if is_input else one.outputs)[name] if one else want for one in moved]
             if again:
                 noise = conditioning.Noise.of([torch.as_tensor(one, dtype=want.dtype) for one in again], values)
-                problem = compare.difference(mine, want, self._tolerance, noise)
-        if problem:
-            return f"in {'the input' if is_input else 'the output'} {name!r}, {problem}{self._hint(mine)}"
-        # A file's blanket tolerance may be larger than a whole softmax.
-        if refuse_zeros and self._case.entry.tolerance and tensors.is_zero(mine) and not tensors.is_zero(want):
+                fault = compare.difference(mine, want, self._tolerance, noise)
+        if fault:
+            hint = "The output was left unwritten" if tensors.is_poison(mine) else self._problem.hint(mine)
+            return f"in {'the input' if is_input else 'the output'} {name!r}, {fault}{f'. {hint}' if hint else ''}"
+        if refuse_zeros and self._problem.refuses_zeros and tensors.is_zero(mine) and not tensors.is_zero(want):
             return f"the output {name!r} is all zeros, and the reference's is not"
         return None
 
@@ -89,18 +86,11 @@ class Comparison:
                 self._probes[number] = self._answer(conditioning.nudged(values, number))
         return self._probes[number]
 
-    def _hint(self, got: torch.Tensor) -> str:
-        if tensors.is_poison(got):
-            return ". The output was left unwritten"
-        if "sampling" in (self._definition.op_type, self._definition.type):
-            return ". A sampling kernel needs its own check: @kernel(check=...)"
-        return ""
 
-
-def run_check(check: Callable[..., object], got: Values, expected: Values | None, values: Values, case: Case) -> None:
+def run_check(check: Callable[..., object], got: Values, returned: Any, expected: Any, values: Values) -> None:
     """The user's own check. A parameter gets the value of its name; the others get the output, then the reference's."""
-    known = {**case.axes, **values, **got, "inputs": values, "expected": _as_returned(expected)}
-    spare = iter([_as_returned(got), known["expected"], values])
+    known = {**values, **got, "inputs": values, "expected": expected}
+    spare = iter([returned, expected, values])
     listed = calling.parameters(check)
     arguments: Values = {}
     for at, parameter in enumerate(listed):
@@ -114,7 +104,7 @@ def run_check(check: Callable[..., object], got: Values, expected: Values | None
             arguments[parameter.name] = next(spare, None)
     positional = [arguments.pop(parameter.name) for parameter in listed if parameter.kind is parameter.POSITIONAL_ONLY]
     if listed and listed[0].kind is listed[0].VAR_POSITIONAL:  # such as torch.equal
-        positional, arguments = [_as_returned(got), known["expected"]], {}
+        positional, arguments = [returned, expected], {}
     name = getattr(check, "__name__", "check")
     try:
         verdict = check(*positional, **arguments)
@@ -124,9 +114,3 @@ def run_check(check: Callable[..., object], got: Values, expected: Values | None
         raise WrongAnswerError(f"its check, {name}, said: {verdict}")
     if verdict is not None and not bool(torch.as_tensor(verdict).all()):
         raise WrongAnswerError(f"its check, {name}, returned False")
-
-
-def _as_returned(named: Values | None) -> Any:
-    if not named:
-        return None
-    return next(iter(named.values())) if len(named) == 1 else tuple(named.values())

@@ -29,6 +29,13 @@ class Workload:
     name: str
     definition: Definition | None
     definition_path: Path | None
+    reference: Callable[..., Any] | None = None
+    make_inputs: Callable[..., Any] | None = None
+    """These two are of a Definition that is written in Python."""
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.reference or (self.definition and self.definition.reference))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +74,19 @@ def id_safe(name: str) -> str:
     return _NOT_IN_IDS.sub("_", name)
 
 
-def cases_of(entries: Sequence[Listed], catalog: Catalog, locator: Locator, warn: Callable[[str], None]) -> list[Case]:
+def cases_of(
+    entries: Sequence[Listed],
+    written: Callable[[str], Workload | None],
+    catalog: Catalog,
+    locator: Locator,
+    warn: Callable[[str], None],
+) -> list[Case]:
+    """`written` finds a Definition in Python by its name. That comes before a file's."""
+
     @functools.cache
     def workload_named(name: str | None) -> Workload:
+        if name and (workload := written(name)):
+            return workload
         start = entries[0].path
         path = catalog.find_definition(name, start) if name else catalog.definition_beside(start)
         definition = catalog.definition(path) if path else None

@@ -146,9 +146,13 @@ class _SolDefinition(Definition):
 
 def read_definition(path: Path) -> Definition:
     definition = validate(Definition, read_json(path), path)
-    if fault := _unknown_name(definition) or _cycle(definition) or _faulty_reference(definition):
+    if fault := fault_in(definition):
         raise InputError(path, place_in(path, fault[0]), fault[1])
     return definition
+
+
+def fault_in(definition: Definition) -> tuple[Location, str] | None:
+    return _unknown_name(definition) or _cycle(definition) or _faulty_reference(definition)
 
 
 def _unknown_name(definition: Definition) -> tuple[Location, str] | None:

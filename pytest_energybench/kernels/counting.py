@@ -1,0 +1,98 @@
+"""The FLOP and the bytes of a problem, counted from the operators that its reference runs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from pytest_energybench import device as devices
+from pytest_energybench.kernels import structure, tensors
+from pytest_energybench.kernels.checking.harness import Harness
+
+_aten = torch.ops.aten
+_FORMULAS: dict[Any, Any] = {
+    _aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[_aten._scaled_dot_product_flash_attention],
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
+        _aten._scaled_dot_product_flash_attention_backward
+    ],
+}
+
+
+def with_counted_work(harness: Harness, given: Mapping[str, float]) -> dict[str, float]:
+    """The user's units, and `flop` and `byte` where they lack these and the reference shows them."""
+    lacking = {"flop", "byte"} - {unit.lower().removesuffix("s") for unit in given}
+    counted = _counted(harness) if lacking and (harness.reference or harness.is_reference) else {}
+    return {**given, **{unit: count for unit, count in counted.items() if count and unit in lacking}}
+
+
+def _counted(harness: Harness) -> dict[str, float]:
+    reference, counter = harness.reference, _Counter()
+    with contextlib.ExitStack() as context:
+        if "torch._dynamo" in sys.modules:
+            context.enter_context(torch.compiler.set_stance("force_eager"))
+        if reference:
+            context.enter_context(reference.state.applied())
+            call = reference.caller.bound(harness.scalars(reference.caller) | reference.private(harness.originals))
+        else:
+            call = harness.bound()
+        try:
+            with counter:
+                result = call()
+        except Exception:  # some operators cannot be watched, and it ran well without
+            if devices.context_error():
+                raise
+            return {}
+    return {"flop": counter.flop, "byte": counter.bytes_with(result)}
+
+
+class _Counter(TorchDispatchMode):
+    """torch's own counter hooks every module, which `autograd.grad` cannot bear."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flop = 0
+        self._made: set[int] = set()
+        self._read: dict[int, dict[object, torch.Tensor]] = {}
+        """By storage that was there before the call, its views that were read."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import it, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if formula := flop_registry.get(func.overloadpacket) or _FORMULAS.get(func.overloadpacket):
+            self.flop += formula(*args, **kwargs, out_val=result)
+        name = func.overloadpacket.__name__
+        reads_values = not (func.is_view or name.endswith("_like") or name.startswith("new_"))
+        for tensor in structure.tensors_of(args) if reads_values else ():
+            if (address := _address(tensor)) not in self._made:
+                self._read.setdefault(address, {})[tensor.storage_offset(), tensor.shape, tensor.stride()] = tensor
+        if not func.is_view:
+            self._made |= {_address(tensor) for tensor in structure.tensors_of(result)} - self._read.keys()
+        return result
+
+    def bytes_with(self, result: Any) -> int:
+        """Each input read once and each output written once. 0 beside indices, which pick an unknown part."""
+        views = [list(each.values()) for each in self._read.values()]
+        if any(tensors.may_hold_indices(one) and one.dim() and one.element_size() > 1 for one, *_ in views):
+            return 0
+        read = sum(min(sum(map(_stored_bytes, each)), each[0].untyped_storage().nbytes()) for each in views)
+        return read and read + sum(map(_stored_bytes, structure.tensors_of(result)))
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _stored_bytes(tensor: torch.Tensor) -> int:
+    """A broadcast dimension is stored once."""
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return tensor.element_size() * math.prod(sizes)

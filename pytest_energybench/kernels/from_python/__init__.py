@@ -1,0 +1,1 @@
+"""Kernels and Definitions that are given in Python, with no file of ours."""

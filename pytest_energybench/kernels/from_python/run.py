@@ -1,0 +1,87 @@
+"""`energybench.kernel` from start to end. Imported on its first use, as it loads torch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pytest_energybench import device as devices
+from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.kernels import calling, measuring
+from pytest_energybench.kernels.checking.harness import Harness
+from pytest_energybench.kernels.checking.reference import Reference
+from pytest_energybench.kernels.declare import Declaration
+from pytest_energybench.kernels.formats.fields import Tolerance
+from pytest_energybench.kernels.from_python.call import Arguments, PythonCaller
+from pytest_energybench.kernels.from_python.problem import CallProblem
+from pytest_energybench.kernels.options import KernelOptions
+from pytest_energybench.results.record import REFERENCE, Subject
+from pytest_energybench.torch_state import TorchState
+
+__tracebackhide__ = True
+
+_UNNAMED = "the kernel"
+
+
+def run_call(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    reference: Callable[..., Any] | None,
+    declaration: Declaration,
+    fingerprint: str | None,
+    test: measuring.Test,
+    options: KernelOptions,
+) -> Any:
+    """Check and measure the call on copies of its tensors. Then make it once as it was given, and return its result."""
+    _check_arguments(function, args, reference)
+    arguments = Arguments(function, args, kwargs)
+    caller = PythonCaller(function, arguments)
+    problem = CallProblem(arguments, caller.held, fingerprint)
+    name = _name_of(function)
+    if reference == function:
+        name, reference, problem.may_change = REFERENCE, None, problem.input_names
+    checker = PythonCaller(reference, arguments, is_reference=True) if reference is not None else None
+    given = [*arguments.tensors.values(), *caller.held.everything.values()]
+    on_gpu = [tensor.device for tensor in given if tensor.is_cuda]
+    device = on_gpu[0] if on_gpu else devices.resolve("cpu" if given else options.device)
+    label = None if name == _UNNAMED else name
+    own = Tolerance(atol=declaration.atol, rtol=declaration.rtol, matched_ratio=declaration.matched_ratio)
+    scalars = {key: value for key, value in arguments.by_name.items() if key not in arguments.tensors}
+    with devices.made_current(device), contextlib.ExitStack() as stack:
+        for each in filter(None, (caller, checker)):
+            stack.callback(each.held.put_back)
+        harness = Harness(
+            problem,
+            calling.Implementation(name, function, declaration, fixtures=scalars),
+            caller,
+            checker and Reference(checker, problem, TorchState()),
+            options.tolerance_for(name).overridden_by(own),
+            device,
+        )
+        stack.callback(harness.close)
+        measuring.check_and_measure(harness, test, options, Subject(kind="kernel", implementation=label))
+    result = function(*args, **kwargs)
+    if declaration.factory:
+        return calling.by_name(result, name, [], [], arguments.by_name).bound(arguments.by_name)()
+    return result
+
+
+def _check_arguments(function: object, args: object, reference: object) -> None:
+    example = "as in energybench.kernel(fused, args=(x,), reference=naive)."
+    for what, given in (("the kernel", function), ("`reference`", function if reference is None else reference)):
+        if not callable(given):
+            raise EnergybenchError(f"{what} is a {type(given).__name__}. Pass the function itself, {example}")
+    if not isinstance(args, tuple | list):
+        raise EnergybenchError(f"`args` is a {type(args).__name__}. Pass a tuple of the arguments, {example}")
+
+
+def _name_of(function: Any) -> str:
+    if isinstance(function, functools.partial):
+        return _name_of(function.func)
+    if isinstance(owner := getattr(function, "__self__", None), type):  # the `apply` of an autograd Function
+        return owner.__name__
+    name = str(getattr(function, "__name__", type(function).__name__))
+    return _UNNAMED if name in (REFERENCE, "<lambda>") else name

@@ -1,0 +1,127 @@
+"""The one path of every kernel, from a file or from Python: check, measure, check again."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from pytest_energybench import device as devices
+from pytest_energybench.kernels import counting, launch
+from pytest_energybench.kernels.checking.harness import Harness
+from pytest_energybench.kernels.gradients.problem import differentiated
+from pytest_energybench.kernels.options import KernelOptions
+from pytest_energybench.kernels.triton_launches import Launches
+from pytest_energybench.measure.record_builder import checked_count
+from pytest_energybench.measure.task import Annotations, Measured, Task
+from pytest_energybench.measure.work import Site, Work
+from pytest_energybench.results.record import Subject
+
+__tracebackhide__ = True
+
+_OVERWRITES = "its backward pass overwrites what it reads"
+_INTERPRETED = "this is the energy of Triton's interpreter, not of the kernel. Unset TRITON_INTERPRET."
+
+
+class Test(Protocol):
+    measuring: bool
+
+    def measure(self, task: Task) -> Any:
+        """Measure the task, or run it once if measuring is off. Returns the work's last result."""
+
+    def warn(self, text: str) -> None: ...
+
+
+def site_of(device: torch.device) -> Site:
+    return Site(gpu_uuids=(devices.uuid_of(device),)) if device.type == "cuda" else Site()
+
+
+def check_and_measure(
+    forward: Harness,
+    test: Test,
+    options: KernelOptions,
+    subject: Subject,
+    annotate: Callable[[Annotations], None] = lambda _: None,
+) -> None:
+    """`annotate` may add to what the record says."""
+    declared, harness = forward.implementation.declaration, forward
+    _check(forward)
+    units = {
+        unit: checked_count(unit, forward.problem.count(count, forward.call) if callable(count) else count)
+        for unit, count in declared.units.items()
+    }
+    with contextlib.ExitStack() as stack:
+        restores = "restore=True puts inputs back between calls" if declared.restore and forward.mutates else None
+        if declared.mode != "forward":
+            harness, is_repeatable = differentiated(forward)
+            stack.callback(harness.close)
+            _check(harness)
+            if not is_repeatable or set(harness.mutates) - set(forward.problem.may_change):
+                restores = _OVERWRITES
+        if test.measuring:
+            _measure(harness, test, options, subject, annotate, units, restores)
+        else:
+            harness.check_again(lambda: test.measure(Task(Work(harness.bound(), site=site_of(harness.device)))))
+            for text in dict.fromkeys(harness.warnings):  # there is no record to hold them
+                test.warn(text)
+
+
+def _is_its_own_answer(harness: Harness) -> bool:
+    return harness.is_reference and harness.reference is not None
+
+
+def _check(harness: Harness) -> None:
+    harness.prepare()
+    harness.try_zeros()
+    if not _is_its_own_answer(harness):
+        harness.check_first_call()
+        harness.check_new_values("before it is measured")
+
+
+def _measure(
+    harness: Harness,
+    test: Test,
+    options: KernelOptions,
+    subject: Subject,
+    annotate: Callable[[Annotations], None],
+    given_units: dict[str, float],
+    restores: str | None,
+) -> None:
+    with (launches := Launches()).watched():
+        if _is_its_own_answer(harness):
+            harness.call()
+        else:
+            harness.check_again(harness.call)
+    units = counting.with_counted_work(harness, given_units)
+    rotation = launch.Rotation(harness, cold=options.cache == "cold" and not restores)
+    plan = launch.plan(harness, rotation, options.launch, restores)
+    rotation.reset()
+    mode = harness.implementation.declaration.mode
+
+    def annotations(_: Measured) -> Annotations:
+        added = Annotations(warnings=list(dict.fromkeys(harness.warnings)), notes=list(plan.notes))
+        if launches.were_interpreted:
+            added.warnings.append(_INTERPRETED)
+        if restores == _OVERWRITES:
+            again = "the inputs are put back" + " and the forward pass is run" * (mode == "backward")
+            added.notes.append(f"{restores}, so {again} before each call. That is left out of the figures.")
+        added.versions |= {name: str(sys.modules[name].__version__) for name in ("torch", "triton") if name in sys.modules}
+        added.details.update(correctness=harness.correctness, input_copies=plan.copies, device=str(harness.device))
+        added.details.update({name: value for name, value in (("units", units), ("autotuned", launches.autotuned)) if value})
+        annotate(added)
+        if harness.mutates and not plan.setup:
+            added.warnings += rotation.drift()
+            rotation.reset()  # the gate may measure again
+        return added
+
+    in_one_launch = {unit: count * plan.calls for unit, count in units.items()}
+    work = Work(plan.call, harness.wait, plan.setup, in_one_launch, batch=plan.calls, site=site_of(harness.device))
+    method = {"launch": plan.kind, "cache": plan.cache} | ({} if mode == "forward" else {"mode": mode})
+    result = test.measure(Task(work, harness.fingerprint(), subject, method, annotate=annotations))
+    if not _is_its_own_answer(harness):
+        harness.check_measured(result)
+        harness.check_new_values("after it was measured")
+        harness.check_not_memoised()

@@ -45,6 +45,18 @@ class DataFile:
     """By the ini key's globs of configs."""
 
 
+@dataclasses.dataclass(frozen=True)
+class UserModule:
+    """A test module that declares functions of its own."""
+
+    path: Path
+    declared: Declared
+    """Those that it has and that no conftest.py above it has."""
+    run_paths: Sequence[Path]
+    """The files and folders that the run collects."""
+    is_ignored: Callable[[Path], bool]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ItemSpec(Generic[Job]):
     """One implementation on one entry."""
@@ -120,12 +132,20 @@ class ItemKind(Protocol[Job]):
 
     decorator: str
     """The attribute that its decorator gives a function."""
+    module_decorators: Sequence[str] = ()
+    """The attributes of those of its decorators that work in a test module too."""
 
     def claims(self, file: DataFile) -> bool: ...
 
     def functions(
         self, file: DataFile, declared: Declared, warn: Callable[[str], None]
     ) -> Sequence[FunctionSpec[Job]]: ...
+
+    def functions_in_module(
+        self, module: UserModule, declared: Declared, warn: Callable[[str], None]
+    ) -> Sequence[FunctionSpec[Job]]:
+        """`declared` covers the module and the conftest.py files above it."""
+        return ()
 
     def passed_over(self, declared: Declared) -> Iterable[PassedOver]:
         """Asked once all files are collected. `declared` covers every conftest.py."""

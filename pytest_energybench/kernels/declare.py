@@ -95,6 +95,7 @@ def kernel(
     def declare(function: FunctionT) -> FunctionT:
         plain = function if isinstance(function, types.FunctionType) else as_function(function)
         plain.__dict__[ATTRIBUTE] = (declaration, *plain.__dict__.get(ATTRIBUTE, ()))
+        plain.__dict__["__test__"] = False  # whatever its name, it is no test until it has entries
         return cast(FunctionT, plain)
 
     return declare
@@ -104,9 +105,13 @@ def declarations_for(function: Callable[..., Any], workload: str) -> list[Declar
     """The uppermost one for each mode."""
     by_mode: dict[Mode, Declaration] = {}
     for declaration in function.__dict__[ATTRIBUTE]:
-        if any(workload == glob or fnmatch.fnmatchcase(workload, glob) for glob in declaration.workloads):
+        if any(matches(workload, glob) for glob in declaration.workloads):
             by_mode.setdefault(declaration.mode, declaration)
     return list(by_mode.values())
+
+
+def matches(workload: str, glob: str) -> bool:
+    return workload == glob or fnmatch.fnmatchcase(workload, glob)
 
 
 def workloads_of(function: Callable[..., Any]) -> list[str]:

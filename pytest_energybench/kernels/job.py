@@ -23,6 +23,15 @@ class Contender:
     problem: str | None = None
     """Why its items are errors, such as a fault in its file."""
 
+    @property
+    def is_reference(self) -> bool:
+        return not (self.function or self.solution or self.problem)
+
+    @property
+    def stands_for_none(self) -> bool:
+        """Whether it is there only to say that the workload has no implementation."""
+        return self.is_reference and self.skip_reason is not None
+
 
 class Job(NamedTuple):
     case: Case

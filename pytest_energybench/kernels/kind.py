@@ -16,15 +16,17 @@ from pytest_energybench.items import (
     Options,
     PassedOver,
     RunningTest,
+    UserModule,
 )
 from pytest_energybench.kernels import declare
 from pytest_energybench.kernels.building.solutions import Solutions
 from pytest_energybench.kernels.calling import scalar_line
 from pytest_energybench.kernels.collect import Collector
 from pytest_energybench.kernels.formats.cases import Case
-from pytest_energybench.kernels.formats.catalog import Catalog, trace_set_root
+from pytest_energybench.kernels.formats.catalog import Catalog
 from pytest_energybench.kernels.formats.expressions import ExpressionError
 from pytest_energybench.kernels.formats.locations import Locator, is_remote
+from pytest_energybench.kernels.from_python import define
 from pytest_energybench.kernels.job import Job
 from pytest_energybench.kernels.options import KernelOptions
 
@@ -33,6 +35,7 @@ MAX_TENSOR_BYTES = 2**50
 
 class Kernels(ItemKind[Job]):
     decorator = declare.ATTRIBUTE
+    module_decorators = (declare.ATTRIBUTE, define.ATTRIBUTE)
 
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
         """`say` shows a line of progress."""
@@ -46,24 +49,25 @@ class Kernels(ItemKind[Job]):
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def claims(self, file: DataFile) -> bool:
-        seen = self._catalog.glimpse(file.path)
-        if seen and seen.evaluated and not file.is_named:
-            root = trace_set_root(file.path)
-            if root and (root / "workloads").is_dir() and not file.path.is_relative_to(root / "workloads"):
-                return False  # another tool's results, for workloads that are collected from their own files
-        return seen is not None
+        return self._catalog.glimpse(file.path) is not None and (file.is_named or not self._catalog.repeats(file.path))
 
     def functions(self, file: DataFile, declared: Declared, warn: Callable[[str], None]) -> Sequence[FunctionSpec[Job]]:
         return self._collector.functions(file, declared, warn)
 
+    def functions_in_module(
+        self, module: UserModule, declared: Declared, warn: Callable[[str], None]
+    ) -> Sequence[FunctionSpec[Job]]:
+        return self._collector.functions_in_module(module, declared, warn)
+
     def passed_over(self, declared: Declared) -> Iterable[PassedOver]:
-        return self._collector.passed_over(declared(self.decorator))
+        return self._collector.passed_over(declared)
 
     def deselected(self, items: Sequence[ItemSpec[Job]], collection_failed: bool) -> Iterable[ItemSpec[Job]]:
         # An ini key holds for every run, even one that collects no kernel. And a collection error explains more.
         if "sweep" in self._flagged and not collection_failed:
             self._collector.check_sweep()
-        return [*self._filtered_out(items), *_repeated_searches(items)]
+        replaced = (item for item in items if self._collector.gives_way(item.job))
+        return [*replaced, *self._filtered_out(items), *_repeated_searches(items)]
 
     def prefetch(self, job: Job) -> None:
         for descriptor in () if job.searches else job.case.entry.inputs.values():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import numbers
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_energybench.errors import EnergybenchError
@@ -99,6 +100,37 @@ def candidate_tasks(
     }
 
 
+@contextlib.contextmanager
+def with_teardown(
+    setup: Callable[[], Any] | None,
+    teardown: Callable[..., object] | None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+) -> Iterator[Callable[[], Any] | None]:
+    """A setup that first tears the last call down, with that call's arguments. The end of the context does too."""
+    due: list[Any] = []
+
+    def tear_down() -> None:
+        if due and teardown:
+            own_args, own_kwargs = due.pop()
+            teardown(*own_args, **own_kwargs)
+
+    def prepare() -> Any:
+        tear_down()
+        given = setup() if setup else None
+        due.append(given if _is_arguments(given) else (args, kwargs or {}))
+        return given
+
+    try:
+        yield prepare if teardown else setup
+    finally:
+        tear_down()
+
+
+def _is_arguments(given: Any) -> bool:
+    return isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[1], Mapping)
+
+
 def _fed_by(
     setup: Callable[[], Any], function: Callable[..., object], call: Callable[[], object]
 ) -> tuple[Callable[[], object], Callable[[], None]]:
@@ -110,7 +142,7 @@ def _fed_by(
         nonlocal call
         given = setup()
         given = finish(given) if isinstance(given, Awaitable) else given
-        if isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[1], Mapping):
+        if _is_arguments(given):
             call = functools.partial(function, *given[0], **given[1])
 
     return lambda: call(), prepare

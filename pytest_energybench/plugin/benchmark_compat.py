@@ -6,12 +6,13 @@ import contextlib
 import functools
 import json
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 from pytest_benchmark import __version__
+from pytest_benchmark.fixture import BenchmarkFixture
 from pytest_benchmark.stats import Metadata, normalize_stats
 from pytest_benchmark.utils import safe_dumps
 
@@ -19,6 +20,7 @@ from pytest_energybench.plugin.compare_fail import STOCK_FIELDS
 
 BenchmarkRow = dict[str, Any]
 """One test's row as plain JSON, so that it can cross from an xdist worker and go into the journal."""
+_HAS_RECORD = "energybench_measured"
 
 
 class OnlyUnderXdist:
@@ -39,6 +41,44 @@ def mark_used(benchmark: Any) -> None:
     """Silence "Benchmark fixture was not used", and leave it usable. Another plugin may have replaced it."""
     if hasattr(benchmark, "_mode"):
         benchmark._mode = benchmark._mode or "energybench"
+
+
+def is_stock_fixture(value: object) -> bool:
+    return isinstance(value, BenchmarkFixture)
+
+
+def was_timed(benchmark: object) -> bool:
+    """Whether the test called pytest-benchmark's own fixture."""
+    return str(getattr(benchmark, "_mode", "")).startswith("benchmark")
+
+
+def follow_timing(benchmark: Any, measure: Callable[..., bool]) -> None:
+    """Once the fixture has timed a function as it always does, call `measure` with the arguments of `pedantic`.
+
+    It says whether it measured. If so, the record goes into the fixture's own row.
+    """
+    if hasattr(benchmark, _HAS_RECORD):  # a user's fixture of the same name has passed it on
+        return
+    time_call, time_pedantic = benchmark._raw, benchmark._raw_pedantic
+
+    def call(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        __tracebackhide__ = True
+        result = time_call(function, *args, **kwargs)
+        setattr(benchmark, _HAS_RECORD, measure(function, args, kwargs))
+        return result
+
+    def pedantic(target: Callable[..., object], **arguments: Any) -> object:
+        __tracebackhide__ = True
+        result = time_pedantic(target, **arguments)
+        setattr(benchmark, _HAS_RECORD, measure(target, **arguments | {"warmup_rounds": 0}))
+        return result
+
+    vars(benchmark).update({_HAS_RECORD: False}, _raw=call, _raw_pedantic=pedantic)
+
+
+def group_marked(item: pytest.Item) -> object:
+    mark = item.get_closest_marker("benchmark")
+    return mark and mark.kwargs.get("group")
 
 
 def make_row(item: pytest.Item, benchmark: Any, seconds_per_call: list[float], iterations: int) -> BenchmarkRow:
@@ -137,8 +177,14 @@ class Session:
         """
         self._session.xdist_benchmark_found = False
 
-    def add(self, row: BenchmarkRow) -> None:
-        self._session.benchmarks.append(self._metadata(row))
+    def add(self, rows: Iterable[BenchmarkRow]) -> None:
+        """A test that the stock fixture has timed keeps that row, and its timings."""
+        timed = {one.fullname: one for one in self._session.benchmarks if getattr(one.fixture, _HAS_RECORD, False)}
+        for row in rows:
+            if row["fullname"] in timed:
+                timed[row["fullname"]].extra_info.update(row["extra_info"])
+            else:
+                self._session.benchmarks.append(self._metadata(row))
 
     def header(self) -> dict[str, Any]:
         """What a saved run says of its machine and its commit."""

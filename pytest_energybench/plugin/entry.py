@@ -74,7 +74,8 @@ def energybench(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Ener
     from pytest_energybench.plugin import benchmark_compat, fixtures
 
     request.node.stash[fixtures.BENCHMARK] = benchmark
-    yield fixtures.EnergyBench(request.node.stash.get(fixtures.BENCH, None), getattr(benchmark, "extra_info", {}))
+    gated = request.node.stash.get(fixtures.BENCH, None)
+    yield fixtures.EnergyBench(gated, getattr(benchmark, "extra_info", {}), request.node)
     benchmark_compat.mark_used(benchmark)
 
 

@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
 import pytest
 
-from pytest_energybench.measure.task import Task, candidate_tasks
+from pytest_energybench.measure.task import Task, candidate_tasks, with_teardown
 
 if TYPE_CHECKING:
+    import torch
+
     from pytest_energybench.gate.candidates import Comparison
     from pytest_energybench.gate.gated_bench import GatedBench
+    from pytest_energybench.kernels.declare import Mode, Names
+    from pytest_energybench.kernels.options import KernelOptions
     from pytest_energybench.measure.work import Count, Work
     from pytest_energybench.results.record import Metric, Record, Subject
 
@@ -53,11 +57,32 @@ def _result(record: Record | None, enabled: bool) -> Record:
     return record or cast("Record", _Unmeasured())
 
 
+class FixtureTest:
+    """What a kernel may ask of the test that runs it."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self.item, self.measuring = item, BENCH in item.stash
+
+    @property
+    def kernel_options(self) -> KernelOptions:
+        from pytest_energybench.kernels.options import KernelOptions
+        from pytest_energybench.plugin.settings import read_options
+
+        return KernelOptions.of(read_options(self.item.config))
+
+    def measure(self, task: Task) -> Any:
+        __tracebackhide__ = True
+        return self.item.stash[BENCH].measure(task) if self.measuring else task.work.run_once()
+
+    def warn(self, text: str) -> None:
+        self.item.warn(pytest.PytestWarning(text))
+
+
 class EnergyBench:
     """Repeats a function until its energy per call is known."""
 
-    def __init__(self, gated: GatedBench | None, extra_info: dict[str, Any]) -> None:
-        self._gated = gated
+    def __init__(self, gated: GatedBench | None, extra_info: dict[str, Any], item: pytest.Item | None = None) -> None:
+        self._gated, self._item = gated, item
         self.extra_info = extra_info
         """Saved with the row, as `benchmark.extra_info` is."""
 
@@ -70,6 +95,28 @@ class EnergyBench:
     def result(self) -> Record:
         __tracebackhide__ = True
         return _result(self._gated.bench.record if self._gated else None, self.enabled)
+
+    @property
+    def group(self) -> str | None:
+        """The benchmark group, whose tests are ranked against each other. It can be set, as `benchmark.group` can."""
+        return getattr(self._test.item.stash[BENCHMARK], "group", None)
+
+    @group.setter
+    def group(self, name: str | None) -> None:
+        self._test.item.stash[BENCHMARK].group = name
+
+    @property
+    def device(self) -> torch.device:
+        """Where a test should put its tensors: --energybench-device, or else CUDA if there is one."""
+        __tracebackhide__ = True
+        from pytest_energybench.device import resolve
+
+        return resolve(self._test.kernel_options.device)
+
+    @property
+    def _test(self) -> FixtureTest:
+        assert self._item is not None
+        return FixtureTest(self._item)
 
     def __call__(
         self, function: Callable[Parameters, Result], /, *args: Parameters.args, **kwargs: Parameters.kwargs
@@ -87,6 +134,11 @@ class EnergyBench:
         units: Mapping[str, Count] | None = None,
         fingerprint: str | None = None,
         cycle: int = 1,
+        *,
+        teardown: Callable[..., object] | None = None,
+        rounds: int = 1,
+        warmup_rounds: int = 0,
+        iterations: int = 1,
     ) -> Result:
         """Measure `target(*args, **kwargs)` and return its result.
 
@@ -95,11 +147,54 @@ class EnergyBench:
         and is a number or a function of the call's result. `fingerprint` names the inputs, so that a gate
         refuses a baseline with others; the default covers the shapes and dtypes of array arguments.
         `cycle` says that calls differ and repeat after this many, so that only whole cycles are measured.
+
+        The rest are pytest-benchmark's. `teardown` follows every call, with its arguments, and is left out too.
+        `warmup_rounds` of `iterations` calls come first. `rounds` limits nothing: the precision decides.
         """
         __tracebackhide__ = True
-        return cast(
-            "Result", self._measure(Task.of_function(target, args, kwargs, setup, sync, units, fingerprint, cycle))
+        with with_teardown(setup, teardown, args, kwargs) as prepare:
+            task = Task.of_function(target, args, kwargs, prepare, sync, units, fingerprint, cycle)
+            for _ in range(warmup_rounds * iterations * cycle if self.enabled else 0):
+                task.work.run_once()
+            return cast("Result", self._measure(task))
+
+    def kernel(
+        self,
+        function: Callable[..., Any],
+        /,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        reference: Callable[..., Any] | None = None,
+        *,
+        mode: Mode = "forward",
+        units: Mapping[str, Count] | None = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+        matched_ratio: float | None = None,
+        mutates: Names = (),
+        restore: bool = False,
+        check: Callable[..., object] | None = None,
+        factory: bool = False,
+        wrt: Names = (),
+        constants: Names = (),
+        fingerprint: str | None = None,
+    ) -> Any:
+        """Check a kernel against `reference`, and measure it as a collected one: in a CUDA graph, with a cold cache.
+
+        Both are called with copies of the tensors in `args` and `kwargs`. Then the kernel is called once on the
+        tensors themselves, and that result is returned. With measuring off it is still checked.
+        `units` and `fingerprint` are as for `pedantic`, and the other arguments as for `@kernel`.
+        """
+        __tracebackhide__ = True
+        from pytest_energybench.kernels.declare import Declaration, as_names
+        from pytest_energybench.kernels.from_python.run import run_call
+
+        declaration = Declaration(
+            *((), factory, atol, rtol, matched_ratio, as_names(mutates), check, restore),
+            *(mode, as_names(wrt), as_names(constants), units or {}),
         )
+        test = self._test
+        return run_call(function, args, kwargs or {}, reference, declaration, fingerprint, test, test.kernel_options)
 
     def compare(
         self,

@@ -13,6 +13,8 @@ BASELINE, PINNED_GPU = "energybench_baseline", "energybench_gpu"
 """Keys of a worker's input."""
 BASE = "energybench_base"
 """In a paired run, the key of the base's checkout in a worker's input, and of its tests in the worker's output."""
+RIVALS = "energybench_rivals"
+"""The key of a channel in a worker's input, on which it says which tests are ranked against each other."""
 LEFT_OUT = "energybench_left_out"
 """The key under which an xdist worker tells the controller, which collects nothing itself."""
 
@@ -25,6 +27,8 @@ class Attachment:
     problem: str | None = None
     """Why the gate failed the test, if no verdict says so."""
     skip_reason: str | None = None
+    was_only_timed: bool = False
+    """The test used the stock fixture, and its energy was not measured."""
 
     def attach_to(self, report: pytest.TestReport) -> None:
         report.energybench = json.dumps(vars(self))  # type: ignore[attr-defined]

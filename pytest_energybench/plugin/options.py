@@ -42,6 +42,7 @@ REPEATED = {
     "tolerance": ("'GLOB atol=X rtol=Y'", "The tolerance for the workloads whose names match GLOB."),
 }
 SWITCHES = {
+    "all": "Also measure the tests that use pytest-benchmark's own `benchmark` fixture.",
     "strict": "An inconclusive verdict, a warning on the measurement, or a gated test that vanished fails too.",
     "other_card": "Compare with a baseline from another card of the same model, with a wider interval.",
     "search": "Search each kernel for a shape that it gets wrong.",
@@ -85,8 +86,9 @@ def repeated(config: pytest.Config, name: str) -> list[str]:
 
 
 def switch(config: pytest.Config, name: str | None = None) -> bool:
+    """With no name, whether the plugin is on. The flag --energybench-all switches it on too."""
     key = f"energybench_{name}" if name else "energybench"
-    return bool(config.getoption(key) or config.getini(key))
+    return bool(config.getoption(key) or config.getini(key) or (not name and config.getoption("energybench_all")))
 
 
 def sign_of_a_gate(config: pytest.Config) -> str | None:

@@ -140,6 +140,8 @@ class Runner:
                 item, item.stash[BENCHMARK], gated.bench.seconds_per_call, gated.bench.calls_per_round
             )
             sent.row["extra_info"][KEY] = record.to_json()
+        elif gated and call.when == "call" and report.passed:
+            sent.was_only_timed = not is_energy_test(item) and _was_timed(item)
         if sent != Attachment() or (gated and report.failed and (is_energy_test(item) or gated.expected.results)):
             sent.attach_to(report)
         if gated and call.when == "teardown":
@@ -197,21 +199,27 @@ def _note_kernel_options(record: Record | None, config: pytest.Config) -> None:
     asked = [options.flag(name) for name in ("launch", "cache") if options.single(config, name)]
     if asked and record and record.subject.kind == "function":
         record.notes.append(
-            f"only collected kernels heed {' and '.join(asked)}, and this test's work is called as it is. "
-            "A Definition and @kernel give it a CUDA graph and a cold cache."
+            f"only kernels heed {' and '.join(asked)}, and this test's work is called as it is. "
+            "energybench.kernel gives it a CUDA graph and a cold cache."
         )
+
+
+def _was_timed(item: pytest.Item) -> bool:
+    return benchmark_compat.was_timed((getattr(item, "funcargs", None) or {}).get("benchmark"))
 
 
 def _enforce(gated: GatedBench, item: pytest.Item, has_limits: bool) -> None:
     if (record := gated.bench.record) is None:
+        how = " with --energybench-all" * (_was_timed(item) and not is_energy_test(item))
         if gated.must_measure():
             raise GateError(
-                f"it is in the baseline, but measured nothing. Measure it, or pass {accept_flag(item.nodeid)}."
+                f"it is in the baseline, but measured nothing. Measure it{how}, or pass {accept_flag(item.nodeid)}."
             )
         if has_limits and not gated.expected.policy.accepts(item.nodeid):
             raise GateError(
                 "its energybench mark checked nothing, as it measured no energy. Call the `energybench` fixture or "
                 "open a window of `energy_meter`, or move the mark to the tests that do."
+                + f" Or measure it{how}." * bool(how)
             )
         return
     verdict = record.verdict = gated.verdict(record)

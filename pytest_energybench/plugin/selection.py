@@ -13,13 +13,17 @@ from typing import Any
 
 import pytest
 
+from pytest_energybench.plugin import options
 from pytest_energybench.plugin.fixtures import BENCHMARK
 from pytest_energybench.plugin.messages import LEFT_OUT
 from pytest_energybench.results.scope import EVERYTHING, Scope
 
 
 def is_energy_test(item: pytest.Item) -> bool:
-    return BENCHMARK in item.stash or not {"energybench", "energy_meter"}.isdisjoint(getattr(item, "fixturenames", ()))
+    names = getattr(item, "fixturenames", ())
+    if BENCHMARK in item.stash or "energybench" in names or "energy_meter" in names:
+        return True
+    return "benchmark" in names and options.switch(item.config, "all")
 
 
 def may_measure(item: pytest.Item) -> bool:

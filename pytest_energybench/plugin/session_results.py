@@ -22,7 +22,7 @@ from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.settings import Settings
 from pytest_energybench.reports import files, terminal
-from pytest_energybench.reports.text import printable
+from pytest_energybench.reports.text import counted, printable
 from pytest_energybench.results import journal
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import KEY, Run, load_run
@@ -49,6 +49,7 @@ class SessionResults:
         self._history: list[Path] = []
         self._messages: list[str] = []
         self._faults: list[str] = []
+        self._only_timed: set[str] = set()
         self._skips: collections.Counter[str] = collections.Counter()
 
     @pytest.hookimpl(tryfirst=True)
@@ -94,6 +95,9 @@ class SessionResults:
         crashed = report.when not in ("setup", "call", "teardown")  # xdist's report for a worker that died
         if (sent := Attachment() if crashed else Attachment.of(report)) is None:
             return
+        if sent.was_only_timed:
+            self._only_timed.add(report.nodeid)
+            return
         if sent.skip_reason is not None:
             self._skips[sent.skip_reason] += 1
             if not (sent.problem or sent.row):
@@ -115,8 +119,9 @@ class SessionResults:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
         run = self._run
+        self._benchmarks.add(self._rows.values())
         for nodeid, row in self._rows.items():
-            self._benchmarks.add(row)
+            run.note_group(nodeid, row["group"])
             run.records[nodeid] = Record.model_validate(row["extra_info"][KEY])
         if not self._config.getoption("collectonly"):
             self._note_gaps(session, exitstatus)
@@ -152,6 +157,11 @@ class SessionResults:
             terminalreporter.write_line(f"energybench: {number} skipped: {printable(reason)}")
         if skips[_SKIPS_SHOWN:]:
             terminalreporter.write_line("energybench: more skipped for other reasons, which -rs lists")
+        if self._only_timed:
+            terminalreporter.write_line(
+                f"energybench: {counted(len(self._only_timed), 'test')} of the stock `benchmark` fixture, not measured "
+                "for energy. Add --energybench-all."
+            )
         for message in self._messages:
             terminalreporter.write_line(f"energybench: {message}")
 

@@ -31,7 +31,7 @@ class Settings:
 
 
 def read_settings(config: pytest.Config) -> Settings:
-    given = _options(config)
+    given = read_options(config)
     choice, limits = dataclasses.replace(read_choice(given.texts), pinned=given.pinned_gpu), read_limits(given.texts)
     thresholds = _named("compare_fail", lambda: Policy.from_flags(fail=given.repeated["compare_fail"]))
     budgets = _named("budget", lambda: Policy.from_flags(budget=given.repeated["budget"]))
@@ -54,7 +54,7 @@ def read_settings(config: pytest.Config) -> Settings:
     )
 
 
-def _options(config: pytest.Config) -> Options:
+def read_options(config: pytest.Config) -> Options:
     return Options(
         texts={name: text for name in options.SINGLE if (text := options.single(config, name))},
         repeated={name: options.repeated(config, name) for name in options.REPEATED},

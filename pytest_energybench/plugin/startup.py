@@ -16,10 +16,12 @@ from pytest_energybench.plugin import benchmark_compat, options
 from pytest_energybench.plugin.collect import Collection
 from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.isolation import Isolation
+from pytest_energybench.plugin.messages import RIVALS
 from pytest_energybench.plugin.runner import WHY_NO_FORK, Runner, say
 from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.session_results import SessionResults
 from pytest_energybench.plugin.settings import Settings, read_settings, switched_off_by
+from pytest_energybench.plugin.stock_tests import StockTests
 from pytest_energybench.plugin.unmeasured_limits import UnmeasuredLimits
 from pytest_energybench.reports.files import check_path
 
@@ -56,6 +58,8 @@ def register(config: pytest.Config) -> None:
     if not settings.measuring and (sign := options.sign_of_a_gate(config)):
         cause = f"{switched_off_by(config)} switches measuring off. Drop one of the two flags."
         plugins["unmeasured"] = UnmeasuredLimits(sign, cause)
+    if settings.measuring and options.switch(config, "all"):
+        plugins["stock"] = StockTests()
     selection = Selection(config)
     gate = _gate(config, settings, meters, selection)
     plugins["gate"] = gate
@@ -66,6 +70,10 @@ def register(config: pytest.Config) -> None:
         from pytest_energybench.plugin.workers import Workers
 
         plugins["workers"] = Workers(settings, gate)
+    if worker and RIVALS in worker:
+        from pytest_energybench.plugin.workers import Rivals
+
+        plugins["rivals"] = Rivals(worker[RIVALS])
     if (distributed or worker) and settings.measuring and config.getoption("benchmark_only"):
         plugins["only"] = benchmark_compat.OnlyUnderXdist(config)
     for name, plugin in plugins.items():

@@ -1,4 +1,4 @@
-"""Under xdist: pins each worker to a GPU, and sends a compared test to the card that its baseline came from."""
+"""Under xdist: pins each worker to a GPU, and sends a test to the card of its baseline or of its rivals."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from typing import Any
 import pytest
 from xdist.scheduler import LoadScheduling
 
+from pytest_energybench.plugin import benchmark_compat
+from pytest_energybench.plugin.collect.functions import collected_item
 from pytest_energybench.plugin.gate import Gate
-from pytest_energybench.plugin.messages import BASELINE, PINNED_GPU
+from pytest_energybench.plugin.messages import BASELINE, PINNED_GPU, RIVALS
+from pytest_energybench.plugin.selection import is_energy_test
 from pytest_energybench.plugin.settings import Settings
 
 # Runs on the worker before pytest starts there, since CUDA reads its mask only once.
@@ -32,6 +35,8 @@ class Workers:
         self._occupied: dict[Any, str] = {}
         """The cards of the workers that are still up."""
         self._poisoners: set[str] = set()
+        self._contests: dict[str, str] = {}
+        """By test id, a name that it shares with the tests that it is ranked against."""
 
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[BASELINE] = self._gate.baseline.model_dump_json()  # its host may lack the storage
@@ -44,6 +49,8 @@ class Workers:
         channel.waitclose()
         if uuid:
             self._cards[node] = self._occupied[node] = node.workerinput[PINNED_GPU] = uuid
+            node.workerinput[RIVALS] = node.gateway.newchannel()
+            node.workerinput[RIVALS].setcallback(self._contests.update)
 
     def pytest_testnodedown(self, node: Any) -> None:
         self._occupied.pop(node, None)  # so that its replacement takes the same card
@@ -64,17 +71,42 @@ class Workers:
         if config.getoption("dist") != "load" or not self._cards:
             return None
         homes = {nodeid: record.meter.devices[0].uuid for nodeid, record in self._gate.baseline.records.items()}
-        return _ByCard(config, log, self._cards, homes)
+        return _ByCard(config, log, self._cards, homes, self._contests)
+
+
+class Rivals:
+    """On a worker: tells the controller, which sees only ids, which tests are ranked against each other."""
+
+    def __init__(self, channel: Any) -> None:
+        self._channel = channel
+
+    @pytest.hookimpl(tryfirst=True)  # before xdist sends the ids
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        contests = {}
+        for item in filter(is_energy_test, session.items):
+            if ours := collected_item(item):
+                contests[item.nodeid] = repr((ours.spec.workload, ours.spec.entry))
+            elif group := benchmark_compat.group_marked(item):
+                contests[item.nodeid] = repr(group)
+        self._channel.send(contests)
 
 
 class _ByCard(LoadScheduling):  # type: ignore[misc]
-    """Deals tests one at a time. One whose baseline's card is among the workers' waits for that card."""
+    """Deals tests one at a time. One whose baseline's card is among the workers' waits for that card.
+
+    Any other waits for the card that its rivals have, as two cards of one model read up to 10% apart.
+    """
 
     collection: list[str] | None
 
-    def __init__(self, config: pytest.Config, log: Any, cards: dict[Any, str], homes: dict[str, str]) -> None:
+    def __init__(
+        self, config: pytest.Config, log: Any, cards: dict[Any, str], homes: dict[str, str], contests: dict[str, str]
+    ) -> None:
         super().__init__(config, log)
-        self._cards, self._homes = cards, homes
+        self._cards, self._contests = cards, contests
+        self._homes = {nodeid: card for nodeid, card in homes.items() if card in cards.values()}
+        self._venues: dict[str, str] = {}
+        """The card of each contest that has one."""
 
     def schedule(self) -> None:
         if self.collection is None:
@@ -82,6 +114,7 @@ class _ByCard(LoadScheduling):  # type: ignore[misc]
                 return
             self.collection = next(iter(self.node2collection.values()))
             self.pending[:] = range(len(self.collection))
+            self._venues = {self._contests[one]: card for one, card in self._homes.items() if one in self._contests}
             for node in self.nodes:  # one each first, so that a few tests still spread over all the cards
                 self._deal(node)
         for node in self.nodes:
@@ -96,7 +129,10 @@ class _ByCard(LoadScheduling):  # type: ignore[misc]
         assert self.collection is not None
         others = set(self._cards.values()) - {self._cards.get(node)}
         for place, index in enumerate(self.pending):
-            if self._homes.get(self.collection[index]) not in others:
+            contest = self._contests.get(nodeid := self.collection[index], nodeid)
+            if (self._homes.get(nodeid) or self._venues.get(contest)) not in others:
+                if node in self._cards:
+                    self._venues.setdefault(contest, self._cards[node])
                 self.node2pending[node].append(self.pending.pop(place))
                 node.send_runtest_some([index])
                 return True

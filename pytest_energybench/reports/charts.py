@@ -51,7 +51,8 @@ def _namer(rows: Sequence[Row], meters: phrases.MeterLegend) -> Callable[[Row], 
         record = row.record
         own = record.subject.implementation or row.name.partition("[")[0]
         launch = record.method.get("launch", "") * launches_differ
-        return " ".join(filter(None, (own, launch and f"({launch})", meters.mark(record) * meters_differ)))
+        mode = record.method.get("mode")
+        return " ".join(filter(None, (own, mode, launch and f"({launch})", meters.mark(record) * meters_differ)))
 
     return name
 

@@ -7,7 +7,7 @@ import io
 import json
 from collections.abc import Iterator
 
-from pytest_energybench.reports.phrases import estimate, meter_and_cards, shown_unit
+from pytest_energybench.reports.phrases import estimate, meter_and_cards, ranking, shown_unit
 from pytest_energybench.reports.rows import Row, ordered_rows, stands
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER
@@ -17,7 +17,7 @@ _CSV_COLUMNS = (
     *("test", "metric", "value", "low", "high", "unit", "estimated", "watts_per_core", "meter", "source", "devices"),
     *("uuids", "outcome", "verdict", "reason", "baseline", "change", "change_low", "change_high", "threshold"),
     *("workload", "entry", "implementation", "launch", "dataset", "energy_saved", "speed_up", "warnings", "notes"),
-    *("run", "datetime", "commit", "partial"),
+    *("run", "datetime", "commit", "partial", "group", "mode", "ranking"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -27,7 +27,7 @@ def as_csv(run: Run) -> str:
     axes = dict.fromkeys(f"axis_{axis}" for record in run.records.values() for axis in record.subject.axes)
     columns = [*_CSV_COLUMNS, *axes]
     of_run = {"run": run.name, "datetime": run.datetime, "commit": run.commit, "partial": run.partial}
-    lines = [line for row in ordered_rows(run) for line in _csv_lines(row)]
+    lines = [line | {"group": run.groups.get(row.nodeid)} for row in ordered_rows(run) for line in _csv_lines(row)]
     lines += [{"test": test, "metric": "time", "value": mean, "unit": "s"} for test, mean in run.plain_seconds.items()]
     text = io.StringIO()
     writer = csv.writer(text)
@@ -52,6 +52,8 @@ def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
         "reason": verdict and verdict.reason,
         **record.subject.model_dump(include={"workload", "entry", "implementation"}),
         "launch": record.method.get("launch"),
+        "mode": record.method.get("mode"),
+        "ranking": ranking(row),
         "dataset": record.details.get("dataset"),
         "energy_saved": row.energy_saved,
         "speed_up": row.speed_up,

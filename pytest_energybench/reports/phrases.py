@@ -90,6 +90,15 @@ def against_reference(row: Row) -> str:
     return f"{mark}{saved} {direction} energy{doubt}, {speed}x speed"
 
 
+def ranking(row: Row) -> str:
+    """Such as "cheapest", "tied", or "1.21x, fastest" for one that costs 21% more than the cheapest."""
+    if not (standing := row.standing):
+        return ""
+    if standing.is_cheapest:
+        return "cheapest"
+    return ("tied" if standing.is_tied else f"{readable(standing.ratio, '').strip()}x") + ", fastest" * standing.is_fastest
+
+
 def other_figures(record: Record) -> list[str]:
     """What a model has beyond its energy per token, and a function's energy for each of its units."""
     metrics, details = record.metrics, record.details

@@ -77,6 +77,8 @@ def _said_of(row: Row) -> Iterator[tuple[str, str, bool]]:
         yield "Failed", f"the test's outcome is {record.outcome!r}, so its figures do not count.", True
     elif verdict and row.status in _KIND_OF_STATUS:
         yield _KIND_OF_STATUS[row.status], verdict.reason, verdict.failed
+    if row.is_unranked:
+        yield "Note", "not ranked in its group, as its card, meter, launch, cache or inputs are not the others'.", False
     for warning in record.warnings:
         yield "Warning", warning, False
     for note in (*(verdict.notes if verdict else ()), *record.notes):

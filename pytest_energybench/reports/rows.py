@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from pytest_energybench.gate.change import change
+from pytest_energybench.reports.ranking import Standing, standings
 from pytest_energybench.results.metrics import headline
 from pytest_energybench.results.record import REFERENCE, Change, Metric, Record
 from pytest_energybench.results.runs import Run, failed_its_gate
@@ -25,6 +26,10 @@ class Row:
     """The verdict in a word or two. Empty when there is none."""
     reference: Record | None
     """The reference implementation's record, where the two can be compared."""
+    standing: Standing | None = None
+    """Among the other rows of its group."""
+    is_unranked: bool = False
+    """Whether it has rivals, but was not measured as they were."""
 
     @property
     def figure(self) -> Metric:
@@ -70,13 +75,14 @@ class Row:
 @dataclasses.dataclass(frozen=True)
 class Group:
     title: str
-    """The workload and entry that the rows implement. Empty for a test function."""
+    """The workload and entry that the rows implement, or their benchmark group. Empty for a test that has neither."""
     rows: list[Row]
 
     def labels(self) -> list[str]:
         """What tells each row from the others under the title."""
         implementations = [row.record.subject.implementation or "" for row in self.rows]
-        if self.title and all(implementations) and len(set(implementations)) == len(self.rows):
+        is_entry = all(row.record.subject.entry for row in self.rows)
+        if is_entry and all(implementations) and len(set(implementations)) == len(self.rows):
             return implementations
         return [row.name for row in self.rows]
 
@@ -96,27 +102,39 @@ def short_names(nodeids: list[str]) -> dict[str, str]:
 
 
 def groups(run: Run) -> list[Group]:
-    """The rows in groups. Regressions first, then other failures and doubts, and otherwise in the order of the run."""
+    """The rows in groups, each from its cheapest to its dearest.
+
+    Groups with a regression come first, then those with other failures and doubts, and the rest in the run's order.
+    """
     names = short_names(list(run.records))
     references = {
         conditions(record): record
         for record in run.records.values()
-        if record.subject.implementation == REFERENCE and _rankable(record)
+        if record.subject.implementation == REFERENCE and _is_sound_entry(record)
     }
-    by_entry: dict[Hashable, list[Row]] = collections.defaultdict(list)
+    by_group: dict[tuple[str, Hashable], list[Row]] = collections.defaultdict(list)
     for nodeid, record in run.records.items():
         subject, reference = record.subject, None
-        if references and subject.implementation != REFERENCE and _rankable(record):
+        if references and subject.implementation != REFERENCE and _is_sound_entry(record):
             reference = references.get(conditions(record))
         row = Row(nodeid, names[nodeid], record, _status(record, run), reference)
-        by_entry[(subject.workload, subject.entry) if subject.entry else nodeid].append(row)
-    found = []
-    for rows in by_entry.values():
-        rows.sort(key=lambda row: (row.rank, row.record.subject.implementation != REFERENCE))
-        subject = rows[0].record.subject
-        title = " ".join(dict.fromkeys(filter(None, (subject.workload, subject.entry))))
-        found.append(Group(title if subject.entry else "", rows))
-    return sorted(found, key=lambda group: group.rows[0].rank)
+        mode = record.method.get("mode")
+        titles = (subject.workload, subject.entry) if subject.entry else (run.groups.get(nodeid),)
+        title = " ".join(dict.fromkeys(filter(None, titles)))
+        by_group[f"{title} ({mode})" if title and mode else title, titles if title else nodeid].append(row)
+    found = [Group(title, _ranked(rows)) for (title, _), rows in by_group.items()]
+    return sorted(found, key=lambda group: min(row.rank for row in group.rows))
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    """The tests of a benchmark group are rivals whatever their inputs, since the user has said so."""
+    if len(rows) == 1:
+        return rows
+    rivals = {row.nodeid: row.record for row in rows if stands(row.record) and _is_positive(row.record)}
+    found = standings(rivals, conditions if rows[0].record.subject.entry else _how_measured)
+    left_out = rivals.keys() - found.keys() if len(rivals) > 1 else set()
+    rows = [dataclasses.replace(row, standing=found.get(row.nodeid), is_unranked=row.nodeid in left_out) for row in rows]
+    return sorted(rows, key=lambda row: (stands(row.record), row.standing is None, row.figure.value))
 
 
 def ordered_rows(run: Run) -> list[Row]:
@@ -137,14 +155,20 @@ def _value(record: Record, metric: str) -> float:
     return record.metrics[metric].value
 
 
-def _rankable(record: Record) -> bool:
-    positive = _value(record, "energy") > 0 and _value(record, "time") > 0
-    return bool(record.subject.entry) and record.outcome == "passed" and positive
+def _is_positive(record: Record) -> bool:
+    return min(_value(record, name) for name in ("energy", "time", headline(record))) > 0
+
+
+def _is_sound_entry(record: Record) -> bool:
+    return bool(record.subject.entry) and record.outcome == "passed" and _is_positive(record)
 
 
 def conditions(record: Record) -> Hashable:
     """All that two records must share for the ratio of their figures to mean something."""
-    meter, subject = record.meter, record.subject
+    return record.subject.workload, record.subject.entry, record.fingerprint, _how_measured(record)
+
+
+def _how_measured(record: Record) -> Hashable:
+    meter = record.meter
     cards = frozenset((device.uuid, device.power_limit_w) for device in meter.devices)
-    work = (subject.workload, subject.entry, record.fingerprint, frozenset(record.method_asked.items()))
-    return work, meter.kind, meter.source, meter.watts_per_core, cards
+    return frozenset(record.method_asked.items()), meter.kind, meter.source, meter.watts_per_core, cards

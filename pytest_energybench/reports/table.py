@@ -26,6 +26,7 @@ def _cells(row: Row, meters: phrases.MeterLegend) -> dict[str, str]:
         "Change": phrases.change(row),
         "Energy": phrases.energy(row),
         "95%": phrases.interval(row.figure),
+        "Ranking": phrases.ranking(row),
         "Power": phrases.figure(record, "power"),
         "Time": phrases.figure(record, "time"),
         "Against reference": phrases.against_reference(row),

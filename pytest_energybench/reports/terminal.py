@@ -15,7 +15,7 @@ _GAP = "  "
 _NARROWEST = 32
 _NAME_CELLS = 20
 """Columns move to a line under their row rather than leave the names less room than this."""
-_FIRST_TO_STAY = ("energy", "95%", "change", "time", "power", "meter", "launch", "against reference")
+_FIRST_TO_STAY = ("energy", "95%", "change", "ranking", "time", "power", "meter", "launch", "against reference")
 _BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
 
 
@@ -55,6 +55,7 @@ def _columns(rows: Sequence[Row], meters: phrases.MeterLegend) -> list[_Column]:
     columns = [
         _Column("energy", {row.nodeid: phrases.energy(row) for row in rows}),
         _Column("95%", {row.nodeid: phrases.interval(row.figure) for row in rows}),
+        _Column("ranking", {row.nodeid: phrases.ranking(row) for row in rows}, False),
         _Column("power", {row.nodeid: phrases.figure(row.record, "power") for row in rows}),
         _Column("time", {row.nodeid: phrases.figure(row.record, "time") for row in rows}),
         _Column("launch", {row.nodeid: row.record.method.get("launch", "") for row in rows}, False, "{} launch"),

@@ -46,6 +46,12 @@ class Run:
     """Absent from the runs of earlier releases."""
     removed: list[str] = dataclasses.field(default_factory=list)
     """Tests of the baseline that this run lacks, and whose loss was accepted."""
+    groups: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By test id, the benchmark group of those that have one."""
+
+    def note_group(self, nodeid: str, group: object) -> None:
+        if group not in (None, ""):
+            self.groups[nodeid] = str(group)
 
     @property
     def failed(self) -> bool:
@@ -88,6 +94,7 @@ class _SavedRow(BaseModel):
     fullname: str
     stats: _Stats
     params: Any = None
+    group: Any = None
     extra_info: dict[str, Any] = {}
 
 
@@ -118,6 +125,7 @@ def load_run(path: Path) -> Run:
             raise InputError(path, row.fullname, "the run is corrupt: this test has two rows. Remove one of the two.")
         else:
             record = run.records[row.fullname] = _record(row.extra_info[KEY], path, row.fullname)
+            run.note_group(row.fullname, row.group)
             # Earlier releases stored no hash, but pytest-benchmark kept the parameters that are plain data.
             if not record.parameters and isinstance(row.params, dict) and "UNSERIALIZABLE[" not in str(row.params):
                 record.parameters = parameters_hash(row.fullname, row.params)

@@ -21,6 +21,7 @@ from pytest_energybench.kernels.checking.outputs import WrongAnswerError
 from pytest_energybench.kernels.formats.cases import Case, checked_case, is_valid, random_entry
 from pytest_energybench.kernels.formats.definition import Definition
 from pytest_energybench.kernels.formats.workloads import Entry, Listed
+from pytest_energybench.kernels.gradients.problem import differentiated
 from pytest_energybench.kernels.inputs import offsets_total
 
 SHAPES = 200
@@ -105,6 +106,10 @@ class _Attempts:
         try:
             harness.prepare()
             harness.check_first_call()
+            if harness.implementation.declaration.mode != "forward":
+                with contextlib.closing(differentiated(harness)[0]) as backward:
+                    backward.prepare()
+                    backward.check_first_call()
         except WrongAnswerError as error:
             return error.problem
         except EnergybenchError:

@@ -1,4 +1,4 @@
-"""Finds Definitions and Solutions by the names inside them."""
+"""Finds Definitions, Solutions and datasets by the names inside them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_energybench.errors import InputError
@@ -14,7 +14,9 @@ from pytest_energybench.formats.text import read_json
 from pytest_energybench.kernels.formats.definition import read_definition
 from pytest_energybench.kernels.formats.sniffing import glimpse
 from pytest_energybench.kernels.formats.solution import read_solution
+from pytest_energybench.kernels.formats.workloads import Listed, read_dataset, read_lines
 
+_WITH_ENTRIES = ("dataset", "lines")
 _PASSED_OVER = {"node_modules", "__pycache__", "site-packages"}
 
 
@@ -27,7 +29,7 @@ class _Card:
 
 
 class Catalog:
-    """Finds Definitions and Solutions. Each folder is listed once, and each file read once."""
+    """Each folder is listed once, and each file read once."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -35,6 +37,7 @@ class Catalog:
         self.glimpse = functools.cache(glimpse)
         self.definition = functools.cache(read_definition)
         self.solution = functools.cache(read_solution)
+        self.entries = functools.cache(self._entries)
         self.folders = functools.cache(self._folders)
         self._index = functools.cache(self._indexed)
 
@@ -67,6 +70,50 @@ class Catalog:
                     by_name.setdefault(card.name, []).append(card)
             found.update((name, _nearest(cards, folder)) for name, cards in by_name.items())
         return found
+
+    def datasets_for(
+        self, module: Path, run_paths: Sequence[Path], is_ignored: Callable[[Path], bool]
+    ) -> dict[str, list[Path]]:
+        """By workload, its datasets within the run's paths or, if it has none there, those nearest to the module."""
+        found: dict[str, list[Path]] = {}
+        for places in (run_paths, *([folder] for folder in self.folders(module))):
+            files = dict.fromkeys(path for place in places for path in self._datasets_in(place, is_ignored))
+            here: dict[str, list[Path]] = {}
+            for path in files:
+                for name in self._workloads_in(path):
+                    here.setdefault(name, []).append(path)
+            found = here | found
+        return found
+
+    def repeats(self, path: Path) -> bool:
+        """Whether the file is another tool's results, for workloads that have files of their own."""
+        root = trace_set_root(path) if (seen := self.glimpse(path)) and seen.evaluated else None
+        return bool(root and (root / "workloads").is_dir() and not path.is_relative_to(root / "workloads"))
+
+    def _datasets_in(self, place: Path, is_ignored: Callable[[Path], bool]) -> Iterator[Path]:
+        if place.is_dir():
+            paths = (card.path for card in self._under(place) if card.kind == "entries")
+            yield from (path for path in paths if not is_ignored(path))
+        elif (seen := self.glimpse(place)) and seen.kind in _WITH_ENTRIES:
+            yield place
+
+    def _workloads_in(self, path: Path) -> list[str]:
+        """Of a file that cannot be read, what its start names, so that its error shows where it is needed."""
+        seen = self.glimpse(path)
+        assert seen is not None
+        named = [seen.texts[key] for key in ("definition", "workload") if key in seen.texts]
+        with contextlib.suppress(InputError):
+            if seen.kind == "dataset" and named:
+                return named[-1:]
+            if None not in (names := dict.fromkeys(listed.workload for listed in self.entries(path))):
+                return list(map(str, names))
+        with contextlib.suppress(InputError):
+            if not named and (beside := self.definition_beside(path)):
+                return [self.definition(beside).name]
+        return named
+
+    def _entries(self, path: Path) -> list[Listed]:
+        return (read_lines if (seen := self.glimpse(path)) and seen.kind == "lines" else read_dataset)(path)
 
     def _belongs(self, solution: _Card, definition: Path | None) -> bool:
         for folder in self.folders(solution.path):
@@ -102,13 +149,15 @@ class Catalog:
                     leads_up = child.is_symlink() and folder.resolve().is_relative_to(os.path.realpath(child))
                     if not leads_up and not os.path.exists(os.path.join(child, "pyvenv.cfg")):
                         yield from self._under(Path(child))
-                elif child.name.lower().endswith(".json") and child.is_file() and (card := self._card(Path(child))):
-                    yield card
+                elif child.name.lower().endswith((".json", ".jsonl")) and child.is_file():
+                    yield from filter(None, [self._card(Path(child))])
 
     def _card(self, path: Path) -> _Card | None:
         seen = self.glimpse(path)
-        if seen is None or seen.kind not in ("definition", "solution"):
+        if seen is None or self.repeats(path):
             return None
+        if seen.kind in _WITH_ENTRIES:
+            return _Card(path, "entries", "", "")
         keys = ["name"] if seen.kind == "definition" else ["definition", "workload"]
         texts = seen.texts
         if "name" not in texts or not texts.keys() & keys:  # they may come after long sources

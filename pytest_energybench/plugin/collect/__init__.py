@@ -6,7 +6,6 @@ import fnmatch
 import functools
 import os
 import types
-import warnings
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,9 @@ import pytest
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.items import DataFile, ItemKind, PassedOver
-from pytest_energybench.plugin.collect.data_module import DataModule, declared_functions
+from pytest_energybench.plugin.collect.data_module import DataModule, declared_functions, warn_of
 from pytest_energybench.plugin.collect.functions import collected_item
+from pytest_energybench.plugin.collect.user_module import items_in
 from pytest_energybench.plugin.problem_item import ProblemItem
 
 _BY_CONTENT = (".json", ".jsonl")
@@ -27,8 +27,9 @@ _NAMED: pytest.StashKey[set[Path]] = pytest.StashKey()
 class Collection:
     def __init__(self, config: pytest.Config, kinds: Sequence[ItemKind[Any]]) -> None:
         self._config, self._kinds = config, kinds
-        self._in_test_modules: list[tuple[Path, str, types.FunctionType]] = []
+        self._out_of_reach: list[tuple[Path, str, object]] = []
         self._bad_files = 0
+        self._modules_done: set[tuple[pytest.Module, int]] = set()
         for kind in kinds:
             config.add_cleanup(kind.close)
 
@@ -51,12 +52,20 @@ class Collection:
         return DataModule.from_parent(parent, path=file_path, file=file, kind=kind) if kind or is_named else None
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> None:
-        if isinstance(obj, types.FunctionType) and any(kind.decorator in vars(obj) for kind in self._kinds):
-            self._in_test_modules.append((collector.path, name, obj))
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> list[Any] | None:
+        """The first declared function of a module brings the tests of all of them."""
+        for kind in self._kinds if isinstance(obj, types.FunctionType) else ():
+            if isinstance(collector, pytest.Module) and vars(obj).keys() & set(kind.module_decorators):
+                is_first = (collector, id(kind)) not in self._modules_done
+                self._modules_done.add((collector, id(kind)))
+                return items_in(collector, kind, sorted(_named_paths(self._config))) if is_first else []
+            if kind.decorator in vars(obj):
+                self._out_of_reach.append((collector.path, name, obj))
+        return None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        self._modules_done.clear()
         report = yield
         self._bad_files += report.failed and isinstance(collector, DataModule)
         return report
@@ -67,9 +76,9 @@ class Collection:
             yield from kind.passed_over(declared)
         plugins = (one for one in self._config.pluginmanager.get_plugins() if isinstance(one, types.ModuleType))
         in_plugins = {id(value) for plugin in plugins for value in vars(plugin).values()}
-        for path, name, function in self._in_test_modules:
+        for path, name, function in self._out_of_reach:
             if id(function) not in in_plugins:
-                problem = "is declared in a test module, where no dataset or config can see it, so it never runs."
+                problem = "is declared in a test module or class, where no dataset or config can see it, so it never runs."
                 yield PassedOver(f"{path}: {name} {problem} Move it to a conftest.py, or import it in one.", path)
 
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
@@ -80,7 +89,7 @@ class Collection:
             if path:
                 errors.setdefault(path, []).append(problem)
             else:
-                warnings.warn_explicit(problem, pytest.PytestCollectionWarning, str(self._config.rootpath), 1)
+                warn_of(self._config.rootpath, problem)
         for path, problems in errors.items():
             nodeid = f"{Path(os.path.relpath(path, self._config.rootpath)).as_posix()}::passed_over"
             items.append(ProblemItem.of(session, nodeid, "\n".join(problems)))

@@ -41,7 +41,7 @@ class DataModule(pytest.Module):
         module = types.ModuleType(self.path.stem)
         module.__file__ = str(self.path)
         declared = functools.partial(declared_functions, self.config, self.path)
-        for spec in self._kind.functions(self._file, declared, self._warn):
+        for spec in self._kind.functions(self._file, declared, functools.partial(warn_of, self.path)):
             setattr(module, spec.name, function_for(spec, self._kind, self.path))
             self.extra_keyword_matches.update(item.workload for item in spec.items)
         return module
@@ -58,8 +58,9 @@ class DataModule(pytest.Module):
             "config (with `model` or `dataset`). Check those keys. A prompt file is named by a config's `dataset`.",
         )
 
-    def _warn(self, problem: str) -> None:
-        warnings.warn_explicit(problem, pytest.PytestCollectionWarning, str(self.path), 1)
+
+def warn_of(path: Path, problem: str) -> None:
+    warnings.warn_explicit(problem, pytest.PytestCollectionWarning, str(path), 1)
 
 
 def declared_functions(config: pytest.Config, seen_from: Path | None, attribute: str) -> dict[str, Any]:

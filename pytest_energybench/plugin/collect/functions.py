@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_energybench.items import FunctionSpec, ItemKind, ItemSpec, SkipError
-from pytest_energybench.measure.task import Task
-from pytest_energybench.plugin.fixtures import BENCH
+from pytest_energybench.plugin.fixtures import FixtureTest
 from pytest_energybench.plugin.isolation import TORCH_STATE
 
 _OWN_PARAMETERS = ("workload", "implementation", "entry")
@@ -67,16 +66,12 @@ def function_for(spec: FunctionSpec[Any], kind: ItemKind[Any], path: Path) -> Ca
     return test
 
 
-class _RunningTest:
+class _RunningTest(FixtureTest):
     def __init__(self, request: pytest.FixtureRequest, entry: str, fixtures: Mapping[str, Any]) -> None:
+        super().__init__(request.node)
         self._request, self.fixtures = request, fixtures
-        self.measuring = BENCH in request.node.stash
         self.torch_state = request.node.stash[TORCH_STATE]
         self.variant: str = request.node.callspec.id.replace(entry, "").strip("-")
-
-    def measure(self, task: Task) -> Any:
-        __tracebackhide__ = True
-        return self._request.node.stash[BENCH].measure(task) if self.measuring else task.work.run_once()
 
     def optional_fixture(self, name: str) -> Any:
         try:
@@ -91,9 +86,6 @@ class _RunningTest:
 
     def add_property(self, name: str, value: object) -> None:
         self._request.node.user_properties.append((name, value))
-
-    def warn(self, text: str) -> None:
-        self._request.node.warn(pytest.PytestWarning(text))
 
 
 def _row(item: ItemSpec[Any], own: Sequence[str], axes: Sequence[str]) -> Any:

@@ -1,0 +1,43 @@
+"""Which of several rivals costs the least energy, and which cannot be told from it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+
+from pytest_energybench.gate.change import change
+from pytest_energybench.results.metrics import headline
+from pytest_energybench.results.record import Record
+
+
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    ratio: float
+    """Its energy over the cheapest one's."""
+    is_cheapest: bool
+    is_tied: bool
+    """Whether noise and heat could explain its distance from the cheapest, by the interval that the gate uses."""
+    is_fastest: bool
+
+
+def standings(rivals: Mapping[str, Record], conditions: Callable[[Record], Hashable]) -> dict[str, Standing]:
+    """By test id, for the largest set of two or more that were measured alike."""
+    alike: dict[Hashable, dict[str, Record]] = collections.defaultdict(dict)
+    for nodeid, record in rivals.items():
+        alike[headline(record), conditions(record)][nodeid] = record
+    if len(ranked := max(alike.values(), key=len, default={})) < 2:
+        return {}
+    cheapest = min(ranked.values(), key=_energy_j)
+    fastest = min(ranked.values(), key=lambda record: record.metrics["time"].value)
+
+    def standing(record: Record) -> Standing:
+        apart = change(headline(record), cheapest, record, None)
+        is_tied = record is not cheapest and (apart is None or apart.low <= 0)
+        return Standing(_energy_j(record) / _energy_j(cheapest), record is cheapest, is_tied, record is fastest)
+
+    return {nodeid: standing(record) for nodeid, record in ranked.items()}
+
+
+def _energy_j(record: Record) -> float:
+    return record.metrics[headline(record)].value

@@ -70,7 +70,9 @@ class Run:
 
     def _one(self, mapping, prefix):
         (found,) = [
-            value for name, value in mapping.items() if name.startswith(prefix if "[" in prefix else prefix + "[")
+            value
+            for name, value in mapping.items()
+            if name == prefix or name.startswith(prefix if "[" in prefix else prefix + "[")
         ]
         return found
 
@@ -116,6 +118,11 @@ class Repo:
     def kernels(self, source, folder="."):
         header = "import pytest, torch\nfrom pytest_energybench import kernel\n"
         self.write(f"{folder}/conftest.py", header + textwrap.dedent(source))
+
+    def tests(self, source, name="test_kernels.py"):
+        header = "import pytest, torch\nfrom pytest_energybench import definition, kernel\n"
+        self.write(name, header + textwrap.dedent(source))
+        return self
 
     def simple(self, kernels="", *entries, **changes):
         self.write("op.json", definition(**changes))

@@ -15,14 +15,23 @@ def blocks(page, language):
 
 def test_the_fixtures_page_runs_measured_and_unmeasured(pytester):
     pytester.makepyfile(*blocks("docs/fixtures.md", "python"))
-    pytester.runpytest("--energybench", "--energybench-max-time=0.05").assert_outcomes(passed=3, skipped=1)
-    pytester.runpytest().assert_outcomes(passed=1, skipped=3)
+    pytester.runpytest("--energybench", "--energybench-max-time=0.05").assert_outcomes(passed=3)
+    pytester.runpytest().assert_outcomes(passed=1, skipped=2)
 
 
 def test_the_fixtures_pages_script_runs(pytester):
     result = pytester.runpython(pytester.makepyfile(blocks("docs/fixtures.md", "python")[-1]))
     assert result.ret == 0
     result.stdout.fnmatch_lines(["energy_per_item *J  (95%: *"])
+
+
+def test_the_python_kernels_page_runs(pytester):
+    swiglu, scale, *_ = blocks("docs/python-kernels.md", "python")
+    pytester.makepyfile(test_swiglu=swiglu, test_scale=scale)
+    brief = ("--energybench", "--energybench-max-time=0.05", "--energybench-cache=warm", "--energybench-sweep=rows=8,64")
+    result = pytester.runpytest(*brief)
+    result.assert_outcomes(passed=10)
+    result.stdout.fnmatch_lines(["swiglu (backward)", "*cheapest*", "*J/byte*"])
 
 
 def test_the_gate_pages_commands_catch_a_regression(pytester, monkeypatch):

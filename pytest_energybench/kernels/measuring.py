@@ -11,6 +11,7 @@ import torch
 
 from pytest_energybench import device as devices
 from pytest_energybench.kernels import counting, launch
+from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.gradients.problem import differentiated
 from pytest_energybench.kernels.options import KernelOptions
@@ -22,6 +23,7 @@ from pytest_energybench.results.record import Subject
 
 __tracebackhide__ = True
 
+_COPIES_TO_CHECK = 3  # the problem's own values, the kernel's buffers, and the reference's or new values
 _OVERWRITES = "its backward pass overwrites what it reads"
 _INTERPRETED = "this is the energy of Triton's interpreter, not of the kernel. Unset TRITON_INTERPRET."
 
@@ -37,6 +39,13 @@ class Test(Protocol):
 
 def site_of(device: torch.device) -> Site:
     return Site(gpu_uuids=(devices.uuid_of(device),)) if device.type == "cuda" else Site()
+
+
+def require_room(what: str, problem_bytes: int, available_bytes: int, device: torch.device) -> None:
+    """Raise CannotRunError unless a problem whose inputs and outputs are that large can be checked."""
+    if (needed_bytes := _COPIES_TO_CHECK * problem_bytes) > available_bytes:
+        needed, free = (f"{size / 2**30:,.1f} GiB" for size in (needed_bytes, available_bytes))
+        raise CannotRunError(f"{what} would not fit in memory: it needs {needed} to be checked, and {device} has {free} free.")
 
 
 def check_and_measure(

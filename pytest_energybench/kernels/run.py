@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-COPIES_TO_CHECK = 3  # the entry's own values, the kernel's buffers, and the reference's or new values
 
 
 def run_job(job: Job, test: RunningTest, kernels: Kernels) -> None:
@@ -108,12 +107,7 @@ class _Run:
             if not custom and any(descriptor.format == "custom" for descriptor in case.entry.inputs.values()):
                 raise CannotRunError(f"the inputs are made by the reference of {workload.name}, and there is none.")
             inputs = Inputs(case, self.kernels.files_of(case), self.device, state, custom)
-            needed, available = COPIES_TO_CHECK * inputs.needed_bytes(), devices.available_bytes(self.device)
-            if needed > available:
-                sizes = (
-                    f"{needed / 2**30:,.1f} GiB to be checked, and {self.device} has {available / 2**30:,.1f} GiB free"
-                )
-                raise CannotRunError(f"{case.id} would not fit in memory: it needs {sizes}.")
+            measuring.require_room(case.id, inputs.needed_bytes(), devices.available_bytes(self.device), self.device)
             problem = EntryProblem(case, inputs)
             names, others = problem.input_names, {*case.axes, *implementation.fixtures}
             caller = caller_for(implementation, names, problem.output_names, others)

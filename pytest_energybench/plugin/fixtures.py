@@ -186,6 +186,7 @@ class EnergyBench:
         `units` and `fingerprint` are as for `pedantic`, and the other arguments as for `@kernel`.
         """
         __tracebackhide__ = True
+        from pytest_energybench.kernels.building.sources import CannotRunError
         from pytest_energybench.kernels.declare import Declaration, as_names
         from pytest_energybench.kernels.from_python.run import run_call
 
@@ -194,7 +195,10 @@ class EnergyBench:
             *(mode, as_names(wrt), as_names(constants), units or {}),
         )
         test = self._test
-        return run_call(function, args, kwargs or {}, reference, declaration, fingerprint, test, test.kernel_options)
+        try:
+            return run_call(function, args, kwargs or {}, reference, declaration, fingerprint, test, test.kernel_options)
+        except CannotRunError as error:
+            pytest.skip(str(error))
 
     def compare(
         self,

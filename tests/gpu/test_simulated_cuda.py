@@ -59,12 +59,31 @@ def test_a_collected_kernels_energy_is_the_truth_within_one_per_cent(gpus, repo,
     assert [one["method"] for one in records.values()] == [{"launch": "graph", "cache": "cold"}] * 3
 
 
-def test_xdist_measures_kernels_on_two_cards_at_once(gpus, repo, measure):
+def test_a_python_kernels_passes_are_graphed_and_cost_what_their_products_do(gpus, repo, measure):
+    gpus("h100-sxm", cuda=True, **EXACT)
+    repo.tests("""
+        def measure(energybench, mode):
+            x, layer = torch.randn(512, 512, device=energybench.device), torch.nn.Linear(512, 512, bias=False).cuda()
+            energybench.kernel(layer, (x.requires_grad_(),), reference=lambda x: x @ layer.weight.T, mode=mode)
+        def test_backward(energybench): measure(energybench, "backward")
+        def test_full(energybench): measure(energybench, "full")
+    """)
+    records = measure("--energybench-precision=0.4%")
+    for mode, products in (("backward", 2), ("full", 3)):
+        record = records[f"test_{mode}"]
+        assert record["method"] == {"launch": "graph", "cache": "cold", "mode": mode}
+        truth_j = products * price_j(2 * 512**3, 4 * 3 * 512**2)
+        assert record["metrics"]["energy"]["value"] == pytest.approx(truth_j, rel=0.015)
+
+
+def test_xdist_measures_entries_on_two_cards_at_once_and_keeps_each_on_one(gpus, repo, measure, pytester):
     gpus("a100-pcie", "a100-pcie", cuda=True, **EXACT)
-    repo.simple('added = kernel("op")(lambda x: x + x)', entry(256), width=1024, body="x + x")
-    records = measure("-n", "auto")
-    assert len({one["meter"]["devices"][0]["uuid"] for one in records.values()}) == 2
-    for record in records.values():
+    repo.simple('added = kernel("op")(lambda x: x + x)', entry(256), entry(257), width=1024, body="x + x")
+    measure("-n", "auto")
+    records = [row["extra_info"]["energybench"] for row in json.loads((pytester.path / "run.out").read_text())["benchmarks"]]
+    places = {(one["subject"]["entry"], one["meter"]["devices"][0]["uuid"]) for one in records}
+    assert len(places) == len(set(dict(places).values())) == 2
+    for record in records:
         assert record["metrics"]["energy"]["value"] == pytest.approx(price_j(0, 3 * 2**20), rel=0.05)
 
 

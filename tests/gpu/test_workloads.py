@@ -85,6 +85,44 @@ def test_a_triton_kernel_is_checked_and_graphed(repo, measure, pytester):
     assert record["method"]["launch"] == ("loop" if interpreted else "graph")
 
 
+def test_tritons_autotuner_has_finished_and_its_choice_is_stored(repo, measure):
+    pytest.importorskip("triton")
+    repo.tests("""
+        import triton, triton.language as tl
+        timings = []
+
+        def timed(call, quantiles):
+            call()
+            timings.append(1 / (1 + len(timings)))
+            return [timings[-1]] * len(quantiles)
+
+        @triton.autotune([triton.Config({"BLOCK": size}) for size in (256, 1024)], key=[], do_bench=timed)
+        @triton.jit
+        def doubling(x, y, BLOCK: tl.constexpr):
+            at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(y + at, 2 * tl.load(x + at))
+
+        def double(x):
+            doubling[lambda chosen: (len(x) // chosen["BLOCK"],)](x, y := torch.empty_like(x))
+            return y
+
+        def test_it(energybench):
+            energybench.kernel(double, (torch.randn(2048, device=energybench.device),), reference=lambda x: x + x)
+            assert len(timings) == 2
+    """)
+    record = measure("--energybench-max-time=1", "--energybench-cache=warm")["test_it"]
+    assert record["details"]["autotuned"]["doubling"].startswith("BLOCK: 1024")
+
+
+def test_a_backward_pass_is_checked_and_graphed(repo, measure):
+    repo.tests("""
+        def test_it(energybench):
+            x = torch.randn(2048, 1024, device=energybench.device, requires_grad=True)
+            energybench.kernel(torch.nn.functional.silu, (x,), reference=lambda x: x * x.sigmoid(), mode="backward")
+    """)
+    assert measure("--energybench-max-time=2")["test_it"]["method"]["launch"] == "graph"
+
+
 def test_the_demos_kernels_are_graphed(measure, pytestconfig):
     root = pytestconfig.rootpath
     records = measure(str(root / "datasets/kernels"), "-p", "no:cacheprovider", "-k", "M128 or batch_size128")

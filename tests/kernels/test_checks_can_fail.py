@@ -96,7 +96,7 @@ def test_a_bad_or_doubled_solution_spoils_only_its_own_tests(repo):
 
 
 def test_a_kernel_or_a_solution_that_no_dataset_can_see_is_named(repo):
-    repo.write("test_it.py", "from pytest_energybench import kernel\n@kernel('op')\ndef hidden(x): return x")
+    repo.write("test_it.py", "from pytest_energybench import kernel\nclass TestIt: hidden = kernel('op')(abs)")
     repo.write("problem/workload.jsonl", [entry()])
     for folder in ("problem", "runs"):
         repo.write(f"{folder}/definition.json", definition())

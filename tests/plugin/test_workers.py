@@ -45,6 +45,15 @@ def test_one_worker_on_each_gpu_and_a_gated_test_goes_to_its_baselines_card(pyte
     assert len(saved.runs()) == 2
 
 
+def test_the_tests_of_one_group_stay_on_one_card(pytester, gpus, saved):
+    gpus("a100", "a100")
+    grouped = "[pytest.param(n, marks=pytest.mark.benchmark(group=str(n < 2))) for n in range(4)]"
+    pytester.makepyfile(ON_ITS_OWN_CARD.format(numbers=grouped))
+    pytester.runpytest_subprocess(*FLAGS, "-n", "auto").assert_outcomes(passed=4)
+    first, second, third, fourth = (card for _, card in sorted(cards(saved()).items()))
+    assert first == second != third == fourth
+
+
 def test_workers_that_share_a_gpu_take_turns(pytester, gpus, saved):
     gpus("a100")
     pytester.makepyfile(ON_ITS_OWN_CARD.format(numbers=[0, 1]))

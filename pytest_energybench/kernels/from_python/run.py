@@ -62,6 +62,11 @@ def run_call(
             device,
         )
         stack.callback(harness.close)
+        input_bytes = sum(tensor.nbytes for tensor in given)
+        room_bytes = devices.available_bytes(device) + input_bytes  # one copy of the inputs is there already
+        measuring.require_room(name, input_bytes, room_bytes, device)
+        harness.expect()  # only a call shows how large the outputs are
+        measuring.require_room(name, input_bytes + problem.output_bytes, room_bytes, device)
         measuring.check_and_measure(harness, test, options, Subject(kind="kernel", implementation=label))
     result = function(*args, **kwargs)
     if declaration.factory:

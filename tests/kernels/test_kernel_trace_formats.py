@@ -118,7 +118,7 @@ def test_what_cannot_run_here_is_skipped_and_what_is_broken_fails(repo, monkeypa
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     repo.simple()
     table = [
-        (solution("cuda", "", [("k.cu", "//")], language="CUDA", entry_point="k.cu::run"), "skipped", "@kernel"),
+        (solution("cuda", "", [("k.cu", "//")], language="CUDA", entry_point="k.cu::run"), "skipped", "needs a GPU"),
         (solution("triton", BY_VALUE, language="triton"), "skipped", "Triton"),
         (solution("library", "import no_such_library"), "skipped", "no_such_library, which is not installed"),
         (solution("guard", "def run(a):\n if not a.is_cuda: raise RuntimeError('no')"), "skipped", "needs a GPU"),

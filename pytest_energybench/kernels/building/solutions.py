@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pytest_energybench.errors import InputError
-from pytest_energybench.kernels.building import sources
+from pytest_energybench import device as devices
+from pytest_energybench.errors import EnergybenchError, InputError
+from pytest_energybench.kernels.building import languages, sources
+from pytest_energybench.kernels.building.languages import why_skipped
 from pytest_energybench.kernels.calling import Implementation
 from pytest_energybench.kernels.declare import Declaration
 from pytest_energybench.kernels.formats.definition import Definition
@@ -17,10 +21,9 @@ from pytest_energybench.kernels.formats.solution import Solution
 if TYPE_CHECKING:
     import torch
 
+    from pytest_energybench.kernels.building.compiled import Compiled
 
-def why_skipped(solution: Solution) -> str | None:
-    """Why no machine can run it."""
-    return sources.unsupported_language(solution)
+__all__ = ["Solutions", "why_skipped"]
 
 
 class Solutions:
@@ -29,22 +32,43 @@ class Solutions:
     def __init__(self, device_name: str | None, scratch: Callable[[], Path], say: Callable[[str], None]) -> None:
         """`say` shows a line of progress."""
         self._device_name, self._scratch, self._say = device_name, scratch, say
+        self._began_s = time.time()
 
     def build(self, solution: Solution, definition: Definition | None) -> None:
         """Called for every item before any takes the sensor's lock. What goes wrong is raised by `loaded`."""
+        if definition and languages.is_compiled(solution):
+            with contextlib.suppress(EnergybenchError):  # a wrong device fails each item
+                self._compiled.build(solution, devices.resolve(self._device_name))
 
     @contextlib.contextmanager
     def loaded(
         self, name: str, solution: Solution, definition: Definition | None, device: torch.device
     ) -> Iterator[Implementation]:
-        on_cpu = device.type == "cpu"
-        sources.check_triton(solution, on_cpu)
-        file, entry = solution.entry_point
-        files = {source.path: source.content for source in solution.sources}
-        with sources.imported(files, file, f"the Solution {solution.name}", self._scratch(), on_cpu) as module:
-            if not callable(function := getattr(module, entry, None)):
-                raise InputError(solution.name, file, f"there is no function {entry!r}. Correct the `entry_point`.")
+        is_compiled = languages.is_compiled(solution)
+        if is_compiled and not definition:
+            raise solution.error("compiled code is called by position, and no Definition gives the order. Add one.")
+        with contextlib.ExitStack() as stack:
+            if is_compiled:
+                function = self._compiled.function(solution, device)
+            else:
+                function = stack.enter_context(self._imported(solution, device.type == "cpu"))
             # With no Definition, nothing gives the order of the arguments.
-            called_by = "position" if solution.definition and definition else "name"
+            called_by = "position" if definition and (solution.definition or is_compiled) else "name"
             declaration = Declaration(mutates=tuple(solution.spec.mutates))
             yield Implementation(name, function, declaration, called_by, solution.spec.destination_passing_style)
+
+    @functools.cached_property
+    def _compiled(self) -> Compiled:
+        from pytest_energybench.kernels.building.cache import BuildCache
+        from pytest_energybench.kernels.building.compiled import Compiled  # it imports torch
+
+        return Compiled(BuildCache(self._say, self._began_s))
+
+    @contextlib.contextmanager
+    def _imported(self, solution: Solution, on_cpu: bool) -> Iterator[Callable[..., Any]]:
+        languages.check_can_run(solution, on_cpu)
+        file, entry = solution.entry_point
+        with sources.imported(solution.files, file, f"the Solution {solution.name}", self._scratch(), on_cpu) as module:
+            if not callable(function := getattr(module, entry, None)):
+                raise InputError(solution.name, file, f"there is no function {entry!r}. Correct the `entry_point`.")
+            yield function

@@ -6,7 +6,6 @@ import ast
 import contextlib
 import hashlib
 import importlib
-import importlib.util
 import os
 import re
 import sys
@@ -16,9 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.kernels.formats.solution import Solution
 
-_RUNNABLE = {"python", "pytorch", "torch", "triton"}
 _NEVER_HIDDEN = {*sys.stdlib_module_names, "numpy", "torch", "triton"}
 _ASKS_FOR_CUDA = re.compile(r"\.is_cuda\b|\bcuda\.(is_available|device_count)\(|\.type [!=]= 'cuda'")
 _STARTS_A_GPU = ("torch.cuda", "triton.runtime.driver", "triton.backends")  # modules that fail where there is none
@@ -28,26 +25,14 @@ class CannotRunError(EnergybenchError):
     """Nothing is wrong with the item, but this machine cannot run it. It is skipped."""
 
 
-def unsupported_language(solution: Solution) -> str | None:
-    if others := [language for language in solution.languages if language not in _RUNNABLE]:
-        return (
-            f"{solution.name} is written in {', '.join(others)}, and only Python and Triton files are run. "
-            "Build it yourself, and declare it with @kernel."
-        )
-    return None
-
-
 def triton_is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
 
 
-def check_triton(solution: Solution, on_cpu: bool) -> None:
-    if "triton" not in solution.languages:
-        return
-    if importlib.util.find_spec("triton") is None:
-        raise CannotRunError(f"{solution.name} needs Triton. Run `pip install triton`.")
-    if on_cpu and not triton_is_interpreted():
-        raise CannotRunError(f"{solution.name} is in Triton, which needs a GPU. To check it, set TRITON_INTERPRET=1.")
+def write(sources: Mapping[str, str], folder: Path) -> None:
+    for path, content in sources.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(content.lstrip("\ufeff"), encoding="utf-8", errors="replace", newline="")
 
 
 @contextlib.contextmanager
@@ -59,9 +44,7 @@ def imported(
     package = "energybench_" + hashlib.sha256(ascii(sorted(sources.items())).encode()).hexdigest()[:16]
     folder = scratch / package
     if not folder.exists():  # on disk, because Triton and tracebacks read the source
-        for path, content in sources.items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_text(content.lstrip("\ufeff"), encoding="utf-8", errors="replace", newline="")
+        write(sources, folder)
     roots = list(dict.fromkeys([(folder / file).parent, folder]))
     own = {child.stem for root in roots for child in root.iterdir() if child.is_dir() or child.suffix == ".py"}
     own = {package, *own} - _NEVER_HIDDEN

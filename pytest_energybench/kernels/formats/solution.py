@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
-from pytest_energybench.errors import suggestion
-from pytest_energybench.formats.text import read_json
-from pytest_energybench.formats.validation import Folded, validate, without_escapes
+from pytest_energybench.errors import InputError, suggestion
+from pytest_energybench.formats.text import read_json, read_text
+from pytest_energybench.formats.validation import Folded, place_in, validate, without_escapes
 from pytest_energybench.kernels.formats.fields import Name, OpenModel
+
+Texts = Annotated[list[str], BeforeValidator(lambda value: [*value] if isinstance(value, list | dict) else [value])]
+"""A list of texts. One text stands for a list of one, and an object for its keys."""
 
 
 def _inside_the_folder(written: str) -> str:
@@ -22,7 +26,17 @@ def _inside_the_folder(written: str) -> str:
 
 class Source(OpenModel):
     path: Annotated[Name, AfterValidator(_inside_the_folder)]
-    content: str
+    content: str = ""
+    """Left out, it is read from the file of that path beside the Solution."""
+
+
+class CompileOptions(OpenModel):
+    cflags: Texts = Field(default_factory=list)
+    """For the C++ compiler."""
+    cuda_cflags: Texts = Field(default_factory=lambda: ["-O3", "--use_fast_math"])
+    """For nvcc. Left out, they are -O3 and --use_fast_math."""
+    ld_flags: Texts = Field(default_factory=list)
+    """For the linker."""
 
 
 class BuildSpec(OpenModel):
@@ -34,6 +48,13 @@ class BuildSpec(OpenModel):
     """Whether outputs are passed after the inputs. Left out, the function's parameters decide."""
     mutates: list[Name] = Field(default_factory=list)
     """The inputs that it changes."""
+    binding: Annotated[str, Folded] | None = None
+    """How C++ or CUDA is called: `torch` or `tvm-ffi`. Left out, the sources decide."""
+    compile_options: CompileOptions | None = None
+    dependencies: Texts = Field(default_factory=list)
+    target_hardware: Texts = Field(default_factory=list)
+    build_steps: Texts = Field(default_factory=list)
+    """The first generation's shell commands. They are not run."""
 
     @model_validator(mode="after")
     def _names_a_language(self) -> Self:
@@ -49,6 +70,20 @@ class Solution(OpenModel):
     """The Definition's name in the first generation, whose functions are called by keyword."""
     spec: BuildSpec
     sources: list[Source] = Field(min_length=1)
+    _path: Path = PrivateAttr()
+
+    @property
+    def path(self) -> Path:
+        """The file that it was read from."""
+        return self._path
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The sources' contents, by path."""
+        return {source.path: source.content for source in self.sources}
+
+    def error(self, problem: str, *location: str | int) -> InputError:
+        return InputError(self.path, place_in(self.path, location), problem)
 
     @property
     def languages(self) -> list[str]:
@@ -76,4 +111,14 @@ class Solution(OpenModel):
 
 
 def read_solution(path: Path) -> Solution:
-    return validate(Solution, read_json(path), path)
+    solution = validate(Solution, read_json(path), path)
+    solution._path = path
+    for index, source in enumerate(solution.sources):
+        beside, is_left_out = path.parent / source.path, "content" not in source.model_fields_set
+        # To SOL-ExecBench, whose files have `languages`, an empty content is left out too.
+        if (is_left_out or (solution.spec.languages and not source.content)) and os.path.isfile(beside):
+            solution.sources[index] = source.model_copy(update={"content": read_text(beside)})
+        elif is_left_out:
+            problem = f"the key 'content' is missing, and there is no file {beside}. Add one of the two."
+            raise solution.error(problem, "sources", index)
+    return solution

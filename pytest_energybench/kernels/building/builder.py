@@ -1,0 +1,53 @@
+"""A script that builds the recipe on its standard input, in the current folder, and tries to load the result.
+
+It has a process of its own, since both bindings take settings from the environment, and loading may crash.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+MODULE = "benchmark_kernel"  # SOL-ExecBench's name for every extension, which its Solutions may spell out
+SOURCES = "sources"
+# All else stays private. Two Solutions would otherwise share the statics of inline functions of one name.
+_EXPORTS = "{ global: PyInit_*; __tvm_ffi_*; local: *; };"
+_WITH_SIGNATURES = "-DTVM_FFI_DLL_EXPORT_INCLUDE_METADATA=1"
+
+
+def build(recipe: dict[str, Any]) -> None:
+    here = Path.cwd()
+    for name, file in recipe["links"].items():
+        (here / f"lib{name}.so").symlink_to(file)
+    (here / "exports.map").write_text(_EXPORTS)
+    units = [str(here / SOURCES / unit) for unit in recipe["units"]]
+    added = [_WITH_SIGNATURES] * (recipe["binding"] == "tvm-ffi")
+    arguments: dict[str, Any] = {
+        "extra_cflags": [*added, *recipe["cflags"]],
+        "extra_cuda_cflags": [*added, *recipe["cuda_cflags"]],
+        "extra_ldflags": [*recipe["ld_flags"], "-L.", *["-Wl,--version-script=exports.map"] * (sys.platform == "linux")],
+        "extra_include_paths": [str(here / SOURCES)],
+        "build_directory": str(here),
+    }
+    if recipe["binding"] == "torch":
+        from torch.utils import cpp_extension
+
+        cpp_extension.load(MODULE, units, with_cuda=bool(recipe["architecture"]), **arguments)
+    else:
+        sys.modules["torch"] = None  # type: ignore[assignment] # TVM-FFI would spend seconds on importing it
+        import tvm_ffi.cpp
+
+        kernels = [unit for unit in units if unit.endswith(".cu")]
+        others = [unit for unit in units if unit not in kernels]
+        ctypes.CDLL(tvm_ffi.cpp.build(MODULE, cpp_files=others, cuda_files=kernels, **arguments), os.RTLD_NOW)
+
+
+if __name__ == "__main__":
+    try:
+        build(json.load(sys.stdin))
+    except Exception as error:
+        sys.exit(str(error))

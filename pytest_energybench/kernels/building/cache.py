@@ -1,0 +1,110 @@
+"""Built libraries, in the user's cache folder. Each is built once, however many processes ask for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from pytest_energybench.clock import now_s
+from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.kernels.building import builder, sources
+from pytest_energybench.kernels.building.recipe import Recipe
+
+_LIBRARY = f"{builder.MODULE}.so"
+_LINES_SHOWN, _LINES_BEFORE_THE_ERROR, _LINE_CHARACTERS = 12, 3, 300
+_FROM_NINJA = re.compile(r"^(.*\[\d+/\d+\] .*|FAILED: .*\n.*|ninja[: ].*|std(out|err):|)\n", re.MULTILINE)
+
+
+class BuildError(EnergybenchError):
+    """There is no library, or it does not load."""
+
+
+class BuildCache:
+    def __init__(self, say: Callable[[str], None], began_s: float) -> None:
+        """`say` shows a line of progress. `began_s` is when this run began, by the clock that dates files."""
+        self._say, self._began_s = say, began_s
+
+    def library(self, name: str, recipe: Recipe, search_path: str) -> Path:
+        """The library of the Solution `name`. It is built unless it is there, or has failed to build in this run."""
+        folder = platformdirs.user_cache_path("pytest-energybench") / "builds" / recipe.key
+        library, log = folder / _LIBRARY, folder / "failure.log"
+        try:
+            if library.exists():
+                return library
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(folder / "lock")  # the system frees it if its holder is killed
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                self._say(f"waiting for another process to build {name}")
+                lock.acquire()
+            try:
+                # An earlier run's failure is tried again, since its cause may have been outside the recipe.
+                if not library.exists() and not (log.exists() and log.stat().st_mtime >= self._began_s):
+                    self._build(name, recipe, search_path, library, log)
+                if library.exists():
+                    return library
+                said = log.read_text(encoding="utf-8")
+            finally:
+                lock.release()
+        except OSError as error:
+            way_out = "Make room there, or set XDG_CACHE_HOME to a folder that you can write to."
+            raise BuildError(f"it cannot be built in {folder}: {error.strerror}. {way_out}") from None
+        raise BuildError(
+            f"it does not build with the {recipe.binding} binding. Correct its sources or its `compile_options`.\n"
+            f"{_first_lines(said)}\nThe whole output is in {log}"
+        )
+
+    def _build(self, name: str, recipe: Recipe, search_path: str, library: Path, log: Path) -> None:
+        """Build in a new folder, so that nothing is met that a killed build left, such as torch's own lock file."""
+        self._say(f"building {name} ({recipe.binding}, {recipe.architecture or 'C++'})")
+        began_s = now_s()
+        for left in library.parent.glob("draft-*"):
+            shutil.rmtree(left, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix="draft-", dir=library.parent, ignore_cleanup_errors=True) as made:
+            draft = Path(made).resolve()
+            sources.write(recipe.files, draft / builder.SOURCES)
+            ended = subprocess.run(
+                [sys.executable, "-P", builder.__file__],
+                input=json.dumps(dataclasses.asdict(recipe)),
+                cwd=draft,
+                env=os.environ | recipe.environment | {"PATH": search_path, "PYTHONPATH": _module_path()},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+            )
+            if ended.returncode:
+                said = ended.stdout.replace(f"{draft / builder.SOURCES}/", "").replace(f"{draft}/", "")
+                if ended.returncode < 0:
+                    said += f"Building or loading it ended with a signal: {signal.strsignal(-ended.returncode)}.\n"
+                log.write_text(said, encoding="utf-8")
+            else:
+                (draft / _LIBRARY).replace(library)
+                log.unlink(missing_ok=True)
+        self._say(f"{name} {'failed to build after' if ended.returncode else 'was built in'} {now_s() - began_s:.0f} s")
+
+
+def _module_path() -> str:
+    """PYTHONPATH, for a process in another folder."""
+    return os.pathsep.join(map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))))
+
+
+def _first_lines(said: str) -> str:
+    """The first error with what leads to it, and neither ninja's commands nor the warnings before."""
+    lines = _FROM_NINJA.sub("", said[max(said.find("FAILED: "), 0) :]).splitlines()
+    first_error = next((index for index, line in enumerate(lines) if re.search(r"\b(error|fatal)\b.*:", line)), 0)
+    shown = lines[max(first_error - _LINES_BEFORE_THE_ERROR, 0) :][:_LINES_SHOWN]
+    return "\n".join(f"  {line[:_LINE_CHARACTERS]}" for line in shown)

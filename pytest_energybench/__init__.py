@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from pytest_energybench.models.declare import engine
     from pytest_energybench.plugin.fixtures import EnergyBench, EnergyMeter
 
-__all__ = ["EnergyBench", "EnergyMeter", "capture", "compare_energy", "definition", "engine", "kernel", "measure_energy"]
+__all__ = [
+    "EnergyBench",
+    "EnergyMeter",
+    "capture",
+    "compare_energy",
+    "definition",
+    "engine",
+    "kernel",
+    "measure_energy",
+]
 
 # pytest imports this package on every run, so each name is loaded when it is first used.
 _MODULES = {

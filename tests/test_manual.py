@@ -28,7 +28,12 @@ def test_the_fixtures_pages_script_runs(pytester):
 def test_the_python_kernels_page_runs(pytester):
     swiglu, scale, *_ = blocks("docs/python-kernels.md", "python")
     pytester.makepyfile(test_swiglu=swiglu, test_scale=scale)
-    brief = ("--energybench", "--energybench-max-time=0.05", "--energybench-cache=warm", "--energybench-sweep=rows=8,64")
+    brief = (
+        "--energybench",
+        "--energybench-max-time=0.05",
+        "--energybench-cache=warm",
+        "--energybench-sweep=rows=8,64",
+    )
     result = pytester.runpytest(*brief)
     result.assert_outcomes(passed=10)
     result.stdout.fnmatch_lines(["swiglu (backward)", "*cheapest*", "*J/byte*"])

@@ -69,7 +69,7 @@ def kernel(
     constants: Names = (),
     units: Units | None = None,
 ) -> Callable[[FunctionT], FunctionT]:
-    """Declare a function in a conftest.py or a test module as an implementation of the workloads with these names or globs.
+    """Declare a function in a conftest.py or a test module as an implementation of these workloads or globs.
 
     Its parameters ask by name for inputs, outputs to write into, axes, fixtures and parametrised values.
 

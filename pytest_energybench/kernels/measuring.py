@@ -45,7 +45,9 @@ def require_room(what: str, problem_bytes: int, available_bytes: int, device: to
     """Raise CannotRunError unless a problem whose inputs and outputs are that large can be checked."""
     if (needed_bytes := _COPIES_TO_CHECK * problem_bytes) > available_bytes:
         needed, free = (f"{size / 2**30:,.1f} GiB" for size in (needed_bytes, available_bytes))
-        raise CannotRunError(f"{what} would not fit in memory: it needs {needed} to be checked, and {device} has {free} free.")
+        raise CannotRunError(
+            f"{what} would not fit in memory: it needs {needed} to be checked, and {device} has {free} free."
+        )
 
 
 def check_and_measure(
@@ -117,9 +119,13 @@ def _measure(
         if restores == _OVERWRITES:
             again = "the inputs are put back" + " and the forward pass is run" * (mode == "backward")
             added.notes.append(f"{restores}, so {again} before each call. That is left out of the figures.")
-        added.versions |= {name: str(sys.modules[name].__version__) for name in ("torch", "triton") if name in sys.modules}
+        added.versions |= {
+            name: str(sys.modules[name].__version__) for name in ("torch", "triton") if name in sys.modules
+        }
         added.details.update(correctness=harness.correctness, input_copies=plan.copies, device=str(harness.device))
-        added.details.update({name: value for name, value in (("units", units), ("autotuned", launches.autotuned)) if value})
+        added.details.update(
+            {name: value for name, value in (("units", units), ("autotuned", launches.autotuned)) if value}
+        )
         annotate(added)
         if harness.mutates and not plan.setup:
             added.warnings += rotation.drift()

@@ -18,7 +18,7 @@ def seed_of(*parts: object) -> int:
 
 
 def renewed(old: Mapping[str, torch.Tensor], salt: str, others_change: bool = False) -> dict[str, torch.Tensor]:
-    """Those of them that get new values. Whole numbers may be masks or indices, so they change only if nothing else can."""
+    """Those that get new values. Whole numbers may be masks or indices, so they change only if nothing else can."""
     reals = {name: tensor for name, tensor in old.items() if tensors.is_real(tensor)}
     chosen = {name: tensor for name, tensor in reals.items() if _has_fractions(tensor)}
     if not (chosen or others_change):
@@ -39,7 +39,7 @@ def _has_fractions(tensor: torch.Tensor) -> bool:
 def _rescaled(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     """Each element times a factor from 0.5 to 1 that depends on its size.
 
-    Signs, zeros, masks and rows of probabilities stay, and so do equal elements, as in a symmetric matrix or RoPE's table.
+    Signs, zeros, masks and rows of probabilities stay, as do equal elements: a symmetric matrix, or RoPE's table.
     """
     new, phase = torch.empty_like(tensor, requires_grad=False), 2 * math.pi * (seed % 2**20) / 2**20
     for old, target in zip(tensors.pieces(tensor), tensors.pieces(new), strict=True):

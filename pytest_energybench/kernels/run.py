@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-
 def run_job(job: Job, test: RunningTest, kernels: Kernels) -> None:
     device = devices.resolve(kernels.options.device)
     ending: EnergybenchError
@@ -85,7 +84,9 @@ class _Run:
             axes=dict(job.case.var_axes),
         )
         problem = harness.problem
-        measuring.check_and_measure(harness, test, self.kernels.options, subject, lambda to: self._annotate(to, problem))
+        measuring.check_and_measure(
+            harness, test, self.kernels.options, subject, lambda to: self._annotate(to, problem)
+        )
 
     def _harness_maker(self) -> Callable[[Case], Harness]:
         """What makes a Harness for any entry. Code is imported once, however many shapes a search tries."""
@@ -135,7 +136,9 @@ class _Run:
         if not (solution := contender.solution):
             return dataclasses.replace(as_implementation(reference_function), declaration=contender.declaration)
         definition = self.job.case.workload.definition
-        return self.stack.enter_context(self.kernels.solutions.loaded(contender.name, solution, definition, self.device))
+        return self.stack.enter_context(
+            self.kernels.solutions.loaded(contender.name, solution, definition, self.device)
+        )
 
     def _imported(self, files: dict[str, str], file: str, origin: str) -> Any:
         return self.stack.enter_context(

@@ -196,7 +196,9 @@ class EnergyBench:
         )
         test = self._test
         try:
-            return run_call(function, args, kwargs or {}, reference, declaration, fingerprint, test, test.kernel_options)
+            return run_call(
+                function, args, kwargs or {}, reference, declaration, fingerprint, test, test.kernel_options
+            )
         except CannotRunError as error:
             pytest.skip(str(error))
 

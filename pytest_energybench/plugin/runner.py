@@ -219,7 +219,8 @@ def _enforce(gated: GatedBench, item: pytest.Item, has_limits: bool) -> None:
             raise GateError(
                 "its energybench mark checked nothing, as it measured no energy. Call the `energybench` fixture or "
                 "open a window of `energy_meter`, or move the mark to the tests that do."
-                + f" Or measure it{how}." * bool(how)
+                + f" Or measure it{how}."
+                * bool(how)
             )
         return
     verdict = record.verdict = gated.verdict(record)

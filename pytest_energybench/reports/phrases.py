@@ -96,7 +96,9 @@ def ranking(row: Row) -> str:
         return ""
     if standing.is_cheapest:
         return "cheapest"
-    return ("tied" if standing.is_tied else f"{readable(standing.ratio, '').strip()}x") + ", fastest" * standing.is_fastest
+    return (
+        "tied" if standing.is_tied else f"{readable(standing.ratio, '').strip()}x"
+    ) + ", fastest" * standing.is_fastest
 
 
 def other_figures(record: Record) -> list[str]:

@@ -133,7 +133,9 @@ def _ranked(rows: list[Row]) -> list[Row]:
     rivals = {row.nodeid: row.record for row in rows if stands(row.record) and _is_positive(row.record)}
     found = standings(rivals, conditions if rows[0].record.subject.entry else _how_measured)
     left_out = rivals.keys() - found.keys() if len(rivals) > 1 else set()
-    rows = [dataclasses.replace(row, standing=found.get(row.nodeid), is_unranked=row.nodeid in left_out) for row in rows]
+    rows = [
+        dataclasses.replace(row, standing=found.get(row.nodeid), is_unranked=row.nodeid in left_out) for row in rows
+    ]
     return sorted(rows, key=lambda row: (stands(row.record), row.standing is None, row.figure.value))
 
 

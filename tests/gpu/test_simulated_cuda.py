@@ -80,7 +80,9 @@ def test_xdist_measures_entries_on_two_cards_at_once_and_keeps_each_on_one(gpus,
     gpus("a100-pcie", "a100-pcie", cuda=True, **EXACT)
     repo.simple('added = kernel("op")(lambda x: x + x)', entry(256), entry(257), width=1024, body="x + x")
     measure("-n", "auto")
-    records = [row["extra_info"]["energybench"] for row in json.loads((pytester.path / "run.out").read_text())["benchmarks"]]
+    records = [
+        row["extra_info"]["energybench"] for row in json.loads((pytester.path / "run.out").read_text())["benchmarks"]
+    ]
     places = {(one["subject"]["entry"], one["meter"]["devices"][0]["uuid"]) for one in records}
     assert len(places) == len(set(dict(places).values())) == 2
     for record in records:

@@ -160,7 +160,12 @@ def test_a_build_that_fails_is_tried_once_and_fails_that_solution_alone(repo, ca
     )
     run = repo.check()
     assert sorted(builds(capsys.readouterr().out)) == ["crashes", "good", "typo", "undefined", "unlinked"]
-    expected = {"typo": "  main.cpp:21:13: error", "unlinked": "-lno_such", "undefined": "elsewhere", "crashes": "signal"}
+    expected = {
+        "typo": "  main.cpp:21:13: error",
+        "unlinked": "-lno_such",
+        "undefined": "elsewhere",
+        "crashes": "signal",
+    }
     assert len(run.outcomes) == 12
     for item, text in run.texts.items():
         if (name := item.partition("[")[0]) not in expected:

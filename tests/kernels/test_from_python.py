@@ -54,7 +54,8 @@ RIGHT = """
         def prepare(x, weight):
             packed = weight.T.contiguous()
             return lambda x: x @ packed.T
-        energybench.kernel(prepare, (torch.randn(64, 64), torch.randn(64, 64)), reference=torch.mm, factory=True, constants="weight")
+        args = torch.randn(64, 64), torch.randn(64, 64)
+        energybench.kernel(prepare, args, reference=torch.mm, factory=True, constants="weight")
 """
 
 WRONG = {

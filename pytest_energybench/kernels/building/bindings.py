@@ -76,7 +76,9 @@ def _from_tvm_ffi(module: Any, name: str) -> Callable[..., Any] | None:
     function = module.get_function(name)
     if not (metadata := module.get_function_metadata(name)):  # exported without the macro
         return functools.partial(function)
-    returned, *taken = json.loads(metadata["type_schema"])["args"]
+    schema = json.loads(metadata["type_schema"])
+    named = schema.get("named_args")  # older releases have one flat list
+    returned, *taken = [*named["return"], *named.get("params", ())] if named else schema["args"]
     called = (lambda *values: tuple(function(*values))) if returned["type"] in _SEQUENCES else function
     return _signed(called, [_parameter(f"arg{index}") for index in range(len(taken))])
 

@@ -29,7 +29,11 @@ def build(recipe: dict[str, Any]) -> None:
     arguments: dict[str, Any] = {
         "extra_cflags": [*added, *recipe["cflags"]],
         "extra_cuda_cflags": [*added, *recipe["cuda_cflags"]],
-        "extra_ldflags": [*recipe["ld_flags"], "-L.", *["-Wl,--version-script=exports.map"] * (sys.platform == "linux")],
+        "extra_ldflags": [
+            *recipe["ld_flags"],
+            "-L.",
+            *["-Wl,--version-script=exports.map"] * (sys.platform == "linux"),
+        ],
         "extra_include_paths": [str(here / SOURCES)],
         "build_directory": str(here),
     }

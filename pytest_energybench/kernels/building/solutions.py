@@ -53,9 +53,15 @@ class Solutions:
             else:
                 function = stack.enter_context(self._imported(solution, device.type == "cpu"))
             # With no Definition, nothing gives the order of the arguments.
-            called_by = "position" if definition and (solution.definition or is_compiled) else "name"
+            is_ordered = definition and (solution.definition or is_compiled)
             declaration = Declaration(mutates=tuple(solution.spec.mutates))
-            yield Implementation(name, function, declaration, called_by, solution.spec.destination_passing_style)
+            yield Implementation(
+                name,
+                function,
+                declaration,
+                "position" if is_ordered else "name",
+                solution.spec.destination_passing_style,
+            )
 
     @functools.cached_property
     def _compiled(self) -> Compiled:

@@ -250,7 +250,7 @@ class Harness:
         return self.problem.renewed(self.originals, free, self.implementation.name + salt)
 
     def scalars(self, caller: calling.Binder) -> Values:
-        """The axes, the fixtures, and for each input that the problem leaves out, this function's default or the other's."""
+        """The axes, the fixtures, and for an input that the problem lacks, this function's default or the other's."""
         lenders = [self.caller, *([self.reference.caller] if self.reference else [])]
         scalars = {name: value for name, value in self._others.items() if name not in self.originals}
         for name in self.problem.input_names:
@@ -338,9 +338,7 @@ class Harness:
         if self.device.type != "cuda" or all(one.dtype != torch.float32 for one in structure.tensors_of([values, got])):
             return False
         with contextlib.suppress(WrongAnswerError):
-            self._compare(
-                got, self.reference.answer(values, self.scalars(self.reference.caller), exact=False), values
-            )
+            self._compare(got, self.reference.answer(values, self.scalars(self.reference.caller), exact=False), values)
             return True
         return False
 

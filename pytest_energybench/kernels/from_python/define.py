@@ -44,8 +44,8 @@ def definition(
 
     def declare(function: FunctionT) -> FunctionT:
         plain = function if isinstance(function, types.FunctionType) else as_function(function)
-        keys = {"name": name or plain.__name__, "op_type": op_type, "axes": axes, "inputs": inputs, "outputs": outputs}
-        keys |= {"constraints": constraints, "tolerance": tolerance}
+        keys: dict[str, Any] = {"name": name or plain.__name__, "op_type": op_type, "axes": axes, "inputs": inputs}
+        keys |= {"outputs": outputs, "constraints": constraints, "tolerance": tolerance}
         plain.__dict__[ATTRIBUTE] = Written(keys, function, make_inputs, file, line)
         return cast(FunctionT, plain)
 

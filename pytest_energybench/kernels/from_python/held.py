@@ -32,7 +32,9 @@ class Held:
                 self.everything[name + "'" * (name in arguments or name in self.everything)] = tensor
         users = collections.Counter(one.untyped_storage().data_ptr() for one in (*self.everything.values(), *inputs))
         # A copy of one view would no longer show what is written through another.
-        self._movable = {name: one for name, one in self.everything.items() if users[one.untyped_storage().data_ptr()] == 1}
+        self._movable = {
+            name: one for name, one in self.everything.items() if users[one.untyped_storage().data_ptr()] == 1
+        }
         self.originals = {name: tensor.data for name, tensor in self._movable.items()}
         """The memory that each had, for those that can be pointed elsewhere."""
 

@@ -57,7 +57,7 @@ def run_call(
             problem,
             calling.Implementation(name, function, declaration, fixtures=scalars),
             caller,
-            checker and Reference(checker, problem, TorchState()),
+            Reference(checker, problem, TorchState()) if checker else None,
             options.tolerance_for(name).overridden_by(own),
             device,
         )

@@ -57,7 +57,7 @@ class Forward:
 
     def _graph(self, values: Values) -> Graph:
         call, inputs = self.bound(values)
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             outputs = {name: one for name, one in tensors.tensors_in(self.outputs(call())).items() if one.requires_grad}
         nodes = list(_nodes(outputs.values()))
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
@@ -93,7 +93,7 @@ class Backward:
         targets, incoming = [*inputs, *self.parameters], [values[name] for name in self.incoming.values()]
 
         def run_forward() -> list[torch.Tensor]:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 result = call()
             if isinstance(result, torch.Tensor):
                 return [result]

@@ -25,7 +25,9 @@ __tracebackhide__ = True
 def differentiated(forward: Harness) -> tuple[Harness, bool]:
     """The harness of the declared mode, and whether one of its bound calls can be made again."""
     declared, posed = forward.implementation.declaration, forward.problem
-    ours = Forward(forward.caller, forward.scalars(forward.caller), lambda one: posed.outputs(one, {}, {}), _wrt(forward))
+    ours = Forward(
+        forward.caller, forward.scalars(forward.caller), lambda one: posed.outputs(one, {}, {}), _wrt(forward)
+    )
 
     def live() -> Values:
         forward.reset()
@@ -84,7 +86,9 @@ class _GradientProblem(Problem):
         self._wrt, self._is_full = ours.wrt, forward.implementation.declaration.mode == "full"
         self.parameters = pairing.named(graph.parameters, ours.held)
         self.incoming = {name: f"incoming {_gradient_of(name)}" for name in graph.outputs}
-        self._values = forward.originals | {self.incoming[name]: _incoming(name, one) for name, one in graph.outputs.items()}
+        self._values = forward.originals | {
+            self.incoming[name]: _incoming(name, one) for name, one in graph.outputs.items()
+        }
         self._targets = {**{name: forward.originals[name] for name in ours.wrt}, **self.parameters}
         self._reference_targets: list[str] = []
         self.warnings, self.drawn_scalars = posed.warnings, posed.drawn_scalars
@@ -141,7 +145,9 @@ class _GradientProblem(Problem):
     def renewed(self, values: Values, names: Collection[str], salt: str) -> Values:
         incoming = {name: values[name] for name in self.incoming.values() if name in names}
         own = {name: value for name, value in values.items() if name not in incoming}
-        return self._forward.renewed(own, set(names) - set(incoming), salt) | incoming | renewing.renewed(incoming, salt)
+        return (
+            self._forward.renewed(own, set(names) - set(incoming), salt) | incoming | renewing.renewed(incoming, salt)
+        )
 
     def fingerprint(self, values: Values) -> str:
         posed = {name: value for name, value in values.items() if name in self._forward.input_names}

@@ -78,7 +78,9 @@ class Collection:
         in_plugins = {id(value) for plugin in plugins for value in vars(plugin).values()}
         for path, name, function in self._out_of_reach:
             if id(function) not in in_plugins:
-                problem = "is declared in a test module or class, where no dataset or config can see it, so it never runs."
+                problem = (
+                    "is declared in a test module or class, where no dataset or config can see it, so it never runs."
+                )
                 yield PassedOver(f"{path}: {name} {problem} Move it to a conftest.py, or import it in one.", path)
 
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:

@@ -234,7 +234,7 @@ def test_a_sampling_kernel_brings_its_own_check(repo):
     assert run.outcome("reference") == run.outcome("honest") == "passed"
     run.assert_failed("least", "is_in_top_2, returned False")
     run.assert_failed("asserted", "as asked")
-    run.assert_failed("unchecked", "@kernel(check=...)")
+    run.assert_failed("unchecked", "check=...")
 
 
 def test_every_dtype_is_drawn_and_checked_empty_or_not(repo):

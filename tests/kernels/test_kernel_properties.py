@@ -67,7 +67,7 @@ def test_a_file_with_any_one_change_is_read_or_refused(tmp_path_factory, place, 
     catalog = Catalog(folder)
     with contextlib.suppress(EnergybenchError):
         listed = read_lines(folder / place[0]) if place[0] == "trace.jsonl" else read_dataset(folder / "data.json")
-        cases = cases_of(listed, catalog, Locator(folder), warn=print)
+        cases = cases_of(listed, lambda name: None, catalog, Locator(folder), warn=print)
         assert len({case.id for case in cases}) == len(listed)
         for case in cases:
             assert all(type(size) is int and size >= 0 for size in case.axes.values())

@@ -6,26 +6,25 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_files import definition
 
 from pytest_energybench.kernels import tensors
 from pytest_energybench.kernels.checking.compare import difference
 from pytest_energybench.kernels.checking.outputs import WrongAnswerError
 from pytest_energybench.kernels.checking.reference import Answer
 from pytest_energybench.kernels.checking.verify import Comparison
-from pytest_energybench.kernels.formats.cases import Case, Workload
-from pytest_energybench.kernels.formats.definition import Definition
 from pytest_energybench.kernels.formats.fields import Tolerance
-from pytest_energybench.kernels.formats.workloads import Entry, Listed
+from pytest_energybench.kernels.from_python.call import Arguments
+from pytest_energybench.kernels.from_python.held import Held
+from pytest_energybench.kernels.from_python.problem import CallProblem
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 def passes(kernel, reference, *inputs):
-    read = Definition.model_validate(definition())
-    case = Case("id", Listed(Entry(axes={}, inputs={}), "op", None), Workload("op", read, None), {})
-    comparison = Comparison(case, read, Tolerance(), lambda values: Answer({"y": reference(*values.values())}, {}))
+    arguments = Arguments(kernel, inputs, {})
+    problem = CallProblem(arguments, Held(None, {}, inputs), None)
+    comparison = Comparison(problem, Tolerance(), lambda values: Answer({"y": reference(*values.values())}, {}))
     try:
         comparison.judge({"y": kernel(*inputs)}, {"y": reference(*inputs)}, dict(enumerate(inputs)))
     except WrongAnswerError:

@@ -127,4 +127,4 @@ def test_patched(energybench, monkeypatch):
 
 def test_a_fixture_says_that_it_does_not_heed_the_kernels_options(run, saved):
     run("def test_it(energybench): energybench(burn)", *QUICK, "--energybench-launch=graph")
-    assert "only collected kernels heed --energybench-launch," in str(saved()["test_it"]["notes"])
+    assert "only kernels heed --energybench-launch," in str(saved()["test_it"]["notes"])

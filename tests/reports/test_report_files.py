@@ -40,6 +40,7 @@ def test_markdown_leads_with_the_verdict_and_the_regression(written):
         "Change": "+19.3% REGRESSED",
         "Energy": "2.11 mJ",
         "95%": "±0.4%",
+        "Ranking": "cheapest",
         "Power": "456 W",
         "Time": "4.62 µs",
         "Against reference": "49% less energy, 3.00x speed",

@@ -27,12 +27,12 @@ def test_implementations_stand_under_their_entry_and_against_the_reference():
         "Energy of 3 tests.",
         "Meter: nvml counter on NVIDIA H100",
         "",
-        "test          energy    95%  power     time  launch",
+        "test          energy    95%  ranking   power     time  launch",
         "rmsnorm batch_size4-hidden4096-3fa9",
-        "  reference  10.0 mJ  ±0.4%  100 W   100 µs  graph",
-        "  fused      4.00 mJ  ±0.4%  160 W  25.0 µs  graph",
+        "  fused      4.00 mJ  ±0.4%  cheapest  160 W  25.0 µs  graph",
         "      60% less energy, 4.00x speed vs reference",
-        "test_other    2.00 J  ±0.4%  200 W  10.0 ms",
+        "  reference  10.0 mJ  ±0.4%  2.50x     100 W   100 µs  graph",
+        "test_other    2.00 J  ±0.4%            200 W  10.0 ms",
     ]
 
 

@@ -318,7 +318,7 @@ class Harness:
             raise FaultyReferenceError(
                 self.problem,
                 "it gives another answer each time for the same inputs, so no kernel can match it. Remove its "
-                "randomness, such as dropout in training mode, or judge the output with `check`",
+                "randomness, such as dropout in training mode, or judge the output with check=...",
             ) from None
 
     def _try_cheap_answer(self, cheap: Answer, what: str) -> None:

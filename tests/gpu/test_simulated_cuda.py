@@ -64,11 +64,14 @@ def test_a_python_kernels_passes_are_graphed_and_cost_what_their_products_do(gpu
     repo.tests("""
         def measure(energybench, mode):
             x, layer = torch.randn(512, 512, device=energybench.device), torch.nn.Linear(512, 512, bias=False).cuda()
+            earlier = layer(x)  # its graph is on the default stream
             energybench.kernel(layer, (x.requires_grad_(),), reference=lambda x: x @ layer.weight.T, mode=mode)
+            earlier.sum().backward()
+            assert layer.weight.grad is not None
         def test_backward(energybench): measure(energybench, "backward")
         def test_full(energybench): measure(energybench, "full")
     """)
-    records = measure("--energybench-precision=0.4%")
+    records = measure("--energybench-precision=0.4%", "-Werror:The AccumulateGrad")
     for mode, products in (("backward", 2), ("full", 3)):
         record = records[f"test_{mode}"]
         assert record["method"] == {"launch": "graph", "cache": "cold", "mode": mode}

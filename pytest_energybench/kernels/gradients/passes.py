@@ -91,6 +91,8 @@ class Backward:
         """Unless the call includes the forward pass, that runs here."""
         call, inputs = self.forward.bound(values)
         targets, incoming = [*inputs, *self.parameters], [values[name] for name in self.incoming.values()]
+        for parameter in self.parameters:
+            _leave_earlier_graphs(parameter)
 
         def run_forward() -> list[torch.Tensor]:
             with torch.enable_grad():
@@ -103,11 +105,23 @@ class Backward:
         if self.includes_forward:
             return lambda: torch.autograd.grad(run_forward(), targets, incoming, allow_unused=True)
         outputs, keeps_graph, caller = run_forward(), self.keeps_graph, self.forward.caller
+        edges = [torch.autograd.graph.get_gradient_edge(target) for target in targets]  # this graph's own
 
         def backward() -> object:
-            return torch.autograd.grad(outputs, targets, incoming, retain_graph=keeps_graph, allow_unused=True)
+            return torch.autograd.grad(outputs, edges, incoming, retain_graph=keeps_graph, allow_unused=True)
 
         return caller.pointed(values, backward) if isinstance(caller, PythonCaller) else backward
+
+
+def _leave_earlier_graphs(parameter: torch.Tensor) -> None:
+    """Graphs share a parameter's node while any of them lives, and that node keeps the stream that it was made on.
+
+    One from the default stream would spoil a capture. torch makes a new node once the dtype has changed.
+    """
+    if type(parameter) in (torch.Tensor, torch.nn.Parameter) and structure.is_dense(parameter):
+        memory = parameter.data
+        parameter.data = memory.new_empty(0, dtype=torch.float32 if memory.dtype == torch.float64 else torch.float64)
+        parameter.data = memory
 
 
 def _nodes(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from pytest_energybench import device as devices
+from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import footprint, tensors
 from pytest_energybench.kernels.checking import graphs
@@ -24,6 +25,7 @@ MAX_COPIES = 4096
 _MEMORY_SHARE = 0.25  # of what is free, for copies of inputs that a call touches little of
 _GRAPH_S = 2e-3  # long enough that launching the graph costs nothing beside it
 _MAX_GRAPH_S = 0.25
+_MAX_FORWARDS_S = 2.0  # for the forward passes that give each copy a backward pass
 _MAX_DRIFT = 100
 
 
@@ -68,6 +70,15 @@ class Rotation:
         is_worth_it = most * self._touched_bytes >= self._cache_bytes
         return max(to_pass_the_cache(self._held_bytes), most if is_worth_it else 1)
 
+    def affordable_copies(self) -> int:
+        """How many of the copies to take in turn. For a backward pass, each costs a forward pass first."""
+        if self._harness.implementation.declaration.mode != "backward":
+            return len(self.sets)
+        began_s = now_s()
+        self._harness.bound()
+        self._harness.wait()
+        return min(len(self.sets), math.ceil(_MAX_FORWARDS_S / (now_s() - began_s)))
+
     def cache_state(self, copies: int) -> tuple[str, list[str]]:
         """What the cache is like when that many copies are taken in turn, and if it is not cold as asked, why."""
         if not self._cold:
@@ -75,7 +86,7 @@ class Rotation:
         causes = []
         if self._held_bytes and copies * self._touched_bytes < self._cache_bytes:
             if copies < len(self.sets):
-                causes.append(f"the kernel is slow, so its graph rotates only {copies:,} copies")
+                causes.append(f"the kernel is slow, so it rotates only {copies:,} copies")
             elif self._touched_bytes < self._held_bytes:
                 sizes = f"{_mebibytes(self._touched_bytes)} of the inputs' {_mebibytes(self._held_bytes)}"
                 causes.append(f"a call was seen to touch only about {sizes}, and enough copies of them do not fit")
@@ -139,7 +150,7 @@ def plan(harness: Harness, rotation: Rotation, kind: str, restores: str | None) 
             notes.append(f"launched in a loop, as no CUDA graph could be captured: {reason}.")
     if restores:
         return _restoring(harness, rotation)
-    copies = len(rotation.sets)
+    copies = rotation.affordable_copies()
     cache, cache_notes = rotation.cache_state(copies)
     return Launch(rotation.cycle(copies), "loop", cache, copies, [*cache_notes, *notes])
 
@@ -164,7 +175,7 @@ def _graph(harness: Harness, rotation: Rotation) -> Launch:
         return devices.capture_graph(call, calls, harness.device)
 
     call_s = graphs.check_whole(harness, captured(1, 1))
-    copies = min(len(rotation.sets), math.ceil(_MAX_GRAPH_S / call_s))
+    copies = min(rotation.affordable_copies(), math.ceil(_MAX_GRAPH_S / call_s))
     calls = copies * math.ceil(_GRAPH_S / call_s / copies)
     cache, notes = rotation.cache_state(copies)
     return Launch(captured(copies, calls), "graph", cache, copies, notes, calls)

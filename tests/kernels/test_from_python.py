@@ -128,7 +128,8 @@ def test_random_inputs_compare_with_a_baseline_and_other_shapes_do_not(repo, mon
     repo.measure(*gate).assert_failed("test_it", "not comparable")
 
 
-def test_a_call_whose_outputs_would_not_fit_is_skipped(repo, monkeypatch):
+@pytest.mark.parametrize("reference", ["torch.ger", "torch.outer", None])
+def test_a_call_whose_outputs_would_not_fit_is_skipped(repo, monkeypatch, reference):
     monkeypatch.setattr("pytest_energybench.device.available_bytes", lambda _: 2**20)
-    source = "def test_it(energybench): energybench.kernel(torch.outer, [torch.ones(512)] * 2, reference=torch.ger)"
+    source = f"def test_it(energybench): energybench.kernel(torch.outer, [torch.ones(512)] * 2, reference={reference})"
     repo.tests(source).check().assert_failed("test_it", "outer would not fit in memory", outcome="skipped")

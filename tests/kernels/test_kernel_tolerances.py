@@ -23,7 +23,7 @@ FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
 
 def passes(kernel, reference, *inputs):
     arguments = Arguments(kernel, inputs, {})
-    problem = CallProblem(arguments, Held(None, {}, inputs), None)
+    problem = CallProblem(arguments, Held(None, {}, inputs), None, lambda output_bytes: None)
     comparison = Comparison(problem, Tolerance(), lambda values: Answer({"y": reference(*values.values())}, {}))
     try:
         comparison.judge({"y": kernel(*inputs)}, {"y": reference(*inputs)}, dict(enumerate(inputs)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -19,8 +19,12 @@ _NAMES_SHOWN = 4
 
 
 class CallProblem(Problem):
-    def __init__(self, arguments: Arguments, held: Held, fingerprint: str | None) -> None:
+    def __init__(
+        self, arguments: Arguments, held: Held, fingerprint: str | None, require_room: Callable[[int], None]
+    ) -> None:
+        """`require_room` is told the bytes of the outputs, which only a call shows."""
         super().__init__()
+        self._require_room = require_room
         self._passed = {name: one.detach().requires_grad_(one.requires_grad) for name, one in arguments.tensors.items()}
         self._held, self._fingerprint = held.originals, fingerprint
         self._expected: list[str] | None = None
@@ -49,11 +53,13 @@ class CallProblem(Problem):
         if not found and all(tensors.identical(one, inputs.get(name, one)) for name, one in self._passed.items()):
             raise WrongAnswerError("it returns no tensor or number and changes no input, so there is nothing to check")
         self._expected = list(found)
-        self.output_bytes = sum(tensor.nbytes for tensor in tensors.tensors_in(found).values())
+        self._note_size(found)
         return found
 
     def outputs(self, result: Any, destinations: Values, changed_inputs: Values) -> Values:
         found, expected = _flattened(result), self._expected
+        if expected is None:
+            self._note_size(found)
         if not expected or found.keys() == set(expected):
             return found
         if result is None:  # in place: the outputs are the inputs that it changed
@@ -61,6 +67,10 @@ class CallProblem(Problem):
         if len(found) == len(expected) and (result is None or len(found) == 1):
             return dict(zip(expected, found.values(), strict=True))
         raise WrongAnswerError(f"it returns {_some(list(found)) or 'nothing'}, and the reference {_some(expected)}")
+
+    def _note_size(self, outputs: Values) -> None:
+        self.output_bytes = sum(tensor.nbytes for tensor in tensors.tensors_in(outputs).values())
+        self._require_room(self.output_bytes)
 
 
 def _flattened(result: Any) -> Values:

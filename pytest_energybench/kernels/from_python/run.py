@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from pytest_energybench import device as devices
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import calling, measuring
@@ -39,14 +41,14 @@ def run_call(
     _check_arguments(function, args, reference)
     arguments = Arguments(function, args, kwargs)
     caller = PythonCaller(function, arguments)
-    problem = CallProblem(arguments, caller.held, fingerprint)
     name = _name_of(function)
-    if reference == function:
-        name, reference, problem.may_change = REFERENCE, None, problem.input_names
-    checker = PythonCaller(reference, arguments, is_reference=True) if reference is not None else None
     given = [*arguments.tensors.values(), *caller.held.everything.values()]
     on_gpu = [tensor.device for tensor in given if tensor.is_cuda]
     device = on_gpu[0] if on_gpu else devices.resolve("cpu" if given else options.device)
+    problem = CallProblem(arguments, caller.held, fingerprint, _room_check(name, given, device))
+    if reference == function:
+        name, reference, problem.may_change = REFERENCE, None, problem.input_names
+    checker = PythonCaller(reference, arguments, is_reference=True) if reference is not None else None
     label = None if name == _UNNAMED else name
     own = Tolerance(atol=declaration.atol, rtol=declaration.rtol, matched_ratio=declaration.matched_ratio)
     scalars = {key: value for key, value in arguments.by_name.items() if key not in arguments.tensors}
@@ -62,16 +64,24 @@ def run_call(
             device,
         )
         stack.callback(harness.close)
-        input_bytes = sum(tensor.nbytes for tensor in given)
-        room_bytes = devices.available_bytes(device) + input_bytes  # one copy of the inputs is there already
-        measuring.require_room(name, input_bytes, room_bytes, device)
-        harness.expect()  # only a call shows how large the outputs are
-        measuring.require_room(name, input_bytes + problem.output_bytes, room_bytes, device)
+        harness.expect()  # before the inputs are copied, as its outputs may show that there is no room
         measuring.check_and_measure(harness, test, options, Subject(kind="kernel", implementation=label))
     result = function(*args, **kwargs)
     if declaration.factory:
         return calling.by_name(result, name, [], [], arguments.by_name).bound(arguments.by_name)()
     return result
+
+
+def _room_check(name: str, inputs: Sequence[torch.Tensor], device: torch.device) -> Callable[[int], None]:
+    """Skip if the inputs alone are too large. The function returned does so for them and that many bytes more."""
+    input_bytes = sum(tensor.nbytes for tensor in inputs)
+    room_bytes = devices.available_bytes(device) + input_bytes  # one copy of the inputs is there already
+
+    def require_room(output_bytes: int) -> None:
+        measuring.require_room(name, input_bytes + output_bytes, room_bytes, device)
+
+    require_room(0)
+    return require_room
 
 
 def _check_arguments(function: object, args: object, reference: object) -> None:

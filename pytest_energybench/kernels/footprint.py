@@ -20,8 +20,11 @@ _HITS_IN_A_ROW = 4  # so that luck overstates the share by more than twice only 
 _NOISE_MULTIPLE = 4
 
 
-def touched_bytes(harness: Harness) -> int:
-    """Estimate the bytes that one call touches, erring low. An input whose changes never show counts for nothing."""
+def touched_bytes(harness: Harness, enough_bytes: int) -> int:
+    """Estimate the bytes that one call touches, erring low. An input whose changes never show counts for nothing.
+
+    No calls are spent on finding out how much more than `enough_bytes` of an input is touched.
+    """
     buffers = harness.buffers
     inputs = {name: tensor for name, tensor in buffers.items() if name in harness.originals and _can_be_changed(tensor)}
     if not inputs:
@@ -29,7 +32,7 @@ def touched_bytes(harness: Harness) -> int:
     if not any(map(tensors.may_hold_indices, tensors.tensors_in(harness.live).values())):
         # With nothing to index by, an input that is no larger than the outputs is read whole.
         inputs = {name: tensor for name, tensor in inputs.items() if tensor.nbytes > harness.problem.output_bytes}
-    shares = {name: _touched_share(harness, name) for name in inputs}
+    shares = {name: _touched_share(harness, name, enough_bytes) for name in inputs}
     return round(sum(tensor.nbytes * shares.get(name, 1.0) for name, tensor in buffers.items()))
 
 
@@ -47,7 +50,7 @@ def _lines(tensor: torch.Tensor) -> torch.Tensor:
     return tensors.as_bytes(tensor.data)[: count * _LINE_BYTES].view(count, _LINE_BYTES)
 
 
-def _touched_share(harness: Harness, name: str) -> float:
+def _touched_share(harness: Harness, name: str, enough_bytes: int) -> float:
     tensor, chance = harness.live[name], random.Random(0)
     lines, original_lines = _lines(tensor), _lines(harness.originals[name])
 
@@ -81,8 +84,9 @@ def _touched_share(harness: Harness, name: str) -> float:
             put_back(picked)
         return any(gap > _NOISE_MULTIPLE * noise for gap, noise in zip(moved, noises, strict=False))
 
-    count = 1
-    while count <= min(len(lines), tensors.PIECE_ELEMENTS // 8):
+    most = min(len(lines), tensors.PIECE_ELEMENTS // 8)
+    count = max(1, min(tensor.nbytes // enough_bytes, most))
+    while count <= most:
         if all(shows(count) for _ in range(_HITS_IN_A_ROW)):
             return max(1 / count, written_share)
         count *= 2

@@ -51,7 +51,8 @@ class Rotation:
         self._cache_bytes = devices.cache_bytes(harness.device)
         buffers = harness.buffers
         self._held_bytes = saved_bytes + sum(tensor.nbytes for tensor in buffers.values())
-        self._touched_bytes = saved_bytes + footprint.touched_bytes(harness) if cold else self._held_bytes
+        enough_bytes = CACHES_TO_PASS * self._cache_bytes
+        self._touched_bytes = saved_bytes + footprint.touched_bytes(harness, enough_bytes) if cold else self._held_bytes
         """How much of one copy a call passes through the cache."""
         harness.reset()
         self.sets = [buffers, *(tensors.copied(buffers) for _ in range(self._copies() - 1))]

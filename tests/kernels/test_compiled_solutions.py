@@ -2,11 +2,13 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from kernel_files import RANDOM, dataset, entry, scalar, solution, tensor
@@ -15,6 +17,7 @@ needs_toolchain = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("c++") or not importlib.util.find_spec("tvm_ffi"),
     reason="needs Linux, a C++ compiler and the `compiled` extra",
 )
+DOCS = Path(__file__).parents[2] / "docs"
 UNMEASURED = ("--energybench", "--energybench-device=cpu", "--benchmark-disable")
 
 # TVM-FFI's plain C interface, which compiles in a fraction of the time. The static is shared unless it is hidden.
@@ -103,6 +106,7 @@ def test_cpp_is_built_once_checked_and_measured(repo, capsys, binding, source):
         repo,
         *(cpp(name, source, others, name) for name in ("writes", "returns", "lists", "refuses", "absent")),
         cpp("stated", source, others, "writes", binding=binding, destination_passing_style=True),
+        cpp("dated", source, others, "writes", compile_options={"cflags": ["-std=c++14"]}),
         cpp("misstated", source, others, "returns", destination_passing_style=True),
     )
     first_generation = cpp("old", source, others, language="C++", entry_point="returns") | {"workload": "op"}
@@ -113,13 +117,24 @@ def test_cpp_is_built_once_checked_and_measured(repo, capsys, binding, source):
     output = capsys.readouterr().out
     assert len(builds(output)) == 1
     assert output.index(" was built in ") < output.index("data.json "), "before the first test"
-    for name in ("writes", "returns", "lists", "stated", "old"):
+    for name in ("writes", "returns", "lists", "stated", "dated", "old"):
         assert run.outcome(name) == "passed", run.text(name)
         assert run.record(name)["details"]["correctness"] == "checked"
         assert run.record(name)["metrics"]["energy"]["value"] > 0
     run.assert_failed("refuses", "the rows are too short")
     run.assert_failed("absent", "absent.json: line", "spec.entry_point", "exports no function 'absent'")
     run.assert_failed("misstated", "takes (arg0, arg1), but is called with (x, by, y)")
+
+
+@needs_toolchain
+def test_the_manuals_example_is_built_and_right(repo):
+    def blocks(page, language):
+        return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.S)
+
+    files = (*blocks("kernels.md", "json"), *blocks("compiled.md", "json"), *blocks("compiled.md", "cpp"))
+    for name, text in zip(("scale.json", "decode.json", "solution.json", "scale.cpp"), files, strict=True):
+        repo.write(name, text)
+    repo.check("-k", "in_cpp").assert_passed(2)
 
 
 @needs_toolchain
@@ -265,6 +280,7 @@ def test_what_cannot_be_built_here_says_why_and_builds_nothing(repo, cache, monk
         (cpp("unknown", language="cudaa"), "skipped", "Did you mean 'cuda'?"),
         (solution("steps", "", language="cpp", build_steps=["make"]), "skipped", "`build_steps`, which are not run"),
         (solution("wrapped", "def run(x): return x * 2", language="cpp"), "passed", ""),
+        (solution("noted", "def run(x): return x * 2", dependencies=[{"torch": 2}], target_hardware=90), "passed", ""),
         (cpp("binding", binding="tvm"), "failed", "spec.binding: 'tvm' is no binding."),
         (cpp("header", file="main.h"), "failed", "sources: there is nothing to compile"),
         (cpp("options", compile_options={"cflag": []}), "error", "Did you mean 'cflags'?"),

@@ -22,6 +22,8 @@ _READ_BY_COMPILERS = (
     *("CC", "CXX", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH"),
     *("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"),
 )
+# Each binding asks for C++17 at least, and a newer torch for more than a Solution's author had to.
+_OLD_STANDARDS = {f"{dashes}std=c++{year}" for dashes in ("-", "--") for year in (11, 14, 17)}
 _NAMES_AN_ARCHITECTURE = re.compile(r"(^|\s)(-arch|-gencode|--gpu-architecture|--generate-code)\b")
 _FIRST_WITH_OWN_INSTRUCTIONS = 9  # from Hopper on, a GPU's newest instructions need the target with an `a`
 
@@ -55,7 +57,7 @@ def recipe_for(solution: Solution, tools: Toolchain, capability: tuple[int, int]
     if not (units := [path for path in solution.files if path.endswith(_COMPILED_SUFFIXES)]):
         raise solution.error(f"there is nothing to compile. Add a {', '.join(_COMPILED_SUFFIXES)} file.", "sources")
     options = solution.spec.compile_options or CompileOptions(cuda_cflags=[])
-    flags = [*options.cflags], [*options.cuda_cflags], [*options.ld_flags]
+    flags = _without_old_standard(options.cflags), _without_old_standard(options.cuda_cflags), [*options.ld_flags]
     versions = {
         "c++": tools.compiler_version,
         binding: binding_version(binding),
@@ -68,6 +70,10 @@ def recipe_for(solution: Solution, tools: Toolchain, capability: tuple[int, int]
         _add_architecture(recipe, tools.toolkit, *capability)
         _add_libraries(recipe, solution, tools.toolkit.home)
     return recipe
+
+
+def _without_old_standard(flags: list[str]) -> list[str]:
+    return [flag for flag in flags if flag not in _OLD_STANDARDS]
 
 
 def _binding(solution: Solution) -> str:

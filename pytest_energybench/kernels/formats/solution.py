@@ -13,7 +13,12 @@ from pytest_energybench.formats.text import read_json, read_text
 from pytest_energybench.formats.validation import Folded, place_in, validate, without_escapes
 from pytest_energybench.kernels.formats.fields import Name, OpenModel
 
-Texts = Annotated[list[str], BeforeValidator(lambda value: [*value] if isinstance(value, list | dict) else [value])]
+
+def _as_texts(value: object) -> list[str]:
+    return [str(one) for one in (value if isinstance(value, list | dict) else [value])]
+
+
+Texts = Annotated[list[str], BeforeValidator(_as_texts)]
 """A list of texts. One text stands for a list of one, and an object for its keys."""
 
 

@@ -120,18 +120,24 @@ class Rotation:
 
         Power depends on the data, so inputs that have decayed or blown up are no longer the entry's work.
         """
+        harness = self._harness
+        sizes = {
+            name: _size(harness.live[name]) for name in harness.mutates if tensors.is_real(harness.originals.get(name))
+        }
+        if not sizes:
+            return []
+        harness.reset()
+        harness.call()  # a buffer for the output may hold anything at first, so one call gives the usual size
         warnings = []
-        for name in self._harness.mutates:
-            if tensors.is_real(original := self._harness.originals.get(name)):
-                assert original is not None
-                (was_finite, was), (finite, size) = _size(original), _size(self._harness.live[name])
-                if finite < was_finite or size > was * _MAX_DRIFT > 0 or size < was / _MAX_DRIFT:
-                    now = "infinities or NaN" if finite < was_finite else f"a mean size of {size:.3g}, from {was:.3g}"
-                    now = "zeros" if finite >= was_finite and not size else now
-                    warnings.append(
-                        f"the input {name!r} drifted to {now} as it was changed in place, and power depends on "
-                        "the data. Put it back before each call with restore=True."
-                    )
+        for name, (finite, size) in sizes.items():
+            was_finite, was = _size(harness.live[name])
+            if finite < was_finite or size > was * _MAX_DRIFT > 0 or size < was / _MAX_DRIFT:
+                now = "infinities or NaN" if finite < was_finite else f"a mean size of {size:.3g}, from {was:.3g}"
+                now = "zeros" if finite >= was_finite and not size else now
+                warnings.append(
+                    f"the input {name!r} drifted to {now} as it was changed in place, and power depends on "
+                    "the data. Put it back before each call with restore=True."
+                )
         return warnings
 
 

@@ -83,6 +83,15 @@ def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
             bits_of(target.data)[once].copy_(bits_of(source.data)[once])
 
 
+def as_intermediate(leaf: torch.Tensor) -> torch.Tensor:
+    """The same memory as an operator's result. autograd lets that be changed in place, and no leaf or view."""
+    if not leaf.requires_grad:
+        return leaf
+    with torch.enable_grad():
+        alias: torch.Tensor = torch.ops.aten._unsafe_view(leaf, leaf.shape)
+    return alias
+
+
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Views that cover it in row-major order, and keep rows whole where they can."""
     tensor = bits_of(tensor.detach())

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
 import pytest
 
+from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.measure.task import Task, candidate_tasks, with_teardown
 
 if TYPE_CHECKING:
@@ -190,10 +191,13 @@ class EnergyBench:
         from pytest_energybench.kernels.declare import Declaration, as_names
         from pytest_energybench.kernels.from_python.run import run_call
 
-        declaration = Declaration(
-            *((), factory, atol, rtol, matched_ratio, as_names(mutates), check, restore),
-            *(mode, as_names(wrt), as_names(constants), units or {}),
-        )
+        try:
+            declaration = Declaration(
+                *((), factory, atol, rtol, matched_ratio, as_names(mutates), check, restore),
+                *(mode, as_names(wrt), as_names(constants), units or {}),
+            )
+        except (TypeError, ValueError) as error:
+            raise EnergybenchError(f"energybench.{error}") from None
         test = self._test
         try:
             return run_call(

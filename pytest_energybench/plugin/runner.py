@@ -146,8 +146,8 @@ class Runner:
             sent.attach_to(report)
         if gated and call.when == "teardown":
             del item.stash[BENCH]
-        if report.failed and call.excinfo and is_energy_test(item) and not self._config.getoption("usepdb", False):
-            # pytest keeps the last failure, and with its tensors the next item would run out of memory.
+        if call.excinfo and is_energy_test(item) and not self._config.getoption("usepdb", False):
+            # A failure or a skip outlives its test, and with its tensors the next one would run out of memory.
             garbage.release_frames(call.excinfo.value)
             if device.uuids_in_use():
                 gc.collect()

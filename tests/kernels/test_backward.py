@@ -64,6 +64,21 @@ def test_a_slow_forward_pass_is_not_run_for_thousands_of_copies(repo, monkeypatc
     assert "the cache may be warm: the kernel is slow" in record["notes"][0]
 
 
+def test_an_in_place_kernel_and_inputs_that_ask_for_no_gradient_have_backward_passes(repo):
+    source = """
+        @pytest.mark.parametrize("mode", ["forward", "backward", "full"])
+        def test_in_place(energybench, mode):
+            hidden = torch.randn(64, 64, requires_grad=True) * 2
+            energybench.kernel(lambda x: x.relu_(), (hidden,), reference=torch.relu, mutates="x", mode=mode)
+
+        def test_plain(energybench):
+            energybench.kernel(torch.square, (torch.randn(64, 64),), reference=lambda x: x * x, mode="backward")
+
+        in_place = kernel("op", mode="backward", mutates="x")(lambda x: x.mul_(2))
+    """
+    repo.simple().tests(source).measure("--energybench-cache=warm", "test_kernels.py").assert_passed(6)
+
+
 def test_wrong_gradients_fail(repo):
     source = """
     WRONG = {

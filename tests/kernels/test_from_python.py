@@ -2,6 +2,8 @@
 
 import pytest
 
+from pytest_energybench.garbage import collector_paused
+
 RIGHT = """
     import collections, dataclasses, types
     Pair = collections.namedtuple("Pair", "low high")
@@ -46,6 +48,10 @@ RIGHT = """
         energybench.kernel(lambda x: x.mul_(2), (x,), reference=lambda x: x * 2, mutates="x", restore=True)
         assert x.eq(2).all()
 
+    def test_into_a_buffer(energybench):
+        args = torch.randn(64, 64), torch.full((64, 64), 1e30)
+        energybench.kernel(lambda x, out: torch.add(x, x, out=out), args, reference=lambda x, out: out.copy_(2 * x))
+
     def test_indices(energybench):
         table, rows = torch.randn(50, 64), torch.randint(50, (64,))
         energybench.kernel(torch.nn.functional.embedding, (rows, table), reference=lambda rows, table: table[rows])
@@ -72,10 +78,11 @@ WRONG = {
 
 def test_any_call_is_checked_and_measured_as_a_kernel(repo):
     run = repo.tests(RIGHT).measure()
-    run.assert_passed(8)
+    run.assert_passed(9)
     for name in run.ids:
         record = run.record(name)
         assert (record["subject"]["kind"], record["details"]["correctness"]) == ("kernel", "checked")
+        assert record["warnings"] == []
     assert run.record("test_module")["method"]["launch"] == "loop"
     assert run.record("test_module")["details"]["input_copies"] > 1
     assert run.record("test_in_place")["method"]["cache"] == "warm"
@@ -92,6 +99,17 @@ def test_a_wrong_kernel_fails_even_with_the_plugin_off(repo):
     assert said.keys() == WRONG.keys()
     for name, (_, words) in WRONG.items():
         assert words in said[name]
+
+
+def test_a_slip_is_named_with_no_traceback(repo):
+    source = """
+        def test_weights(energybench):
+            energybench.kernel(torch.nn.Linear(8, 8), [torch.randn(4, 8)], reference=torch.nn.Linear(8, 8))
+        def test_mode(energybench): energybench.kernel(torch.relu, [torch.randn(4)], mode="bwd")
+    """
+    run = repo.tests(source).check()
+    run.assert_failed("test_weights", "the reference's self.bias, self.weight. Give both the same weights")
+    assert run.text("test_mode") == """energybench.kernel: mode must be "forward", "backward" or "full", not 'bwd'."""
 
 
 def test_with_no_reference_it_is_measured_with_a_warning(repo):
@@ -133,3 +151,17 @@ def test_a_call_whose_outputs_would_not_fit_is_skipped(repo, monkeypatch, refere
     monkeypatch.setattr("pytest_energybench.device.available_bytes", lambda _: 2**20)
     source = f"def test_it(energybench): energybench.kernel(torch.outer, [torch.ones(512)] * 2, reference={reference})"
     repo.tests(source).check().assert_failed("test_it", "outer would not fit in memory", outcome="skipped")
+
+
+def test_a_skipped_calls_tensors_are_freed_before_the_next_test(repo, monkeypatch):
+    monkeypatch.setattr("pytest_energybench.device.available_bytes", lambda _: 2**20)
+    source = """
+        import weakref
+        seen = []
+        def test_skips(energybench):
+            seen.append(weakref.ref(x := torch.ones(512)))
+            energybench.kernel(torch.outer, (x, x), reference=torch.ger)
+        def test_next(): assert seen[0]() is None
+    """
+    with collector_paused():
+        assert list(repo.tests(source).check().outcomes.values()) == ["skipped", "passed"]

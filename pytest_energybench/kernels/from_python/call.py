@@ -33,8 +33,13 @@ class Arguments:
                     self.tensors[name] = leaf
 
     def bound(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Callable[[], Any]:
+        given = {
+            name: values[name] if tensor.is_leaf else tensors.as_intermediate(values[name])
+            for name, tensor in self.tensors.items()
+        }
+
         def replaced(leaf: Any) -> Any:
-            return values[self._names[id(leaf)]] if id(leaf) in self._names else leaf
+            return given[self._names[id(leaf)]] if id(leaf) in self._names else leaf
 
         args, kwargs = structure.rebuilt((self._args, self._kwargs), replaced)
         return functools.partial(function, *args, **kwargs)

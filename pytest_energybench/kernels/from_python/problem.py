@@ -13,6 +13,7 @@ from pytest_energybench.kernels.checking.outputs import WrongAnswerError, as_tor
 from pytest_energybench.kernels.checking.problem import Problem
 from pytest_energybench.kernels.from_python.call import Arguments
 from pytest_energybench.kernels.from_python.held import Held
+from pytest_energybench.kernels.gradients import pairing
 from pytest_energybench.kernels.tensors import Values
 
 _NAMES_SHOWN = 4
@@ -27,6 +28,8 @@ class CallProblem(Problem):
         self._require_room = require_room
         self._passed = {name: one.detach().requires_grad_(one.requires_grad) for name, one in arguments.tensors.items()}
         self._held, self._fingerprint = held.originals, fingerprint
+        self._holds = held.everything
+        self.reference_holds: Mapping[str, torch.Tensor] = {}
         self._expected: list[str] | None = None
         """The names of the reference's outputs."""
         self.input_names = [*self._passed, *self._held]
@@ -46,7 +49,16 @@ class CallProblem(Problem):
         return hashlib.sha256(ascii(forms).encode()).hexdigest() if self._fingerprint is None else self._fingerprint
 
     def differentiable(self, inputs: Mapping[str, torch.Tensor]) -> list[str]:
-        return [name for name, tensor in self._passed.items() if tensor.requires_grad]
+        """Those that require a gradient. Where nothing does, not even a weight, all that can have one."""
+        if any(tensor.requires_grad for tensor in (*self._passed.values(), *self._holds.values())):
+            return [name for name, tensor in self._passed.items() if tensor.requires_grad]
+        return super().differentiable(self._passed)
+
+    def hint(self, wrong: torch.Tensor) -> str:
+        weights = {name: one for name, one in self.reference_holds.items() if isinstance(one, torch.nn.Parameter)}
+        if self._holds and (lone := sorted(weights.keys() - pairing.counterparts(weights, self._holds).keys())):
+            return f"The kernel holds nothing equal to the reference's {_some(lone)}. Give both the same weights"
+        return ""
 
     def reference_outputs(self, result: Any, inputs: Values) -> Values:
         found = _flattened(result)

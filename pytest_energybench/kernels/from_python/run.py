@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from pytest_energybench import device as devices
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.kernels import calling, measuring
+from pytest_energybench.kernels import calling, measuring, structure
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.checking.reference import Reference
 from pytest_energybench.kernels.declare import Declaration
@@ -49,6 +50,9 @@ def run_call(
     if reference == function:
         name, reference, problem.may_change = REFERENCE, None, problem.input_names
     checker = PythonCaller(reference, arguments, is_reference=True) if reference is not None else None
+    problem.reference_holds = checker.held.everything if checker else {}
+    if any(not one.is_leaf for name, one in arguments.tensors.items() if _is_named(name, declaration.mutates)):
+        declaration = dataclasses.replace(declaration, restore=True)  # or each call would lengthen its graph
     label = None if name == _UNNAMED else name
     own = Tolerance(atol=declaration.atol, rtol=declaration.rtol, matched_ratio=declaration.matched_ratio)
     scalars = {key: value for key, value in arguments.by_name.items() if key not in arguments.tensors}
@@ -70,6 +74,10 @@ def run_call(
     if declaration.factory:
         return calling.by_name(result, name, [], [], arguments.by_name).bound(arguments.by_name)()
     return result
+
+
+def _is_named(name: str, names: Sequence[str]) -> bool:
+    return any(structure.is_within(name, one) for one in names)
 
 
 def _room_check(name: str, inputs: Sequence[torch.Tensor], device: torch.device) -> Callable[[int], None]:

@@ -34,6 +34,7 @@ class Forward:
     outputs: Callable[[Any], Values]
     """Names what a call returns."""
     wrt: Sequence[str]
+    mutates: Sequence[str]
 
     @property
     def held(self) -> Mapping[str, torch.Tensor]:
@@ -46,7 +47,8 @@ class Forward:
             for name, tensor in tensors.tensors_in(values).items()
             if name in self.wrt or tensor.requires_grad
         }
-        return self.caller.bound({**self.scalars, **values, **leaves}), [leaves[name] for name in self.wrt]
+        writable = {name: tensors.as_intermediate(leaves[name]) for name in self.mutates if name in self.wrt}
+        return self.caller.bound({**self.scalars, **values, **leaves, **writable}), [leaves[name] for name in self.wrt]
 
     def graph(self, values: Callable[[], Values]) -> Graph:
         """It runs twice, since a leaf that a call makes for itself is no parameter."""

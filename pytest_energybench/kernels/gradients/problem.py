@@ -26,7 +26,11 @@ def differentiated(forward: Harness) -> tuple[Harness, bool]:
     """The harness of the declared mode, and whether one of its bound calls can be made again."""
     declared, posed = forward.implementation.declaration, forward.problem
     ours = Forward(
-        forward.caller, forward.scalars(forward.caller), lambda one: posed.outputs(one, {}, {}), _wrt(forward)
+        forward.caller,
+        forward.scalars(forward.caller),
+        lambda one: posed.outputs(one, {}, {}),
+        _wrt(forward),
+        forward.mutates,
     )
 
     def live() -> Values:
@@ -109,6 +113,7 @@ class _GradientProblem(Problem):
             forward.scalars(reference.caller),
             lambda result: self._forward.reference_outputs(result, {}),
             ours.wrt,
+            ours.mutates,
         )
         with reference.state.applied():
             graph = theirs.graph(lambda: reference.private(forward.originals))

@@ -39,6 +39,17 @@ def test_the_python_kernels_page_runs(pytester):
     result.stdout.fnmatch_lines(["swiglu (backward)", "*cheapest*", "*J/byte*"])
 
 
+def test_the_recipe_for_a_folder_of_problems_runs(pytester):
+    (pytester.path / "KernelBench/level1").mkdir(parents=True)
+    (pytester.path / "KernelBench/level1/1_linear.py").write_text(
+        "from torch import nn, rand\nModel, get_init_inputs, get_inputs = nn.Linear, lambda: [8, 8], lambda: [rand(8)]"
+    )
+    pytester.makepyfile(test_level1=blocks("docs/python-kernels.md", "python")[-1])
+    result = pytester.runpytest("--energybench", "--energybench-max-time=0.05", "--energybench-cache=warm")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["test_level1?1_linear? *J *", "*J/flop*"])
+
+
 def test_the_gate_pages_commands_catch_a_regression(pytester, monkeypatch):
     save, gate = (line.partition("#")[0].split()[1:] for line in blocks("docs/gates.md", "sh")[0].splitlines())
     pytester.makepyfile("import os\ndef test_it(energybench): energybench(sum, range(int(os.environ['N'])))")

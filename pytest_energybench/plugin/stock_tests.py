@@ -11,6 +11,11 @@ import pytest
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.fixtures import BENCH, BENCHMARK, EnergyBench
 
+_CALLED_AGAIN = (
+    "It was timed without this error. --energybench-all then calls it many more times, so give it a `setup` "
+    "that lets it be repeated, or deselect the test."
+)
+
 
 class StockTests:
     @pytest.hookimpl(wrapper=True)
@@ -28,5 +33,9 @@ def _measure(item: pytest.Item, benchmark: Any, *arguments: Any, **keywords: Any
     if BENCHMARK in item.stash or BENCH not in item.stash:
         return False
     item.stash[BENCHMARK] = benchmark
-    EnergyBench(item.stash[BENCH], benchmark.extra_info, item).pedantic(*arguments, **keywords)
+    try:
+        EnergyBench(item.stash[BENCH], benchmark.extra_info, item).pedantic(*arguments, **keywords)
+    except Exception as error:
+        error.add_note(_CALLED_AGAIN)
+        raise
     return True

@@ -39,6 +39,12 @@ def test_with_all_they_get_a_record_in_their_own_row_and_are_gated(pytester, sav
     result.stdout.fnmatch_lines(["test_called *REGRESSED*", "test_pedantic *REGRESSED*"])
 
 
+def test_work_that_cannot_be_repeated_is_told_why_it_was(pytester):
+    pytester.makepyfile("def test_it(benchmark): benchmark.pedantic([1, 2].pop, rounds=2)")
+    result = pytester.runpytest("--energybench-all", *BRIEF)
+    result.stdout.fnmatch_lines(["*IndexError*", "*--energybench-all then calls it many more times*`setup`*"])
+
+
 def test_without_it_one_line_counts_them(pytester):
     pytester.makepyfile(TESTS.replace("> 8", "== 8") + "def test_ours(energybench): energybench(sum, range(N))")
     result = pytester.runpytest("--energybench", *BRIEF)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 _USUAL_CPU_CACHE_BYTES = 32 * 2**20
+_LEAST_CAPPED_ROOM_BYTES = 4 * 2**30  # libraries reserve stacks and buffers that they never touch
 _last_graphs: weakref.WeakValueDictionary[torch.device, torch.cuda.CUDAGraph] = weakref.WeakValueDictionary()
 
 
@@ -190,12 +191,35 @@ def cache_bytes(device: torch.device) -> int:
 
 def available_bytes(device: torch.device) -> int:
     """How much more this process can allocate there."""
-    import psutil
     import torch
 
     if device.type == "cuda":
         unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused_by_torch
+    return _available_host_bytes()
+
+
+@contextlib.contextmanager
+def memory_capped(device: torch.device) -> Iterator[None]:
+    """Make the CPU refuse memory that it lacks, as a GPU does. Linux would grant it, and then kill the whole run."""
+    if device.type != "cpu" or sys.platform != "linux":
+        yield
+        return
+    import psutil
+
+    process = psutil.Process()
+    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
+    cap = process.memory_info().data + max(_available_host_bytes(), _LEAST_CAPPED_ROOM_BYTES)
+    process.rlimit(psutil.RLIMIT_DATA, (cap if soft == psutil.RLIM_INFINITY else min(cap, soft), hard))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))
+
+
+def _available_host_bytes() -> int:
+    import psutil
+
     room = [psutil.virtual_memory().available]
     with contextlib.suppress(OSError, ValueError, KeyError):  # a container's limit; "max" where there is none
         group = Path("/sys/fs/cgroup")

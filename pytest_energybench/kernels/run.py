@@ -40,7 +40,7 @@ def run_job(job: Job, test: RunningTest, kernels: Kernels) -> None:
     device = devices.resolve(kernels.options.device)
     ending: EnergybenchError
     try:
-        with devices.made_current(device), contextlib.ExitStack() as stack:
+        with devices.made_current(device), devices.memory_capped(device), contextlib.ExitStack() as stack:
             return _Run(job, test, kernels, device, stack).run()
     except CannotRunError as error:
         ending = SkipError(f"{job.contender.name}: {error}")

@@ -1,5 +1,7 @@
 """`energybench.kernel`: the collected kernels' checks and measuring, for a call that is written in Python."""
 
+import sys
+
 import pytest
 
 from pytest_energybench.garbage import collector_paused
@@ -165,3 +167,20 @@ def test_a_skipped_calls_tensors_are_freed_before_the_next_test(repo, monkeypatc
     """
     with collector_paused():
         assert list(repo.tests(source).check().outcomes.values()) == ["skipped", "passed"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+def test_memory_that_the_host_lacks_is_refused_and_only_the_references_need_is_a_skip(repo, monkeypatch):
+    monkeypatch.setattr("pytest_energybench.device._available_host_bytes", lambda: 2**30)
+    source = """
+        def greedy(x): return [torch.empty(2**28) for _ in range(8)] and x * 2  # 8 GiB, never touched
+        def test_reference(energybench): energybench.kernel(lambda x: x + x, [torch.ones(4)], reference=greedy)
+        def test_kernel(energybench): energybench.kernel(greedy, [torch.ones(4)], reference=lambda x: x + x)
+        declared = kernel("op")(lambda x: greedy(x))
+        def test_afterwards(): greedy(1)
+    """
+    run = repo.simple().tests(source).check()
+    run.assert_failed("test_reference", "the reference would not fit in memory", outcome="skipped")
+    run.assert_failed("test_kernel", "can't allocate memory")
+    run.assert_failed("declared", "ran out of memory")
+    assert run.outcome("test_afterwards") == "passed"

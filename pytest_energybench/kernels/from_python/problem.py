@@ -26,6 +26,7 @@ class CallProblem(Problem):
         """`require_room` is told the bytes of the outputs, which only a call shows."""
         super().__init__()
         self._require_room = require_room
+        self.has_seen_outputs = False
         self._passed = {name: one.detach().requires_grad_(one.requires_grad) for name, one in arguments.tensors.items()}
         self._held, self._fingerprint = held.originals, fingerprint
         self._holds = held.everything
@@ -82,6 +83,7 @@ class CallProblem(Problem):
 
     def _note_size(self, outputs: Values) -> None:
         self.output_bytes = sum(tensor.nbytes for tensor in tensors.tensors_in(outputs).values())
+        self.has_seen_outputs = True
         self._require_room(self.output_bytes)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from pytest_energybench import device as devices
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import calling, measuring, structure
+from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.checking.reference import Reference
 from pytest_energybench.kernels.declare import Declaration
@@ -47,6 +48,7 @@ def run_call(
     on_gpu = [tensor.device for tensor in given if tensor.is_cuda]
     device = on_gpu[0] if on_gpu else devices.resolve("cpu" if given else options.device)
     problem = CallProblem(arguments, caller.held, fingerprint, _room_check(name, given, device))
+    has_reference = reference is not None
     if reference == function:
         name, reference, problem.may_change = REFERENCE, None, problem.input_names
     checker = PythonCaller(reference, arguments, is_reference=True) if reference is not None else None
@@ -56,7 +58,8 @@ def run_call(
     label = None if name == _UNNAMED else name
     own = Tolerance(atol=declaration.atol, rtol=declaration.rtol, matched_ratio=declaration.matched_ratio)
     scalars = {key: value for key, value in arguments.by_name.items() if key not in arguments.tensors}
-    with devices.made_current(device), contextlib.ExitStack() as stack:
+    with devices.made_current(device), devices.memory_capped(device), contextlib.ExitStack() as stack:
+        stack.enter_context(_skipped_if_no_answer_fits(problem, has_reference, device))
         for each in filter(None, (caller, checker)):
             stack.callback(each.held.put_back)
         harness = Harness(
@@ -74,6 +77,19 @@ def run_call(
     if declaration.factory:
         return calling.by_name(result, name, [], [], arguments.by_name).bound(arguments.by_name)()
     return result
+
+
+@contextlib.contextmanager
+def _skipped_if_no_answer_fits(problem: CallProblem, has_reference: bool, device: torch.device) -> Iterator[None]:
+    """The reference's first call shows whether the problem fits. Running out of memory after it is a failure."""
+    try:
+        yield
+    except Exception as error:
+        if has_reference and not problem.has_seen_outputs and devices.is_out_of_memory(error):
+            raise CannotRunError(
+                f"the reference would not fit in memory: {device} ran out in its first call."
+            ) from None
+        raise
 
 
 def _is_named(name: str, names: Sequence[str]) -> bool:

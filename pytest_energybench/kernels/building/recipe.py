@@ -57,7 +57,8 @@ def recipe_for(solution: Solution, tools: Toolchain, capability: tuple[int, int]
     if not (units := [path for path in solution.files if path.endswith(_COMPILED_SUFFIXES)]):
         raise solution.error(f"there is nothing to compile. Add a {', '.join(_COMPILED_SUFFIXES)} file.", "sources")
     options = solution.spec.compile_options or CompileOptions(cuda_cflags=[])
-    flags = _without_old_standard(options.cflags), _without_old_standard(options.cuda_cflags), [*options.ld_flags]
+    cuda_cflags = options.cuda_cflags if capability else []
+    flags = _without_old_standard(options.cflags), _without_old_standard(cuda_cflags), [*options.ld_flags]
     versions = {
         "c++": tools.compiler_version,
         binding: binding_version(binding),

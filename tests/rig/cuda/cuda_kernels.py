@@ -218,6 +218,8 @@ def install() -> torch.library.Library:
         for operator in _operators():
             library.impl(operator, functools.partial(_run, operator), "CUDA", allow_override=True)
     torch.cuda._sleep = _sleep
+    # This cudaFree needs the GIL under the allocator's lock, and autograd's thread takes the two the other way round.
+    torch.autograd.set_multithreading_enabled(False)
     torch.backends.cudnn.enabled = False
     for switch in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{switch}_sdp")(False)

@@ -12,6 +12,7 @@ from pytest_energybench.results.runs import failed_its_gate
 from pytest_energybench.results.units import readable
 
 ESTIMATE_MARK = "est. "
+_WIDEST_PLAIN_TIE_RATIO = 1.1  # a wider tie says more of the noise than of the rivals, so its ratio is shown
 
 
 def _marked(record: Record, value: float, unit: str) -> str:
@@ -96,9 +97,10 @@ def ranking(row: Row) -> str:
         return ""
     if standing.is_cheapest:
         return "cheapest"
-    return (
-        "tied" if standing.is_tied else f"{readable(standing.ratio, '').strip()}x"
-    ) + ", fastest" * standing.is_fastest
+    mark = f"{readable(standing.ratio, '').strip()}x"
+    if standing.is_tied:
+        mark = "tied" if standing.ratio < _WIDEST_PLAIN_TIE_RATIO else f"{mark}, tied"
+    return mark + ", fastest" * standing.is_fastest
 
 
 def other_figures(record: Record) -> list[str]:

@@ -29,6 +29,12 @@ def test_an_entrys_rows_are_sorted_and_marked_in_every_form():
     assert {row["implementation"]: row["ranking"] for row in csv.DictReader(io.StringIO(exports.as_csv(run)))} == marks
 
 
+def test_a_tie_that_rests_on_a_wide_interval_shows_how_far_apart_the_two_are():
+    records = kernel("best", 2, 5) | kernel("noisy", 3, 6)
+    list(records.values())[1].metrics["energy"].low = 1
+    assert ranked(Run("now", records)) == [[("best", "cheapest"), ("noisy", "1.50x, tied")]]
+
+
 def test_a_wrong_kernel_or_one_on_another_card_does_not_win():
     run = Run("now", tiles() | kernel("wrong", 1, 1, outcome="failed") | kernel("away", 1, 1, meter=card("GPU-2")))
     (rows,) = ranked(run)

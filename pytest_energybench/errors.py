@@ -60,3 +60,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {by_folded[nearest[0]]!r}?"
     return f"Choose from: {', '.join(sorted(by_folded.values()))}."
+
+
+def first_names(names: list[str], most: int) -> str:
+    """Such as "a, b and 3 more"."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_energybench.errors import InputError
+from pytest_energybench.errors import InputError, first_names
 from pytest_energybench.items import Declared, PassedOver
 from pytest_energybench.kernels import declare
-from pytest_energybench.kernels.building import solutions
+from pytest_energybench.kernels.building import languages
 from pytest_energybench.kernels.formats.cases import Workload, id_safe
 from pytest_energybench.kernels.formats.catalog import Catalog, equally_near
 from pytest_energybench.kernels.formats.solution import Solution
@@ -96,8 +96,7 @@ class Contenders:
             else:
                 idle.append(f"{solution.name} ({workload})")
         if idle:
-            more = f" and {len(idle) - _NAMES_SHOWN} more" * (len(idle) > _NAMES_SHOWN)
-            yield PassedOver(f"no dataset was collected for the Solutions {', '.join(idle[:_NAMES_SHOWN])}{more}.")
+            yield PassedOver(f"no dataset was collected for the Solutions {first_names(idle, _NAMES_SHOWN)}.")
         for name, function in declared.items():
             fitting = [one for one in self._functions_used if declare.declarations_for(function, one)]
             if fitting and not any(name in self._functions_used[one] for one in fitting):
@@ -119,7 +118,7 @@ class Contenders:
             solution = self._catalog.solution(paths[0])
         except InputError as error:
             return Contender(id_safe(name), problem=str(error))
-        return Contender(id_safe(solution.name), solution=solution, skip_reason=solutions.why_skipped(solution))
+        return Contender(id_safe(solution.name), solution=solution, skip_reason=languages.why_skipped(solution))
 
     def _warn_if_misspelt(self, source: Source, who: str, named: Sequence[str], meant: Sequence[str]) -> None:
         """Warn of a workload's name that looks like a slip.

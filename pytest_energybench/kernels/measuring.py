@@ -13,6 +13,8 @@ from pytest_energybench import device as devices
 from pytest_energybench.kernels import counting, launch
 from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.checking.harness import Harness
+from pytest_energybench.kernels.declare import Declaration
+from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.gradients.problem import differentiated
 from pytest_energybench.kernels.options import KernelOptions
 from pytest_energybench.kernels.triton_launches import Launches
@@ -35,6 +37,10 @@ class Test(Protocol):
         """Measure the task, or run it once if measuring is off. Returns the work's last result."""
 
     def warn(self, text: str) -> None: ...
+
+
+def declared_tolerance(declared: Declaration) -> Tolerance:
+    return Tolerance(atol=declared.atol, rtol=declared.rtol, matched_ratio=declared.matched_ratio)
 
 
 def site_of(device: torch.device) -> Site:

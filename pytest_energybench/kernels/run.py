@@ -125,7 +125,7 @@ class _Run:
             .overridden_by(definition.tolerance if definition else None)
             .overridden_by(case.entry.tolerance)
             .overridden_by(self.kernels.options.tolerance_for(case.workload.name))
-            .overridden_by(Tolerance(atol=own.atol, rtol=own.rtol, matched_ratio=own.matched_ratio))
+            .overridden_by(measuring.declared_tolerance(own))
         )
 
     def _implementation(self, reference_function: Any) -> Implementation:

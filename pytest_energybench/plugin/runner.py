@@ -216,11 +216,10 @@ def _enforce(gated: GatedBench, item: pytest.Item, has_limits: bool) -> None:
                 f"it is in the baseline, but measured nothing. Measure it{how}, or pass {accept_flag(item.nodeid)}."
             )
         if has_limits and not gated.expected.policy.accepts(item.nodeid):
+            other_way = f" Or measure it{how}." if how else ""
             raise GateError(
                 "its energybench mark checked nothing, as it measured no energy. Call the `energybench` fixture or "
-                "open a window of `energy_meter`, or move the mark to the tests that do."
-                + f" Or measure it{how}."
-                * bool(how)
+                f"open a window of `energy_meter`, or move the mark to the tests that do.{other_way}"
             )
         return
     verdict = record.verdict = gated.verdict(record)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from pytest_energybench import device as devices
 from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.kernels.building import languages, sources
-from pytest_energybench.kernels.building.languages import why_skipped
 from pytest_energybench.kernels.calling import Implementation
 from pytest_energybench.kernels.declare import Declaration
 from pytest_energybench.kernels.formats.definition import Definition
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     import torch
 
     from pytest_energybench.kernels.building.compiled import Compiled
-
-__all__ = ["Solutions", "why_skipped"]
 
 
 class Solutions:

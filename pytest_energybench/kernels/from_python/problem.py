@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pytest_energybench.errors import first_names
 from pytest_energybench.kernels import renewing, structure, tensors
 from pytest_energybench.kernels.checking.outputs import WrongAnswerError, as_torch
 from pytest_energybench.kernels.checking.problem import Problem
@@ -28,18 +29,17 @@ class CallProblem(Problem):
         self._require_room = require_room
         self.has_seen_outputs = False
         self._passed = {name: one.detach().requires_grad_(one.requires_grad) for name, one in arguments.tensors.items()}
-        self._held, self._fingerprint = held.originals, fingerprint
-        self._holds = held.everything
+        self._held, self._fingerprint = held, fingerprint
         self.reference_holds: Mapping[str, torch.Tensor] = {}
         self._expected: list[str] | None = None
         """The names of the reference's outputs."""
-        self.input_names = [*self._passed, *self._held]
-        self.may_change = self.constant_names = list(self._held)
+        self.input_names = [*self._passed, *held.originals]
+        self.may_change = self.constant_names = list(held.originals)
         if fixed := [name for name in held.everything if name not in held.originals]:
             self.cache_doubts = [f"{_some(fixed)} cannot be rotated, as they share memory"]
 
     def load(self) -> Values:
-        return self._passed | self._held
+        return self._passed | self._held.originals
 
     def renewed(self, values: Values, names: Collection[str], salt: str) -> Values:
         return values | renewing.renewed({name: values[name] for name in self._passed if name in names}, salt)
@@ -51,13 +51,14 @@ class CallProblem(Problem):
 
     def differentiable(self, inputs: Mapping[str, torch.Tensor]) -> list[str]:
         """Those that require a gradient. Where nothing does, not even a weight, all that can have one."""
-        if any(tensor.requires_grad for tensor in (*self._passed.values(), *self._holds.values())):
+        if any(tensor.requires_grad for tensor in (*self._passed.values(), *self._held.everything.values())):
             return [name for name, tensor in self._passed.items() if tensor.requires_grad]
         return super().differentiable(self._passed)
 
     def hint(self, wrong: torch.Tensor) -> str:
         weights = {name: one for name, one in self.reference_holds.items() if isinstance(one, torch.nn.Parameter)}
-        if self._holds and (lone := sorted(weights.keys() - pairing.counterparts(weights, self._holds).keys())):
+        held = self._held.everything
+        if held and (lone := sorted(weights.keys() - pairing.counterparts(weights, held).keys())):
             return f"The kernel holds nothing equal to the reference's {_some(lone)}. Give both the same weights"
         return ""
 
@@ -94,4 +95,4 @@ def _flattened(result: Any) -> Values:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+    return first_names(names, _NAMES_SHOWN)

@@ -17,7 +17,6 @@ from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.checking.reference import Reference
 from pytest_energybench.kernels.declare import Declaration
-from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.from_python.call import Arguments, PythonCaller
 from pytest_energybench.kernels.from_python.problem import CallProblem
 from pytest_energybench.kernels.options import KernelOptions
@@ -56,7 +55,6 @@ def run_call(
     if any(not one.is_leaf for name, one in arguments.tensors.items() if _is_named(name, declaration.mutates)):
         declaration = dataclasses.replace(declaration, restore=True)  # or each call would lengthen its graph
     label = None if name == _UNNAMED else name
-    own = Tolerance(atol=declaration.atol, rtol=declaration.rtol, matched_ratio=declaration.matched_ratio)
     scalars = {key: value for key, value in arguments.by_name.items() if key not in arguments.tensors}
     with devices.made_current(device), devices.memory_capped(device), contextlib.ExitStack() as stack:
         stack.enter_context(_skipped_if_no_answer_fits(problem, has_reference, device))
@@ -67,7 +65,7 @@ def run_call(
             calling.Implementation(name, function, declaration, fixtures=scalars),
             caller,
             Reference(checker, problem, TorchState()) if checker else None,
-            options.tolerance_for(name).overridden_by(own),
+            options.tolerance_for(name).overridden_by(measuring.declared_tolerance(declaration)),
             device,
         )
         stack.callback(harness.close)

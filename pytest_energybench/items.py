@@ -34,6 +34,8 @@ class Options:
     """The UUID of the one GPU that an xdist worker sees."""
     leader_root: Path | None = None
     """In the base of a paired run, the root of the user's own tree, whose tensor files it shares."""
+    began_s: float = 0.0
+    """When the run began, by the clock that dates files. The same in all its xdist workers."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Kernels(ItemKind[Job]):
             self.options.data_root, (options.root, options.leader_root) if options.leader_root else None
         )
         self._collector = Collector(self.options, self._catalog, self._locator)
-        self.solutions = Solutions(self.options.device, self.scratch, say)
+        self.solutions = Solutions(self.options.device, self.scratch, say, options.began_s)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def claims(self, file: DataFile) -> bool:

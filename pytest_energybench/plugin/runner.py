@@ -180,7 +180,7 @@ def say(config: pytest.Config, text: str) -> None:
         terminal.write_line(f"energybench: {text}")
         terminal.flush()
     else:
-        print(f"energybench: {text}", file=sys.stderr, flush=True)
+        print(f"energybench: {text}\n", end="", file=sys.stderr, flush=True)  # in one write, as workers share it
 
 
 @contextlib.contextmanager

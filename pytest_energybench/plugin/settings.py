@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from pytest_energybench.measure.meter_pool import MeterChoice
 from pytest_energybench.measure.settings import read_choice, read_limits
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.plugin import options
-from pytest_energybench.plugin.messages import PINNED_GPU
+from pytest_energybench.plugin.messages import BEGAN, PINNED_GPU
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,7 @@ def read_options(config: pytest.Config) -> Options:
         cwd=config.invocation_params.dir,
         pinned_gpu=getattr(config, "workerinput", {}).get(PINNED_GPU),
         leader_root=Path(text) if (text := config.getoption("energybench_leader_root")) else None,
+        began_s=getattr(config, "workerinput", {}).get(BEGAN) or time.time(),
     )
 
 

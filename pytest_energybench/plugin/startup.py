@@ -38,7 +38,7 @@ def register(config: pytest.Config) -> None:
     with usage_errors():
         settings = _checked_settings(config)
         kernels = Kernels(settings.options, functools.partial(say, config))
-        collection = Collection(config, [kernels, Models(settings.options)])
+        collection = Collection(config, [kernels, Models(settings.options)], settings.options.began_s)
         worker = getattr(config, "workerinput", None)
         distributed = bool(config.getoption("dist", "no") != "no" and config.getoption("tx", None))
         if distributed and settings.measuring and settings.cuda_index:

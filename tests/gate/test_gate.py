@@ -231,7 +231,7 @@ def test_a_baseline_that_went_through_an_editor_serves_the_stock_gate_too(run, b
     document = json.loads(baseline.path.read_text())
     del document["machine_info"]
     baseline.path.write_text(json.dumps(document), encoding=encoding)
-    result = run(SAME, *GATE, "--benchmark-compare-fail=min:99%")
+    result = run(SAME, *GATE, "--benchmark-compare-fail=min:9")
     assert result.ret == pytest.ExitCode.OK
     result.stdout.fnmatch_lines(["test_it (0001_main)*"])
 

@@ -72,6 +72,13 @@ TORCH = """
         m.def("lists", &lists, py::arg("in"), py::arg("by"), py::arg("unused") = true);
     }
 """
+LATE_WORKER = """
+import os, pathlib, time
+while os.environ.get("PYTEST_XDIST_WORKER") == "gw1":  # it starts only once the other has built everything
+    if any(pathlib.Path(os.environ["XDG_CACHE_HOME"]).rglob("failure.log")):
+        break
+    time.sleep(0.05)
+"""
 
 
 def cpp(name, source=TWICE, others=(), function="run", file="main.cpp", **spec):
@@ -199,6 +206,7 @@ def test_a_build_that_fails_is_tried_once_and_fails_that_solution_alone(repo, ca
 @needs_toolchain
 def test_workers_share_their_builds_and_their_failures(repo, monkeypatch):
     write(repo.simple("", entry(4), entry(8)), cpp("good"), cpp("typo", "int x = undeclared;"))
+    repo.write("conftest.py", LATE_WORKER)
     # As in an environment that was not activated, on a machine with no ninja of its own.
     (tools := repo.path / "tools").mkdir()
     for name in ("c++", "as", "ld"):

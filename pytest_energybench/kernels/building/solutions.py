@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,10 +25,12 @@ if TYPE_CHECKING:
 class Solutions:
     """Builds and loads the Solutions of one run."""
 
-    def __init__(self, device_name: str | None, scratch: Callable[[], Path], say: Callable[[str], None]) -> None:
-        """`say` shows a line of progress."""
+    def __init__(
+        self, device_name: str | None, scratch: Callable[[], Path], say: Callable[[str], None], began_s: float
+    ) -> None:
+        """`say` shows a line of progress. `began_s` is when the run began, by the clock that dates files."""
         self._device_name, self._scratch, self._say = device_name, scratch, say
-        self._began_s = time.time()
+        self._began_s = began_s
 
     def build(self, solution: Solution, definition: Definition | None) -> None:
         """Called for every item before any takes the sensor's lock. What goes wrong is raised by `loaded`."""

@@ -17,6 +17,7 @@ from pytest_energybench.items import DataFile, ItemKind, PassedOver
 from pytest_energybench.plugin.collect.data_module import DataModule, declared_functions, warn_of
 from pytest_energybench.plugin.collect.functions import collected_item
 from pytest_energybench.plugin.collect.user_module import items_in
+from pytest_energybench.plugin.messages import BEGAN
 from pytest_energybench.plugin.problem_item import ProblemItem
 
 _BY_CONTENT = (".json", ".jsonl")
@@ -25,8 +26,8 @@ _NAMED: pytest.StashKey[set[Path]] = pytest.StashKey()
 
 
 class Collection:
-    def __init__(self, config: pytest.Config, kinds: Sequence[ItemKind[Any]]) -> None:
-        self._config, self._kinds = config, kinds
+    def __init__(self, config: pytest.Config, kinds: Sequence[ItemKind[Any]], began_s: float) -> None:
+        self._config, self._kinds, self._began_s = config, kinds, began_s
         self._out_of_reach: list[tuple[Path, str, object]] = []
         self._bad_files = 0
         self._modules_done: set[tuple[pytest.Module, int]] = set()
@@ -39,6 +40,10 @@ class Collection:
         if not (ours := collected_item(request.node)) or ours.spec.config is None:
             pytest.fail("energybench_config is for the items of a model config.", pytrace=False)
         return ours.spec.config
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[BEGAN] = self._began_s
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
         suffix = file_path.suffix.lower()

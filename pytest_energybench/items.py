@@ -74,6 +74,8 @@ class ItemSpec(Generic[Job]):
     """The arguments of its `energybench` mark."""
     config: object = None
     """What the `energybench_config` fixture gives."""
+    contest: str | None = None
+    """Shared by the items that are ranked together. By default, those of one entry."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +90,8 @@ class FunctionSpec(Generic[Job]):
     """The user's function, whose marks the test takes."""
     parameters: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     """Of that function, each with whether it must be a fixture. Any of them may be parametrised."""
+    optional_fixtures: Sequence[str] = ()
+    """Those that its items use if they are defined. They are asked for in the usual way, so they may have `params`."""
 
 
 class PassedOver(NamedTuple):
@@ -118,6 +122,9 @@ class RunningTest(Protocol):
 
     def optional_fixture(self, name: str) -> Any:
         """A fixture's value, or None if there is no such fixture."""
+
+    def has_used(self, fixture: str) -> bool:
+        """Whether the test or one of its fixtures has asked for this one."""
 
     def add_finalizer(self, finalizer: Callable[[], object]) -> None: ...
 

@@ -11,11 +11,11 @@ from multiprocessing import Pipe
 
 import psutil
 
-from pytest_energybench.against.janitor import Scratch
 from pytest_energybench.against.launch import Launch, redirecting
 from pytest_energybench.against.messages import Finished, Listing, RunBlock
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.janitor import Scratch
 from pytest_energybench.meters.lock import FOLDER_VARIABLE
 
 _LEAST_PATIENCE_S, _PATIENCE_MULTIPLE = 60, 20

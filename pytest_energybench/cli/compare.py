@@ -12,8 +12,7 @@ from pytest_energybench.gate.history import load_histories
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import compare_runs
 from pytest_energybench.reports.files import check_path
-from pytest_energybench.reports.rows import stands
-from pytest_energybench.results.runs import load_run
+from pytest_energybench.results.runs import load_run, stands
 from pytest_energybench.results.storage import paths_named, saved_beside
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_energybench.estimation.intervals import Figure, ratio
 from pytest_energybench.meters.readings import Identity
+
+if TYPE_CHECKING:
+    from pytest_energybench.estimation.energy_curve import EnergyCurve
 
 
 class Chunk(NamedTuple):
@@ -89,6 +92,8 @@ class Measurement:
     learning_s: float = 0.0
     """Spent on testing the sensors, which is done once a run."""
     one_off_s: float = 0.0
+    curve: EnergyCurve | None = None
+    """On GPUs. A CPU's meter is read by the work itself, through its gauge."""
 
     @property
     def is_idle(self) -> bool:

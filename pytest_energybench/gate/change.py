@@ -7,7 +7,7 @@ import math
 from pytest_energybench.estimation.activity import WAITING_SHARE
 from pytest_energybench.gate import heat
 from pytest_energybench.gate.evidence import History
-from pytest_energybench.results.metrics import HIGHER_IS_BETTER, is_metered
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, is_metered
 from pytest_energybench.results.record import Change, Heat, Record, Status
 
 # One process's samples do not show how much another process's differ. These are 95% half-widths. A GPU's is from real
@@ -81,8 +81,8 @@ def run_to_run_share(metric: str, baseline: Record, current: Record) -> float:
     if is_scattered(baseline) and is_scattered(current):
         return SCATTERED_SHARE
     busy = [one.busy_share for one in current.meter.devices if one.busy_share is not None]
-    # A GPU that waits for the host takes as long as the CPU does.
-    follows_the_host = metric != "power" and bool(busy) and max(busy) < WAITING_SHARE
+    # A GPU that waits for the host takes as long as the CPU does, and a request's latency holds the host's time too.
+    follows_the_host = metric in PERCENTILES or (metric != "power" and bool(busy) and max(busy) < WAITING_SHARE)
     return GPU_RUN_TO_RUN_SHARE if current.meter.is_gpu and not follows_the_host else CPU_RUN_TO_RUN_SHARE
 
 

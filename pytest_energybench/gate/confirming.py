@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pytest_energybench.gate.change import machine_slowdown
 from pytest_energybench.measure.cpu_speed import QUIET_SHARE
 from pytest_energybench.measure.stopping import Limits
-from pytest_energybench.results.record import Change, Record, Verdict
+from pytest_energybench.results.record import Change, ReasonCode, Record, Verdict
 
 __tracebackhide__ = True
 
@@ -30,6 +30,8 @@ def measure_until_sure(
     """Confirm a regression, and give an unclear verdict more time while that can help. Returns the last record."""
     spent_s, attempts, regressed_in_a_row = _seconds(record), 1, 0
     while verdict := judge(record):
+        if verdict.codes == [ReasonCode.QUALITY]:  # the replies would be the same again
+            break
         regressed_in_a_row = regressed_in_a_row + 1 if verdict.status == "regressed" and verdict.failed else 0
         last_s, left_s = _seconds(record), limits.max_s - spent_s
         if regressed_in_a_row == 1:

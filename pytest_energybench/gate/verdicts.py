@@ -6,18 +6,23 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pytest_energybench.errors import suggestion
+from pytest_energybench.gate import quality
 from pytest_energybench.gate.change import NO_HISTORY, change, is_scattered, machine_slowdown
 from pytest_energybench.gate.comparability import IF_INTENDED, NEW_BASELINE, Reason, obstacles
 from pytest_energybench.gate.evidence import History
 from pytest_energybench.gate.policy import Policy, accept_flag
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, headline
-from pytest_energybench.results.record import Change, Heat, ReasonCode, Record, Status, Verdict
+from pytest_energybench.results.record import Change, Divergence, Heat, ReasonCode, Record, Status, Verdict
 from pytest_energybench.results.units import readable
 
 _WORST_FIRST: tuple[Status, ...] = ("regressed", "not comparable", "inconclusive", "improved", "unchanged", "new")
 _HOW_IT_RAN = ("autotuned", "input_copies", "attention", "hub_kernels", "compiled")
 """The details that may explain a change, and so are shown when they differ."""
 _NOTABLE_SLOWDOWN = 1.25  # either way
+_LIMITS = {
+    ReasonCode.BUDGET: ("budget", "Make the work cheaper, or change the budget."),
+    ReasonCode.SLO: ("SLO", "Lower the load, or change the server's settings or the SLO."),
+}
 
 
 class _Finding(NamedTuple):
@@ -48,8 +53,11 @@ def judge(
     for metric in sorted(policy.required - set(current.metrics)):
         problem = f"a limit is set on {metric}, which this test does not have. {suggestion(metric, current.metrics)}"
         findings.append(_Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem)))
+    divergence = None
     if baseline:
         findings += _against_baseline(current, baseline, policy, history, paired, changes)
+        divergence = quality.divergence(baseline, current) if changes else None
+        findings += _against_its_replies(current, baseline, policy, divergence)
     elif barred:
         findings.append(_Finding("not comparable", is_gated(current, policy), barred))
     elif doubt and is_gated(current, policy):
@@ -57,7 +65,8 @@ def judge(
         findings.append(_Finding("not comparable", True, Reason(ReasonCode.NO_BASELINE, problem)))
     elif compared:
         findings.append(_Finding("new", False, Reason(ReasonCode.NO_BASELINE, "no passing result in the baseline.")))
-    findings += _against_budgets(current, policy)
+    findings += _against_limits(current, policy.budgets, ReasonCode.BUDGET, policy.strict)
+    findings += _against_slo(current, policy)
     if policy.strict and current.warnings:
         problem = f"--energybench-strict fails on a warning: {current.warnings[0]}"
         findings.append(_Finding("inconclusive", True, Reason(ReasonCode.WARNING, problem)))
@@ -73,9 +82,11 @@ def judge(
     if paired is not None:  # no saved run would help
         reasons = [one._replace(unless_accepted=one.unless_accepted and IF_INTENDED) for one in reasons]
     reason = " ".join(one.text if accepted else str(one) for one in reasons)
-    if not accepted and any(one.status == "regressed" and one.threshold is not None for one in changes.values()):
+    is_past = any(one.status == "regressed" and one.threshold is not None for one in changes.values())
+    if not accepted and (is_past or any(one.fails and one.reason.code == ReasonCode.QUALITY for one in findings)):
         reason += f" If that is intended, pass {accept_flag(nodeid)}."
     notes = list(_differences(baseline, current, in_turns=paired is not None)) if baseline else []
+    notes += _on_replies(baseline, current, divergence) if baseline else ()
     return Verdict(
         status=status,
         reason=reason,
@@ -84,6 +95,7 @@ def judge(
         accepted=accepted,
         changes=changes,
         notes=notes,
+        divergence=divergence if isinstance(divergence, Divergence) else None,
     )
 
 
@@ -153,28 +165,53 @@ def _why_unclear(heat: Heat | None, current: Record, in_turns: bool) -> str:
     return "Try a higher one, or more --energybench-max-time."
 
 
-def _against_budgets(current: Record, policy: Policy) -> Iterator[_Finding]:
-    for metric, budget in policy.budgets.items():
+def _against_its_replies(
+    current: Record, baseline: Record, policy: Policy, found: Divergence | str | None
+) -> Iterator[_Finding]:
+    """Quality is gated wherever anything is, since garbage is the cheapest way to pass."""
+    is_asked = bool(current.quality and current.quality.threshold is not None)
+    if isinstance(found, str) and is_asked:
+        yield _Finding("inconclusive", policy.strict, Reason(ReasonCode.QUALITY, f"quality was not compared: {found}."))
+    elif isinstance(found, Divergence) and (status := quality.status_of(found)) != "unchanged":
+        fails = (is_asked or is_gated(baseline, policy)) and (status == "regressed" or policy.strict)
+        text = quality.described(found, baseline, current, "the baseline's")
+        yield _Finding(status, fails, Reason(ReasonCode.QUALITY, text))
+
+
+def _on_replies(baseline: Record, current: Record, found: Divergence | str | None) -> Iterator[str]:
+    replies = [record.details.get("replies_sha256") for record in (baseline, current)]
+    if isinstance(found, Divergence) and found.share:
+        if quality.status_of(found) == "unchanged":
+            yield "the replies changed. " + quality.described(found, baseline, current, "the baseline's")
+    elif all(replies) and replies[0] != replies[1]:
+        why = f" Quality was not compared: {found}." if isinstance(found, str) else ""
+        yield f"the replies changed from the baseline's: check that they are still good.{why}"
+    elif isinstance(found, str) and not all(replies):
+        yield f"quality was not compared: {found}."
+
+
+def _against_slo(current: Record, policy: Policy) -> Iterator[_Finding]:
+    for metric in sorted(set(current.slo or ()) - set(current.metrics)):
+        problem = f"the SLO limits {metric}, which takes streamed replies of several tokens. Limit latency_p99 instead."
+        yield _Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem))
+    yield from _against_limits(current, current.slo or {}, ReasonCode.SLO, policy.strict)
+
+
+def _against_limits(current: Record, limits: Mapping[str, float], code: ReasonCode, strict: bool) -> Iterator[_Finding]:
+    name, way_out = _LIMITS[code]
+    for metric, most in limits.items():
         if now := current.metrics.get(metric):
             low, high = readable(now.low, now.unit), readable(now.high, now.unit)
             text = f"{metric} of {readable(now.value, now.unit)}{_mark(current, now.unit)} ({low} to {high})"
-            limit = f"its budget of {readable(budget, now.unit)}"
+            limit = f"its {name} of {readable(most, now.unit)}"
             sign = -1 if metric in HIGHER_IS_BETTER else 1
-            best, worst = sorted((sign * (now.low - budget), sign * (now.high - budget)))
+            best, worst = sorted((sign * (now.low - most), sign * (now.high - most)))
             if best > 0:
-                yield _Finding(
-                    "regressed",
-                    True,
-                    Reason(ReasonCode.BUDGET, f"{text} breaks {limit}. Make the work cheaper, or change the budget."),
-                )
+                yield _Finding("regressed", True, Reason(code, f"{text} breaks {limit}. {way_out}"))
             elif worst > 0:
-                yield _Finding(
-                    "inconclusive",
-                    policy.strict,
-                    Reason(ReasonCode.BUDGET, f"{text} may be on either side of {limit}."),
-                )
+                yield _Finding("inconclusive", strict, Reason(code, f"{text} may be on either side of {limit}."))
             else:
-                yield _Finding("unchanged", False, Reason(ReasonCode.BUDGET, f"{text} keeps to {limit}."))
+                yield _Finding("unchanged", False, Reason(code, f"{text} keeps to {limit}."))
 
 
 def _mark(record: Record, unit: str) -> str:
@@ -188,9 +225,6 @@ def _differences(baseline: Record, current: Record, in_turns: bool) -> Iterator[
     for name in _HOW_IT_RAN:
         if name in current.details and baseline.details.get(name, current.details[name]) != current.details[name]:
             yield f"{name} changed from {baseline.details[name]} to {current.details[name]}."
-    replies = [record.details.get("replies_sha256") for record in (baseline, current)]
-    if all(replies) and replies[0] != replies[1]:
-        yield "the replies changed from the baseline's: check that they are still good."
     if in_turns:  # the machine and the card were the same for both
         yield from (f"the baseline had a warning: {text}" for text in baseline.warnings if text not in current.warnings)
         return

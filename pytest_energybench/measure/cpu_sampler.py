@@ -115,8 +115,12 @@ class CpuSampler:
         return chunk, joules
 
     def _metered(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
+        loop.work.gauge.joules_so_far = self.meter.peek
         self.meter.resume()
-        chunk = loop.run(calls * loop.work.cycle, with_setup=False)._replace(calls=calls)
+        try:
+            chunk = loop.run(calls * loop.work.cycle, with_setup=False)._replace(calls=calls)
+        finally:
+            loop.work.gauge.joules_so_far = None
         return chunk, self.meter.pause()
 
     def _with_setup(self, loop: Loop) -> tuple[Chunk, float]:

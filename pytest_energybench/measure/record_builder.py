@@ -95,10 +95,12 @@ def build_record(
     """The blank record, filled with the measurement and with the task's annotations."""
     __tracebackhide__ = True
     metrics, batch = metrics_of(measurement, task.work), task.work.calls_in_one
-    added = task.annotate(Measured(metrics, parts))
+    added = task.annotate(Measured(metrics, parts, measurement.chunks[0].start_s, measurement.curve))
     record = blank.model_copy(deep=True)
     record.metrics, record.counts, record.details = metrics | added.metrics, added.counts, added.details
     record.versions |= added.versions
+    record.settings, record.slo, record.quality = added.settings, added.slo, added.quality
+    record.contest, record.position = added.contest, added.position
     record.meter.devices = [_device(device, batch) for device in measurement.devices]
     record.meter.source = "+".join(sorted({device.source for device in measurement.devices}))
     record.warnings, record.notes = measurement.warnings + added.warnings, measurement.notes + added.notes

@@ -15,7 +15,8 @@ from pytest_energybench.measure.work import Count, Work, shapes_fingerprint
 
 if TYPE_CHECKING:
     from pytest_energybench.errors import MeterError
-    from pytest_energybench.results.record import Metric, Subject
+    from pytest_energybench.estimation.energy_curve import EnergyCurve
+    from pytest_energybench.results.record import Metric, Quality, Subject
 
 
 class Measured(NamedTuple):
@@ -24,6 +25,9 @@ class Measured(NamedTuple):
     whole: Mapping[str, Metric]
     parts: Mapping[str, Mapping[str, Metric] | MeterError]
     """By name. A part that could not be measured has its error, since the whole's figures still stand."""
+    since_s: float = 0.0
+    """When the calls that the figures come from began."""
+    curve: EnergyCurve | None = None
 
 
 @dataclasses.dataclass
@@ -36,6 +40,11 @@ class Annotations:
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    settings: dict[str, str] | None = None
+    slo: dict[str, float] | None = None
+    quality: Quality | None = None
+    contest: str | None = None
+    position: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pytest_energybench import device
+from pytest_energybench.clock import now_s
 from pytest_energybench.measure import lazy
 from pytest_energybench.measure.stopping import DEFAULT_MAX_S
 
@@ -23,6 +24,20 @@ class Site:
     """Another process does the work. Unless GPUs are named, those that the warm-up wakes are metered."""
     server_pid: int | None = None
     """That process, if known. Needed to estimate its energy on a CPU."""
+
+
+class Gauge:
+    """Lets a call read a CPU's meter as it goes, since no other process watches that meter."""
+
+    def __init__(self) -> None:
+        self.joules_so_far: Callable[[], float] | None = None
+        """Set while a CPU is metered."""
+        self.readings: list[tuple[float, float]] = []
+        """(time, joules). Two readings can be subtracted if they are from one call."""
+
+    def read(self) -> None:
+        if self.joules_so_far:
+            self.readings.append((now_s(), self.joules_so_far()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +59,7 @@ class Work:
     """Calls differ, and repeat after this many. Only whole cycles are measured."""
     had_one_off: Callable[[], bool] | None = None
     """Asked where `warm_up` stood in and one call was all that was made. If so, another is measured."""
+    gauge: Gauge = dataclasses.field(default_factory=Gauge)
 
     @property
     def calls_in_one(self) -> int:

@@ -32,6 +32,9 @@ class CpuMeter(Protocol):
     def pause(self) -> float:
         """The joules since `resume`."""
 
+    def peek(self) -> float:
+        """The same, quickly enough to be asked in the middle of the work."""
+
 
 @functools.cache
 def cpu_identity() -> Identity:
@@ -85,15 +88,22 @@ class CpuTimeEstimate:
 
     # The order of the two reads keeps the cost of reading the other processes out of our own time.
     def resume(self) -> None:
+        self._find_others()
         self._others_s = self._others_cpu_s()
         self._own_s = self._own_cpu_s()
 
     def pause(self) -> float:
         own_s = self._own_cpu_s() - self._own_s
-        others_s = max(0.0, self._others_cpu_s() - self._others_s)
-        return self.watts_per_core * (own_s + others_s)
+        self._find_others()
+        return self._joules(own_s)
 
-    def _others_cpu_s(self) -> float:
+    def peek(self) -> float:
+        return self._joules(self._own_cpu_s() - self._own_s)
+
+    def _joules(self, own_s: float) -> float:
+        return self.watts_per_core * (own_s + max(0.0, self._others_cpu_s() - self._others_s))
+
+    def _find_others(self) -> None:
         if now_s() - self._scanned_s >= _RESCAN_S:
             try:
                 root = psutil.Process(self._server_pid)
@@ -109,6 +119,8 @@ class CpuTimeEstimate:
                     helping |= {process.pid} if process.ppid() in helping else set()
             self._others = [one for one in self._others if one.pid not in helping]
             self._scanned_s = now_s()
+
+    def _others_cpu_s(self) -> float:
         total_s = 0.0
         for process in self._others:
             with contextlib.suppress(psutil.Error):  # it ended, and its parent now has its time

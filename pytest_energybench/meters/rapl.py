@@ -87,6 +87,8 @@ class Rapl:
                 raise self._fault
             return self._total_uj / 1e6
 
+    peek = pause
+
     def _watch_for_wraps(self) -> None:
         while not self._closed.wait(_WRAP_WATCH_S):
             with self._lock:

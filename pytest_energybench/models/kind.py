@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import inspect
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
@@ -11,11 +12,14 @@ from pytest_energybench.errors import EnergybenchError, InputError, suggestion
 from pytest_energybench.formats.validation import place_in
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemKind, ItemSpec, Options, RunningTest
+from pytest_energybench.models.arrivals import due_times_s
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.declare import ATTRIBUTE
 from pytest_energybench.models.engines.pretrained import ModelCache, load_key
+from pytest_energybench.models.engines.server_process import ServerCache
 from pytest_energybench.models.formats.config_detection import is_model_config
 from pytest_energybench.models.formats.model_config import BUILT_IN_BACKENDS, ModelConfig
+from pytest_energybench.models.formats.server_command import filled_in
 from pytest_energybench.models.formats.sweep import read_config
 from pytest_energybench.models.run import run_case
 from pytest_energybench.models.selection import Selector
@@ -26,6 +30,7 @@ class Models(ItemKind[ModelCase]):
 
     def __init__(self, options: Options) -> None:
         self._options, self._loaded = options, ModelCache()
+        self._servers = ServerCache(options.cwd)
 
     def claims(self, file: DataFile) -> bool:
         return is_model_config(file.path, named=_is_named(file), matched=file.is_matched)
@@ -42,31 +47,42 @@ class Models(ItemKind[ModelCase]):
             raise EnergybenchError(f"{error}\n{way_out}") from None
 
     def group_of(self, job: ModelCase) -> Hashable:
-        return load_key(job.config)
+        return job.command.key if job.command else load_key(job.config)
 
     def run(self, job: ModelCase, test: RunningTest) -> None:
         __tracebackhide__ = True
-        run_case(job, test, self._loaded, self._options)
+        run_case(job, test, self._loaded, self._servers, self._options)
 
     def keep_only(self, group: Hashable) -> None:
         self._loaded.keep_only(group)
+        self._servers.keep_only(group)
 
     def close(self) -> None:
-        self._loaded.keep_only(None)
+        self.keep_only(None)
 
     def _functions(self, path: Path, engines: Mapping[str, Callable[..., object]]) -> list[FunctionSpec[ModelCase]]:
         name, points = read_config(path)
-        selector = Selector(path, self._options.cwd)
+        selector, positions = Selector(path, self._options.cwd), itertools.count()
         items: dict[str, list[ItemSpec[ModelCase]]] = {}
         for point in points:
             config = selector.with_folders_found(point.config)
             selection = selector.select(config)
+            config = selector.with_replay_decided(config, selection)
+            due_s = due_times_s(config, selection)
+            command = selector.with_files_found(filled_in(config)) if config.server else None
             for backend in _backends(path, config, name, engines):
-                case = ModelCase(name, backend, point, config, selection, engines.get(backend))
+                case = ModelCase(
+                    name, backend, point, config, selection, engines.get(backend), next(positions), due_s, command
+                )
                 items.setdefault(backend, []).append(_item(path, case))
         return [
             FunctionSpec(
-                backend or "engine", own, list(own[0].axes), engines.get(backend), _parameters(engines.get(backend))
+                backend or "engine",
+                own,
+                list(own[0].axes),
+                engines.get(backend),
+                _parameters(engines.get(backend)),
+                ["base_url"] * all(item.job.takes_address_from_fixture for item in own),
             )
             for backend, own in items.items()
         ]
@@ -92,7 +108,15 @@ def _item(path: Path, case: ModelCase) -> ItemSpec[ModelCase]:
     reason = f"{path.name} names no `model`, and no @engine in a conftest.py above it applies to it."
     skip_reason, limits = (None, _limits(path, case.config)) if case.implementation else (reason, None)
     return ItemSpec(
-        case, case.workload, case.implementation, case.id, case.point.axes, skip_reason, limits, case.config
+        case,
+        case.workload,
+        case.implementation,
+        case.id,
+        case.point.axes,
+        skip_reason,
+        limits,
+        case.config,
+        case.contest,
     )
 
 

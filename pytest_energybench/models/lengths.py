@@ -5,10 +5,13 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import hashlib
-from collections.abc import Callable
+import math
+import random
+from collections.abc import Callable, Iterable, Sequence
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.model_config import ModelConfig
+from pytest_energybench.models.formats.prompts import Outline, Prompt
 
 CountTokens = Callable[[Prompt], int]
 
@@ -28,18 +31,54 @@ the of and to in is that for it as with was on be by at this have from or had no
 can an your which their said if do will each about how up out them then she many some so these would other into
 good new first last long great little own old big high small large next early young few public same able make
 """.split()  # noqa: SIM905
+_MOONCAKE_BLOCK_LEN = 512
 _FILLERS = (" a", " the", ".", "a", " ")
 
 
+def synthetic_outlines(config: ModelConfig) -> list[Prompt]:
+    assert config.synthetic is not None
+    draws, spread = random.Random(f"lengths {config.random_seed}"), config.synthetic.range_ratio or 0
+
+    def drawn(length: int) -> int:
+        least, most = max(1, math.floor(length * (1 - spread))), math.ceil(length * (1 + spread))
+        return least + int(draws.random() * (most - least + 1))  # `random` alone is the same in every Python
+
+    return [
+        Prompt("", drawn(config.max_new_tokens), outline=Outline(drawn(config.synthetic.input_len)))
+        for _ in range(int(config.n))
+    ]
+
+
+def block_len_of(prompts: Iterable[Prompt]) -> int:
+    """How many tokens each of a trace's `hash_ids` stands for: Mooncake's 512, halved until every line's ids fit."""
+    length = _MOONCAKE_BLOCK_LEN
+    for outline in (prompt.outline for prompt in prompts if prompt.outline):
+        while length > 1 and math.ceil(outline.input_len / length) < len(outline.blocks):
+            length //= 2
+    return length
+
+
+def _words(source: str, number: int) -> list[str]:
+    """They come from SHAKE-256, which is the same on every machine and in every version of Python."""
+    noise = hashlib.shake_256(source.encode()).digest(2 * number)
+    return [_WORDS[int.from_bytes(noise[at : at + 2]) % len(_WORDS)] for at in range(0, len(noise), 2)]
+
+
 def synthetic_prompt(
-    seed: int, index: int, input_len: int, shape: Callable[[str], Prompt], count: CountTokens
+    seed: int,
+    index: int,
+    input_len: int,
+    shape: Callable[[str], Prompt],
+    count: CountTokens,
+    blocks: Sequence[str] = (),
+    block_len: int = 0,
 ) -> Prompt:
     """As near to `input_len` tokens as `count` allows. `shape` makes a prompt of a text.
 
-    The words come from SHAKE-256, which is the same on every machine and in every version of Python.
+    It begins with the words of its `blocks`, which other prompts may share.
     """
-    noise = hashlib.shake_256(f"{seed} {index}".encode()).digest(2 * input_len)
-    words = [_WORDS[int.from_bytes(noise[at : at + 2]) % len(_WORDS)] for at in range(0, len(noise), 2)]
+    words = [word for block in blocks for word in _words(f"{seed} block {block}", block_len)][:input_len]
+    words += _words(f"{seed} {index}", input_len - len(words))
 
     def tokens(kept: int) -> int:
         return count(shape(" ".join(words[:kept])))
@@ -75,7 +114,8 @@ def cut_to_fit(prompt: Prompt, room: int, count: CountTokens) -> Prompt:
         if not prompt.messages:
             return dataclasses.replace(prompt, text=prompt.text[:characters])
         messages = [{**message, "content": message["content"][:characters]} for message in prompt.messages]
-        return dataclasses.replace(Prompt.of_messages(messages, prompt.max_new_tokens), fields=prompt.fields)
+        whole = Prompt.of_messages(messages, prompt.max_new_tokens)
+        return dataclasses.replace(prompt, text=whole.text, messages=whole.messages)
 
     kept = bisect.bisect_right(range(1, longest), room, key=lambda characters: count(cut(characters)))
     if not kept:

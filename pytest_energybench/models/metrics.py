@@ -2,69 +2,42 @@
 
 from __future__ import annotations
 
-import collections
+import statistics
 from collections.abc import Mapping, Sequence
 
-from pytest_energybench.errors import EnergybenchError, MeterError
+import numpy as np
+
+from pytest_energybench.errors import MeterError
+from pytest_energybench.estimation.energy_curve import EnergyCurve
 from pytest_energybench.estimation.intervals import Figure, ratio
-from pytest_energybench.measure.task import Annotations
+from pytest_energybench.measure.task import Annotations, Measured
 from pytest_energybench.models.case import ModelCase
-from pytest_energybench.models.engines.base import Engine, Pass, Reply
+from pytest_energybench.models.engines.base import Engine, Reply
 from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.settings import flattened
+from pytest_energybench.models.latency import SAMPLES_S, shortest_s
+from pytest_energybench.models.passes import PassLog, output_tokens
 from pytest_energybench.models.selection import NOTES, sha256_of
+from pytest_energybench.models.steady_state import steady_energy_per_token
 from pytest_energybench.results.record import Metric
 
 __tracebackhide__ = True
 _JOULES_PER_WH = 3600
-_PASSES_KEPT = 1000
 _WAIT_SCATTER = 0.1  # assumed of the time to first token, where there are too few passes to show it
-
-
-def output_tokens(replies: Sequence[Reply]) -> int:
-    return sum(reply.output_tokens for reply in replies)
-
-
-class Passes:
-    """The measured call: runs a pass, and remembers what the record needs of it."""
-
-    def __init__(self, run: Pass) -> None:
-        self._run, self._passes = run, 0
-        self.last: list[Reply] = []
-        self._latency_s: collections.deque[list[float]] = collections.deque(maxlen=_PASSES_KEPT)
-        self._first_token_s: collections.deque[list[float]] = collections.deque(maxlen=_PASSES_KEPT)
-
-    def __call__(self) -> list[Reply]:
-        replies = self.last = self._run()
-        self._passes += 1
-        if self._passes == 2:  # the first may have held one-off costs
-            self._latency_s.clear()
-            self._first_token_s.clear()
-        if not output_tokens(replies):
-            raise EnergybenchError("Every reply was empty, so there is no energy per token. Check the engine.")
-        self._latency_s.append([reply.done_s - reply.sent_s for reply in replies])
-        if waits := [reply.first_token_s - reply.sent_s for reply in replies if reply.first_token_s]:
-            self._first_token_s.append(waits)
-        return replies
-
-    def take_first_token_s(self) -> Sequence[list[float]]:
-        """For each pass since the last time, how long its streamed requests waited for a token."""
-        return _emptied(self._first_token_s)
-
-    def take_latency_s(self) -> Sequence[list[float]]:
-        """For each pass since the last time, how long each request took."""
-        return _emptied(self._latency_s)
-
-
-def _emptied(passes: collections.deque[list[float]]) -> list[list[float]]:
-    return [passes.popleft() for _ in range(len(passes))]
+_NO_PART_OF_THE_WORK = {"fail", "budget", "slo", "quality", "timeout", "split_phases", "api_key_env"}
 
 
 def describe(
-    whole: Mapping[str, Metric], case: ModelCase, engine: Engine, prompts: Sequence[Prompt], replies: Sequence[Reply]
+    whole: Mapping[str, Metric], case: ModelCase, engine: Engine, prompts: Sequence[Prompt], logs: Sequence[PassLog]
 ) -> Annotations:
     """The counts, details, warnings and notes of one pass."""
-    config, added = case.config, Annotations()
-    warnings = [*engine.review(replies), *engine.warnings, *_length_warnings(case, prompts, replies)]
+    config, added, replies = case.config, Annotations(), logs[-1].replies
+    busy_share = statistics.median(log.busy_share for log in logs)
+    warnings = [
+        *engine.review(prompts, replies, busy_share),
+        *engine.warnings,
+        *_length_warnings(case, prompts, replies),
+    ]
     notes = [*engine.notes, *filter(None, [NOTES.get(case.selection.label)])]
     added.counts |= {"prompts": len(prompts), "output_tokens": output_tokens(replies)}
     added.counts["truncated_prompts"] = engine.prompts_cut
@@ -74,10 +47,10 @@ def describe(
         added.counts["input_tokens"] = sum(reply.input_tokens or 0 for reply in replies)
     else:
         notes.append("Input tokens are not counted: the engine reports none, and the config names no tokenizer.")
-    if all(reply.content is not None for reply in replies):
-        added.details["replies_sha256"] = sha256_of(reply.content for reply in replies)
-    else:
+    if any(reply.content is None for reply in replies):
         notes.append("The engine returns only counts, so a change in its replies cannot be seen.")
+    elif engine.gives_plain_replies:
+        added.details["replies_sha256"] = sha256_of(reply.content for reply in replies)
     added.details |= {
         **({"model": case.point.config.model} if config.model else {}),
         "dataset": case.selection.label,
@@ -85,6 +58,8 @@ def describe(
         "wh_per_1000_queries": whole["energy"].value / len(prompts) * 1000 / _JOULES_PER_WH,
         **engine.details,
     }
+    added.settings = dict(flattened("", case.point.config.model_dump(exclude_unset=True, exclude=_NO_PART_OF_THE_WORK)))
+    added.contest, added.position = case.contest, case.position
     added.versions |= engine.versions
     added.warnings += dict.fromkeys(warnings)
     added.notes += dict.fromkeys(notes)
@@ -104,12 +79,15 @@ def _length_warnings(case: ModelCase, prompts: Sequence[Prompt], replies: Sequen
             f"{long} of {len(replies)} replies ran past their max_new_tokens. All their tokens are counted, so check "
             "that the engine returns only the new ones, without the prompt."
         )
-    if (synthetic := case.config.synthetic) and (
-        others := [reply.input_tokens for reply in replies if reply.input_tokens not in (None, synthetic.input_len)]
-    ):
+    others = [
+        (prompt.outline.input_len, reply.input_tokens)
+        for prompt, reply in zip(prompts, replies, strict=True)
+        if prompt.outline and reply.input_tokens not in (None, prompt.outline.input_len)
+    ]
+    if others:
         warnings.append(
-            f"{len(others)} of {len(replies)} prompts did not have the input_len of {synthetic.input_len} tokens; one "
-            f"had {others[0]}. Set `tokenizer` to the model's own, and leave room for its special tokens."
+            f"{len(others)} of {len(replies)} prompts did not have the input_len of {others[0][0]} tokens; one "
+            f"had {others[0][1]}. Set `tokenizer` to the model's own, and leave room for its special tokens."
         )
     return warnings
 
@@ -137,16 +115,39 @@ def add_phases(added: Annotations, whole: Mapping[str, Metric], part: Mapping[st
     metrics["decode_energy_per_token"] = decode.scaled(1 / decode_tokens, whole["energy_per_token"].unit)
 
 
-def add_speeds(added: Annotations, whole: Mapping[str, Metric], first_token_s: Sequence[list[float]]) -> None:
-    """Add the metrics of speed and latency. `first_token_s` holds each request's wait, pass by pass."""
+def add_speeds(
+    added: Annotations,
+    whole: Mapping[str, Metric],
+    passes: Sequence[list[Reply]],
+    prefills: Sequence[list[Reply]],
+    is_server: bool,
+) -> None:
+    """Add the means of speed and latency. `prefills` are the passes of one token for each prompt, if there were any."""
+    streamed_s = [[wait for reply in replies for wait in SAMPLES_S["ttft"](reply)] for replies in passes]
+    prefill_s = [[wait for reply in replies for wait in SAMPLES_S["latency"](reply)] for replies in prefills]
+    first_token_s = list(filter(None, streamed_s if is_server or not prefills else ())) or prefill_s
     time, tokens = whole["time"], added.counts["output_tokens"]
-    shortest_s = time.low or time.value**2 / time.high  # an interval that reaches 0 has no reciprocal
     added.metrics["tokens_per_second"] = Metric(
-        value=tokens / time.value, low=tokens / time.high, high=tokens / shortest_s, unit="token/s"
+        value=tokens / time.value, low=tokens / time.high, high=tokens / shortest_s(time), unit="token/s"
     )
     if first_token_s:
         wait = ratio([sum(waits) for waits in first_token_s], [len(waits) for waits in first_token_s], _WAIT_SCATTER)
         added.metrics["time_to_first_token"] = Metric(**wait._asdict(), unit="s")
+
+
+def add_steady_state(
+    added: Annotations, measured: Measured, engine: Engine, prompts: Sequence[Prompt], logs: Sequence[PassLog]
+) -> None:
+    config, whole = engine.config, measured.whole["energy_per_token"]
+    if not config.is_open_loop and config.concurrency == 1:  # one request at a time has no ramp and no drain
+        added.metrics["steady_energy_per_token"] = whole
+        return
+    spans = [(span, log.replies) for log in logs if (span := engine.steady_span(prompts, log.replies))]
+    curve = measured.curve or EnergyCurve(*np.array(engine.gauge.readings).reshape(-1, 2).T)
+    if steady := steady_energy_per_token(spans, curve, whole):
+        added.metrics["steady_energy_per_token"] = steady
+    else:
+        added.notes.append("A pass is steady for too short a time to give steady_energy_per_token. Raise n.")
 
 
 def _figure(metric: Metric) -> Figure:

@@ -9,35 +9,48 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, MeterError
 from pytest_energybench.items import Options, RunningTest
 from pytest_energybench.measure.task import Annotations, Measured, Task
 from pytest_energybench.measure.work import Count, Site, Work
-from pytest_energybench.models import first_pass, metrics
+from pytest_energybench.models import first_pass, latency, metrics, quality
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.engines.base import Engine
 from pytest_energybench.models.engines.pretrained import ModelCache
+from pytest_energybench.models.engines.server_address import address_of, check_sockets, listening_pid
+from pytest_energybench.models.engines.server_process import ServerCache, ServerProcess
+from pytest_energybench.models.engines.server_reply import ServerError
 from pytest_energybench.models.engines.transformers_engine import TransformersEngine
 from pytest_energybench.models.engines.user_engine import UserEngine
-from pytest_energybench.models.formats.prompts import Prompt
-from pytest_energybench.models.formats.sweep import unused_keys
-from pytest_energybench.models.metrics import Passes
+from pytest_energybench.models.formats.effects import unused_keys
+from pytest_energybench.models.formats.prompts import Prompt, Timing
+from pytest_energybench.models.lengths import synthetic_outlines
+from pytest_energybench.models.passes import Passes, PassLog, output_tokens
 from pytest_energybench.models.selection import fingerprint, recipe
 from pytest_energybench.results.metrics import PREFILL
-from pytest_energybench.results.record import Subject
+from pytest_energybench.results.record import Quality, Subject
 
 __tracebackhide__ = True
 
 
-def run_case(case: ModelCase, test: RunningTest, models: ModelCache, options: Options) -> None:
+def run_case(case: ModelCase, test: RunningTest, models: ModelCache, servers: ServerCache, options: Options) -> None:
     engine: Engine
-    site = None
-    if case.set_up:
-        engine = _user_engine(case, case.set_up, test)
-    else:
-        engine, site = _server(case, test) if case.implementation == "openai" else _transformers(case, models, options)
-    with contextlib.closing(engine):
-        test.measure(_task(case, engine, site, with_prefill=test.measuring and case.config.split_phases))
+    site = server = None
+    try:
+        if case.set_up:
+            engine = _user_engine(case, case.set_up, test)
+        elif case.implementation == "openai":
+            check_sockets()
+            server = servers.get(case.command, case.config) if case.command else None
+            engine, site = _server(case, test, server)
+        else:
+            engine, site = _transformers(case, models, options)
+        with contextlib.closing(engine):
+            test.measure(_task(case, engine, site, test))
+    except (ServerError, MeterError) as error:
+        if server is None:
+            raise
+        raise EnergybenchError(f"{error}\n{server.log_tail()}") from None
 
 
 def _user_engine(case: ModelCase, set_up: Callable[..., Any], test: RunningTest) -> Engine:
@@ -60,42 +73,58 @@ def _transformers(case: ModelCase, models: ModelCache, options: Options) -> tupl
     return engine, Site(gpu_uuids=engine.gpu_uuids)
 
 
-def _server(case: ModelCase, test: RunningTest) -> tuple[Engine, Site]:
-    from pytest_energybench.models.engines.server_address import address_of, check_sockets
+def _server(case: ModelCase, test: RunningTest, server: ServerProcess | None) -> tuple[Engine, Site]:
     from pytest_energybench.models.engines.server_engine import ServerEngine
 
-    check_sockets()
-    from_fixture = test.optional_fixture("base_url") if case.config.base_url is None else None
-    engine = ServerEngine(case.config, address_of(case.config, str(from_fixture or "")))
+    from_fixture = test.optional_fixture("base_url") if case.takes_address_from_fixture else None
+    address = server.address if server else address_of(case.config, str(from_fixture or ""))
+    are_options_unread = case.takes_address_from_fixture and not test.has_used("energybench_config")
+    if are_options_unread and (swept := [key for key in case.point.axes if key.partition(".")[0] == "options"]):
+        raise EnergybenchError(
+            f"sweeping {swept[0]} would measure the same server each time. Use it in `server.command`, or have a "
+            "base_url fixture read it from the `energybench_config` fixture."
+        )
+    engine = ServerEngine(case.config, address, server.pid if server else listening_pid(address.port), case.due_s)
+    engine.notes += ["The openai backend does not use options."] * bool(are_options_unread and case.config.options)
     return engine, Site(external=True, server_pid=engine.pid)
 
 
-def _task(case: ModelCase, engine: Engine, site: Site | None, with_prefill: bool) -> Task:
-    config = case.config
-    if config.synthetic:
-        asked = prompts = engine.synthetic_prompts(config.synthetic.input_len)
-    else:
-        asked = [prompt.as_chat() if config.chat else prompt for prompt in case.selection.prompts]
-        prompts = [engine.fit(prompt) for prompt in asked]
+def _task(case: ModelCase, engine: Engine, site: Site | None, test: RunningTest) -> Task:
+    config, is_server = case.config, bool(site and site.external)
+    asked = synthetic_outlines(config) if config.synthetic else case.selection.prompts
+    asked = [prompt.as_chat() if config.chat and not prompt.outline else prompt for prompt in asked]
+    prompts = engine.written(asked)
     if unused := unused_keys(config):
         engine.notes.append(f"The {case.implementation} backend does not use {', '.join(unused)}.")
+    if not is_server and any(prompt.timing.has_history and len(prompt.messages) > 2 for prompt in prompts):
+        engine.warnings.append("Only a server is given its own earlier replies. Here they are blank in later turns.")
     engine.check_fields(prompts)
     work, passes = _work(engine, prompts, site)
 
-    parts, prefill_passes = {}, None
+    parts, prefill_passes, with_prefill = {}, None, test.measuring and config.split_phases
     if with_prefill and (reason := engine.why_no_phases(prompts)):
         engine.notes.append(f"Prefill and decode are not measured apart, as {reason}.")
     elif with_prefill:
         first_tokens = [dataclasses.replace(prompt, max_new_tokens=1) for prompt in prompts]
         parts[PREFILL], prefill_passes = _work(engine, first_tokens, site)
+    sampled: list[Quality | None] = []
 
     def annotate(measured: Measured) -> Annotations:
-        added = metrics.describe(measured.whole, case, engine, prompts, passes.last)
+        logs = passes.since(measured.since_s)
+        if not sampled:  # once, however often the gate has it measured
+            sampled.append(_quality(engine, asked, prompts, logs))
+        added = metrics.describe(measured.whole, case, engine, prompts, logs)
+        added.quality, prefills = sampled[0], []
+        if prefill_passes and not isinstance(measured.parts[PREFILL], MeterError):
+            prefills = [log.replies for log in prefill_passes.since(measured.since_s)]
+            prefills = prefills[1:] or prefills  # the first may have held one-off costs
         if PREFILL in measured.parts:
             metrics.add_phases(added, measured.whole, measured.parts[PREFILL])
-        # Where replies do not stream, a request of one token shows how long the first takes.
-        prefill_s = prefill_passes.take_latency_s() if prefill_passes else []
-        metrics.add_speeds(added, measured.whole, passes.take_first_token_s() or prefill_s)
+        replies = [log.replies for log in logs]
+        metrics.add_speeds(added, measured.whole, replies, prefills, is_server)
+        latency.add_latencies(added, config, measured.whole["time"], replies, prefills)
+        if is_server:
+            metrics.add_steady_state(added, measured, engine, prompts, logs)
         return added
 
     subject = Subject(
@@ -103,21 +132,40 @@ def _task(case: ModelCase, engine: Engine, site: Site | None, with_prefill: bool
         workload=case.workload,
         entry=case.point.label or case.workload,
         implementation=case.implementation,
-        axes=case.point.axes,
+        axes=case.point.axes | ({"variant": test.variant} if test.variant else {}),
     )
-    return Task(work, fingerprint(asked, config), subject, parts=parts, annotate=annotate, recipe=recipe(config))
+    # A synthetic prompt's text is the work, as it was before prompts had outlines. A trace's lengths are.
+    work_hash = fingerprint(prompts if config.synthetic else asked, config, case.due_s)
+    return Task(work, work_hash, subject, parts=parts, annotate=annotate, recipe=recipe(config))
+
+
+def _quality(
+    engine: Engine, asked: Sequence[Prompt], sent: Sequence[Prompt], logs: Sequence[PassLog]
+) -> Quality | None:
+    if not (check := engine.config.quality_check):
+        return None
+    try:
+        return quality.sample(check, engine, asked, sent, [log.replies for log in logs])
+    except Exception as error:  # an engine may know only its own prompts
+        if check.max_divergence is not None:
+            raise
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        engine.notes.append(f"Quality cannot be compared, as its sample of replies failed with {cause:.300}")
+        return None
 
 
 def _work(engine: Engine, prompts: Sequence[Prompt], site: Site | None) -> tuple[Work, Passes]:
     passes = Passes(engine.prepare(prompts))
     size = engine.warm_up_size(len(prompts))
     longest = heapq.nlargest(size, prompts, lambda prompt: (prompt.max_new_tokens, len(prompt.text)))
-    units: dict[str, Count] = {"token": metrics.output_tokens, "request": len(prompts)}
+    longest = [dataclasses.replace(prompt, timing=Timing()) for prompt in longest]
+    units: dict[str, Count] = {"token": output_tokens, "request": len(prompts)}
     work = Work(
         passes,
         units=units,
         warm_up=engine.prepare(longest, warm_up=True),
         site=site,
         had_one_off=lambda: first_pass.had_one_off(engine, prompts, passes.last),
+        gauge=engine.gauge,
     )
     return work, passes

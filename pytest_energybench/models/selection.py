@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from pytest_energybench.formats.validation import place_in
 from pytest_energybench.models.formats import aienergyscore
 from pytest_energybench.models.formats.model_config import BUILT_IN_DATASETS, ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt, read_prompts
+from pytest_energybench.models.formats.server_command import PORT, Command
 
 LENGTH_MATCHED = "aienergyscore (length-matched)"
 ORIGINAL = "aienergyscore (original)"
@@ -31,6 +33,11 @@ class Selection:
     label: str
     prompts: Sequence[Prompt] = ()
     """Empty for synthetic prompts, which wait for the model's tokenizer."""
+    path: Path | None = None
+
+    @property
+    def is_timed_trace(self) -> bool:
+        return bool(self.prompts and self.prompts[0].outline and self.prompts[0].timing.timestamp is not None)
 
 
 class Selector:
@@ -48,6 +55,29 @@ class Selector:
         if key not in self._read:
             self._read[key] = self._first_prompts(str(config.dataset), config)
         return self._read[key]
+
+    def with_replay_decided(self, config: ModelConfig, selection: Selection) -> ModelConfig:
+        if config.replay is None and selection.is_timed_trace and config.chosen_backend == "openai":
+            has_other_load = bool(config.request_rate) or "concurrency" in config.model_fields_set
+            config = config.model_copy(update={"replay": not has_other_load})
+        if config.replay_speed != 1 and not config.replay:
+            raise self._error("replay_speed", "nothing is replayed, so it would do nothing. Add `replay: true`.")
+        if config.replay and not selection.path:
+            raise self._error(
+                "replay", "these prompts have no timestamps. Name a file in `dataset`, or a request_rate."
+            )
+        return config
+
+    def with_files_found(self, command: Command) -> Command:
+        """The command, with the paths that are only in the config's folder made absolute."""
+        cwd, own = self._folders[0], self._folders[-1]
+
+        def found(argument: str) -> str:
+            is_path = bool(re.search(r"[./]", argument)) and PORT not in argument
+            is_beside = is_path and os.path.exists(own / argument) and not os.path.exists(cwd / argument)
+            return str(own / argument) if is_beside else argument
+
+        return dataclasses.replace(command, arguments=list(map(found, command.arguments)))
 
     def with_folders_found(self, config: ModelConfig) -> ModelConfig:
         """`model` and `tokenizer` as absolute paths where they are folders. A server's model is only a name."""
@@ -78,7 +108,7 @@ class Selector:
             raise self._error("n", f"{problem} Write `n: {len(prompts)}` or `n: all`.")
         if path is None:
             return Selection(LENGTH_MATCHED, prompts)
-        return Selection(ORIGINAL if aienergyscore.is_original(path) else path.name, prompts)
+        return Selection(ORIGINAL if aienergyscore.is_original(path) else path.name, prompts, path)
 
     def _not_found(self, name: str) -> str:
         written = Path(name.replace("\\", "/"))
@@ -101,12 +131,20 @@ def sha256_of(values: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
-def fingerprint(prompts: Sequence[Prompt], config: ModelConfig) -> str:
-    """A hash of the work: what is asked, and how long the replies are. Never of what does it."""
+def fingerprint(prompts: Sequence[Prompt], config: ModelConfig, due_s: Sequence[float] | None) -> str:
+    """A hash of the work: what is asked, when, and how long the replies are. Never of what does it.
+
+    Each later addition is left out where it is not used, so that earlier fingerprints stand.
+    """
     asked = (
-        [prompt.messages or prompt.text, prompt.max_new_tokens, *filter(None, [prompt.fields])] for prompt in prompts
+        [
+            prompt.messages or prompt.text or prompt.outline,
+            prompt.max_new_tokens,
+            *filter(None, [prompt.fields, prompt.timing.delay_s]),
+        ]
+        for prompt in prompts
     )
-    return sha256_of(itertools.chain([[config.ignore_eos, config.context_length]], asked))
+    return sha256_of(itertools.chain([[config.ignore_eos, config.context_length]], asked, _load(config, due_s)))
 
 
 def recipe(config: ModelConfig) -> str | None:
@@ -114,4 +152,11 @@ def recipe(config: ModelConfig) -> str | None:
     if not config.synthetic:
         return None
     lengths = [config.n, config.synthetic.input_len, config.max_new_tokens, config.context_length]
-    return sha256_of([config.random_seed, *lengths, config.chat, config.ignore_eos])
+    spread = filter(None, [config.synthetic.range_ratio])
+    return sha256_of([config.random_seed, *lengths, config.chat, config.ignore_eos, *spread, *_load(config, None)])
+
+
+def _load(config: ModelConfig, due_s: Sequence[float] | None) -> list[object]:
+    if config.request_rate:
+        return [[config.request_rate, config.burstiness, config.random_seed]]
+    return [[round(at_s, 4) for at_s in due_s]] if due_s else []

@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_energybench.errors import EnergybenchError, InputError
+from pytest_energybench.gate.quality import sweep_problems
 from pytest_energybench.gate.run_comparison import note_absent, unbudgeted
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.cpu import cpu_identity
@@ -181,7 +182,9 @@ class SessionResults:
                 if scope.covers(nodeid)
                 or (scope.paths and not (self._config.rootpath / nodeid.partition("::")[0]).exists())
             )
-            note_absent(run, absent, self._gate.was_gated, self._settings.policy)
+            note_absent(run, absent, self._gate.was_gated, policy := self._settings.policy)
+            worse = sweep_problems(run.records, policy.strict)
+            run.problems += [f"{nodeid}: {problem}" for nodeid, problem in worse if not policy.accepts(nodeid)]
         elif exitstatus == pytest.ExitCode.OK and (lost := self._gate.gated(unrun.__contains__)):
             run.problems.append(f"the run ended before {len(lost)} gated tests, such as {lost[0]}. Run it to its end.")
 

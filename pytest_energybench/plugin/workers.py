@@ -85,7 +85,7 @@ class Rivals:
         contests = {}
         for item in filter(is_energy_test, session.items):
             if ours := collected_item(item):
-                contests[item.nodeid] = repr((ours.spec.workload, ours.spec.entry))
+                contests[item.nodeid] = repr((ours.spec.workload, ours.spec.contest or ours.spec.entry))
             elif group := benchmark_compat.group_marked(item):
                 contests[item.nodeid] = repr(group)
         self._channel.send(contests)

@@ -7,11 +7,24 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from pytest_energybench.reports import phrases
-from pytest_energybench.reports.plots import COLOURS, SHAPE_COUNT, Json, Point, amount_axis, key_axis, plain, series
-from pytest_energybench.reports.rows import Row, conditions, stands
+from pytest_energybench.reports.plots import (
+    COLOURS,
+    SHAPE_COUNT,
+    Json,
+    Point,
+    amount_axis,
+    front_line,
+    key_axis,
+    limit_line,
+    pareto_front,
+    plain,
+    rings,
+    series,
+)
+from pytest_energybench.reports.rows import Row, conditions
 from pytest_energybench.results.metrics import headline
 from pytest_energybench.results.record import REFERENCE, Record
-from pytest_energybench.results.runs import Run
+from pytest_energybench.results.runs import Run, stands
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -36,7 +49,11 @@ def workload_charts(rows: Sequence[Row], meters: phrases.MeterLegend) -> Iterato
         named = dict(sorted(named.items(), key=lambda item: (not item[0].startswith(REFERENCE), item[0])))
         what = metric.replace("_", " ").capitalize()
         charts = {f"{what} against {axis}": _against_axis(named, axis) for axis in _varying_axes(members)}
-        yield workload or "Functions", charts | {f"{what} against latency": _against_latency(named)}
+        for latency in _latencies(members):
+            charts[f"{what} against {'latency' if latency in ('time', 'latency_p50') else latency}"] = _against_latency(
+                named, latency
+            )
+        yield workload or "Functions", charts
 
 
 def _namer(rows: Sequence[Row], meters: phrases.MeterLegend) -> Callable[[Row], str]:
@@ -109,15 +126,43 @@ def _axis_of(row: Row) -> Callable[[str], float | str]:
     return lambda axis: row.record.subject.axes.get(axis, "")
 
 
-def _against_latency(named: dict[str, list[Row]]) -> Json:
-    data = []
-    for place, (name, rows) in enumerate(named.items()):
-        points = [Point(row.record.metrics["time"].value, row.figure, _hover(row.name, row.record)) for row in rows]
-        data.append(series(name, [points], place, place // len(COLOURS), joined=False))
-    records = [row.record for rows in named.values() for row in rows]
-    title = "time per pass over the prompts" if records[0].subject.kind == "model" else "time per call"
-    xaxis = amount_axis(title, "s", [record.metrics["time"].value for record in records])
-    return {"data": data, "layout": {"xaxis": xaxis, "yaxis": _energy_axis(records)}}
+def _latencies(rows: Sequence[Row]) -> list[str]:
+    """The metrics that stand for latency: a request's median, or else a call's time, and whatever an SLO limits."""
+    wanted = dict.fromkeys(["latency_p50", *(name for row in rows for name in row.record.slo or ())])
+    return [name for name in wanted if all(name in row.record.metrics for row in rows)] or ["time"]
+
+
+def _against_latency(named: dict[str, list[Row]], latency: str) -> Json:
+    def point(row: Row) -> Point:
+        hover = [
+            *_hover(row.name, row.record),
+            f"{latency} {phrases.figure(row.record, latency)}",
+            phrases.ranking(row),
+        ]
+        return Point(row.record.metrics[latency].value, row.figure, list(filter(None, hover)))
+
+    rows = [row for some in named.values() for row in some]
+    data = [
+        series(name, [list(map(point, some))], place, place // len(COLOURS), joined=False)
+        for place, (name, some) in enumerate(named.items())
+    ]
+    rivals = (row for row in rows if row.record.contest and row.standing and not row.has_other_replies)
+    contests = _split(rivals, lambda row: (row.nodeid.partition("::")[0], row.record.contest))
+    if fronts := [pareto_front(list(map(point, some))) for some in contests.values()]:
+        data.insert(0, front_line(fronts))
+    if winners := [
+        point(row) for some in contests.values() for row in some if row.standing and row.standing.is_cheapest
+    ]:
+        data.append(rings("cheapest in SLO" if rows[0].record.slo else "cheapest", winners))
+    limits_s = sorted({row.record.slo[latency] for row in rows if row.record.slo and latency in row.record.slo})
+    per_call = "time per pass over the prompts" if rows[0].record.subject.kind == "model" else "time per call"
+    values = [*(row.record.metrics[latency].value for row in rows), *limits_s]
+    xaxis = amount_axis(per_call if latency == "time" else latency, "s", values)
+    layout = {"xaxis": xaxis, "yaxis": _energy_axis([row.record for row in rows])}
+    return {
+        "data": data,
+        "layout": layout | ({"shapes": [limit_line("SLO", at_s) for at_s in limits_s]} if limits_s else {}),
+    }
 
 
 def power_chart(record: Record) -> Json | None:

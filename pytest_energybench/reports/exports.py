@@ -8,16 +8,17 @@ import json
 from collections.abc import Iterator
 
 from pytest_energybench.reports.phrases import estimate, meter_and_cards, ranking, shown_unit
-from pytest_energybench.reports.rows import Row, ordered_rows, stands
+from pytest_energybench.reports.rows import Row, ordered_rows
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER
-from pytest_energybench.results.runs import Run
+from pytest_energybench.results.runs import Run, stands
 
 _CSV_COLUMNS = (
     *("test", "metric", "value", "low", "high", "unit", "estimated", "watts_per_core", "meter", "source", "devices"),
     *("uuids", "outcome", "verdict", "reason", "baseline", "change", "change_low", "change_high", "threshold"),
     *("workload", "entry", "implementation", "launch", "dataset", "energy_saved", "speed_up", "warnings", "notes"),
     *("run", "datetime", "commit", "partial", "group", "mode", "ranking"),
+    *("slo", "divergence", "divergence_in_sweep", "prefix_cache_hit_rate"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -55,6 +56,9 @@ def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
         "mode": record.method.get("mode"),
         "ranking": ranking(row),
         "dataset": record.details.get("dataset"),
+        "divergence": verdict and verdict.divergence and verdict.divergence.share,
+        "divergence_in_sweep": row.against_first and row.against_first.divergence.share,
+        "prefix_cache_hit_rate": record.details.get("prefix_cache_hit_rate"),
         "energy_saved": row.energy_saved,
         "speed_up": row.speed_up,
         "warnings": " ".join(record.warnings),
@@ -64,6 +68,7 @@ def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
     for name, metric in record.metrics.items():
         line = of_test | {"metric": name, "value": metric.value, "low": metric.low, "high": metric.high}
         line |= {"unit": shown_unit(name, metric), "estimated": record.is_estimate(metric.unit)}
+        line["slo"] = (record.slo or {}).get(name)
         if verdict and (change := verdict.changes.get(name)):
             line |= {"baseline": change.baseline, "change": change.share, "threshold": change.threshold}
             line |= {"change_low": change.low, "change_high": change.high}

@@ -6,8 +6,8 @@ import collections
 from collections.abc import Iterable
 
 from pytest_energybench.reports.rows import Row
-from pytest_energybench.results.metrics import headline
-from pytest_energybench.results.record import MeterInfo, Metric, Record
+from pytest_energybench.results.metrics import LATENCIES, PERCENTILES, headline
+from pytest_energybench.results.record import MeterInfo, Metric, ReasonCode, Record
 from pytest_energybench.results.runs import failed_its_gate
 from pytest_energybench.results.units import readable
 
@@ -75,6 +75,8 @@ def change(row: Row) -> str:
     """A row's change in words, such as "+6.2% regressed". A failure is in capitals, so that it shows without colour."""
     failed = row.record.outcome != "passed" or failed_its_gate(row.record)
     words = [row.status.upper() if failed else row.status]
+    if (verdict := row.record.verdict) and verdict.divergence and ReasonCode.QUALITY in verdict.codes:
+        return f"quality {words[0]}"
     if row.change and row.status != row.record.outcome:
         metric, moved = row.change
         words.insert(0, f"{moved.share:+.1%}" if metric == headline(row.record) else f"{metric} {moved.share:+.1%}")
@@ -96,23 +98,39 @@ def ranking(row: Row) -> str:
     if not (standing := row.standing):
         return ""
     if standing.is_cheapest:
-        return "cheapest"
-    mark = f"{readable(standing.ratio, '').strip()}x"
-    if standing.is_tied:
+        return "cheapest in SLO" if row.record.slo else "cheapest"
+    mark = f"{readable(standing.ratio, '').strip()}x" if standing.ratio else ""
+    if not row.may_win:
+        return ", ".join(filter(None, [mark, "other replies" if row.record.is_within_slo else "over SLO"]))
+    if standing.is_tied and standing.ratio:
         mark = "tied" if standing.ratio < _WIDEST_PLAIN_TIE_RATIO else f"{mark}, tied"
     return mark + ", fastest" * standing.is_fastest
 
 
-def other_figures(record: Record) -> list[str]:
+def other_figures(row: Row) -> list[str]:
     """What a model has beyond its energy per token, and a function's energy for each of its units."""
+    record = row.record
     metrics, details = record.metrics, record.details
     found = [figure(record, name) for name in metrics if name.startswith("energy_per_") and name != headline(record)]
+    if (steady := metrics.get("steady_energy_per_token")) and steady != row.figure:
+        found.insert(0, f"steady {figure(record, 'steady_energy_per_token')} {interval(steady)}")
     if isinstance(wh := details.get("wh_per_1000_queries"), int | float):
         found.append(f"{_marked(record, wh, 'Wh')}/1,000 queries")
     if speed := metrics.get("tokens_per_second"):
         found.append(readable(speed.value, "tokens/s"))
+    if "goodput" in metrics:
+        found.append(f"goodput {figure(record, 'goodput')}")
     if "time_to_first_token" in metrics:
         found.append(f"first token {figure(record, 'time_to_first_token')}")
+    for latency in LATENCIES:
+        names = [name for name, (of, _) in PERCENTILES.items() if of == latency and name in metrics]
+        if names and (latency != "tpot" or set(names) & set(record.slo or ())):
+            percents = "/".join(name.partition("_")[2] for name in names)
+            found.append(f"{latency} {percents} {' / '.join(figure(record, name) for name in names)}")
+    if isinstance(hit_rate := details.get("prefix_cache_hit_rate"), int | float):
+        found.append(f"prefix cache hits {hit_rate:.0%}")
+    if row.against_first:
+        found.append(f"replies diverge {row.against_first.divergence.share:.0%} from the first point's")
     phases = [phase for phase in ("prefill", "decode") if f"{phase}_energy" in metrics]
     found += [f"{phase} {figure(record, f'{phase}_energy')}/pass" for phase in phases]
     if record.subject.kind != "kernel" and (dataset := details.get("dataset")):

@@ -54,6 +54,45 @@ def series(name: str, lines: Sequence[Sequence[Point]], colour: int, shape: int 
     }
 
 
+def pareto_front(points: Sequence[Point]) -> list[Point]:
+    """The points that no other beats on both axes, from left to right."""
+    front: list[Point] = []
+    for point in sorted(points, key=lambda point: (point.x, point.y.value)):
+        if not front or point.y.value < front[-1].y.value:
+            front.append(point)
+    return front
+
+
+def front_line(fronts: Sequence[Sequence[Point]]) -> Json:
+    line = {"color": COLOURS[6], "width": 1.5, "shape": "hv"}
+    return series("Pareto front", fronts, 0) | {
+        "mode": "lines",
+        "line": line,
+        "error_y": {"visible": False},
+        "hoverinfo": "skip",
+    }
+
+
+def rings(name: str, points: Sequence[Point]) -> Json:
+    marker = {"color": COLOURS[2], "symbol": "circle-open", "size": 20, "line": {"width": 2}}
+    return series(name, [points], 0, joined=False) | {"marker": marker, "error_y": {"visible": False}}
+
+
+def limit_line(name: str, x: float) -> Json:
+    line = {"color": COLOURS[5], "dash": "dash", "width": 1.5}
+    return {
+        "type": "line",
+        "name": name,
+        "showlegend": True,
+        "line": line,
+        "x0": x,
+        "x1": x,
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+    }
+
+
 def amount_axis(title: str, unit: str, values: Sequence[float]) -> Json:
     """An axis for amounts.
 

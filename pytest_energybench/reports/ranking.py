@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 
 from pytest_energybench.gate.change import change
 from pytest_energybench.results.metrics import headline
@@ -13,23 +13,28 @@ from pytest_energybench.results.record import Record
 
 @dataclasses.dataclass(frozen=True)
 class Standing:
-    ratio: float
-    """Its energy over the cheapest one's."""
+    ratio: float | None
+    """Its energy over the cheapest one's. None if no rival may win."""
     is_cheapest: bool
     is_tied: bool
     """Whether noise and heat could explain its distance from the cheapest, by the interval that the gate uses."""
     is_fastest: bool
 
 
-def standings(rivals: Mapping[str, Record], conditions: Callable[[Record], Hashable]) -> dict[str, Standing]:
-    """By test id, for the largest set of two or more that were measured alike."""
+def standings(
+    rivals: Mapping[str, Record], conditions: Callable[[Record], Hashable], barred: Collection[str] = ()
+) -> dict[str, Standing]:
+    """By test id, for the largest set of two or more that were measured alike. The `barred` cannot win."""
     alike: dict[Hashable, dict[str, Record]] = collections.defaultdict(dict)
     for nodeid, record in rivals.items():
         alike[headline(record), conditions(record)][nodeid] = record
     if len(ranked := max(alike.values(), key=len, default={})) < 2:
         return {}
-    cheapest = min(ranked.values(), key=_energy_j)
-    fastest = min(ranked.values(), key=lambda record: record.metrics["time"].value)
+    if not (allowed := [record for nodeid, record in ranked.items() if nodeid not in barred]):
+        return dict.fromkeys(ranked, Standing(None, False, False, False))
+    cheapest = min(allowed, key=_energy_j)
+    pace = "latency_p50" if all("latency_p50" in record.metrics for record in allowed) else "time"
+    fastest = min(allowed, key=lambda record: record.metrics[pace].value)
 
     def standing(record: Record) -> Standing:
         apart = change(headline(record), cheapest, record, None)

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from pytest_energybench.gate import quality
 from pytest_energybench.reports.rows import Row
 from pytest_energybench.reports.text import counted
 from pytest_energybench.results.runs import Run
@@ -14,11 +15,22 @@ from pytest_energybench.results.units import readable
 _NAMES_SHOWN = 3
 _LISTED_NAMES_SHOWN = 20
 _KINDS = (
-    *("Gate failed", "Partial run", "Regressed", "Failed", "Not comparable", "Inconclusive", "Accepted", "Improved"),
+    *(
+        "Gate failed",
+        "Partial run",
+        "Regressed",
+        "Over SLO",
+        "Failed",
+        "Not comparable",
+        "Inconclusive",
+        "Accepted",
+        "Improved",
+    ),
     *("New", "Vanished", "Warning", "Note", "Time only"),
 )
 _KIND_OF_STATUS = {
     "regressed": "Regressed",
+    "over SLO": "Over SLO",
     "not comparable": "Not comparable",
     "inconclusive": "Inconclusive",
     "accepted": "Accepted",
@@ -79,6 +91,8 @@ def _said_of(row: Row) -> Iterator[tuple[str, str, bool]]:
         yield _KIND_OF_STATUS[row.status], verdict.reason, verdict.failed
     if row.is_unranked:
         yield "Note", "not ranked in its group, as its card, meter, launch, cache or inputs are not the others'.", False
+    if (found := row.against_first) and row.has_other_replies:
+        yield "Warning", quality.described(found.divergence, found.first, record, f"those of {found.first_name}"), False
     for warning in record.warnings:
         yield "Warning", warning, False
     for note in (*(verdict.notes if verdict else ()), *record.notes):

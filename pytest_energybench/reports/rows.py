@@ -5,15 +5,25 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Hashable
+from typing import NamedTuple
 
+from pytest_energybench.gate import quality
 from pytest_energybench.gate.change import change
 from pytest_energybench.reports.ranking import Standing, standings
 from pytest_energybench.results.metrics import headline
-from pytest_energybench.results.record import REFERENCE, Change, Metric, Record
-from pytest_energybench.results.runs import Run, failed_its_gate
+from pytest_energybench.results.record import REFERENCE, Change, Divergence, Metric, ReasonCode, Record
+from pytest_energybench.results.runs import Run, failed_its_gate, failed_only_its_slo, stands
 
 FAILING, DOUBTFUL, ORDINARY = 1, 2, 3
 """Ranks. A regression's is 0."""
+
+
+class AgainstFirst(NamedTuple):
+    """A sweep point's replies against those of its contest's first point."""
+
+    divergence: Divergence
+    first: Record
+    first_name: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +40,18 @@ class Row:
     """Among the other rows of its group."""
     is_unranked: bool = False
     """Whether it has rivals, but was not measured as they were."""
+    against_first: AgainstFirst | None = None
+
+    @property
+    def has_other_replies(self) -> bool:
+        return bool(self.against_first and quality.status_of(self.against_first.divergence) != "unchanged")
+
+    @property
+    def may_win(self) -> bool:
+        """A point that is too slow, or that says other things, is not the cheapest way to do the work."""
+        verdict = self.record.verdict
+        is_worse = bool(verdict and verdict.failed and ReasonCode.QUALITY in verdict.codes)
+        return self.record.is_within_slo and not self.has_other_replies and not is_worse
 
     @property
     def figure(self) -> Metric:
@@ -80,19 +102,25 @@ class Group:
 
     def labels(self) -> list[str]:
         """What tells each row from the others under the title."""
-        implementations = [row.record.subject.implementation or "" for row in self.rows]
-        is_entry = all(row.record.subject.entry for row in self.rows)
-        if is_entry and all(implementations) and len(set(implementations)) == len(self.rows):
-            return implementations
+        subjects = [row.record.subject for row in self.rows]
+        settings = [
+            [f"{key.rpartition('.')[2]}={value}" for key, value in one.axes.items() if key != "backend"]
+            for one in subjects
+        ]
+        shared = set(settings[0]).intersection(*settings)
+        has_one_implementation = len({one.implementation for one in subjects}) == 1 < len(subjects)
+        labels = [
+            " ".join(
+                [
+                    *[one.implementation or ""] * (not has_one_implementation),
+                    *(text for text in own if text not in shared),
+                ]
+            )
+            for one, own in zip(subjects, settings, strict=True)
+        ]
+        if all(one.entry for one in subjects) and all(labels) and len(set(labels)) == len(self.rows):
+            return labels
         return [row.name for row in self.rows]
-
-
-def stands(record: Record) -> bool:
-    """Whether the row's figures stand.
-
-    False when the test failed by itself, as on a wrong output. One that the gate failed was measured rightly.
-    """
-    return record.outcome == "passed" or failed_its_gate(record)
 
 
 def short_names(nodeids: list[str]) -> dict[str, str]:
@@ -112,15 +140,22 @@ def groups(run: Run) -> list[Group]:
         for record in run.records.values()
         if record.subject.implementation == REFERENCE and _is_sound_entry(record)
     }
+    against_first = {
+        nodeid: AgainstFirst(found, run.records[first], names[first])
+        for nodeid, first, found in quality.against_first_points(run.records)
+    }
     by_group: dict[tuple[str, Hashable], list[Row]] = collections.defaultdict(list)
     for nodeid, record in run.records.items():
         subject, reference = record.subject, None
         if references and subject.implementation != REFERENCE and _is_sound_entry(record):
             reference = references.get(conditions(record))
-        row = Row(nodeid, names[nodeid], record, _status(record, run), reference)
+        row = Row(
+            nodeid, names[nodeid], record, _status(record, run), reference, against_first=against_first.get(nodeid)
+        )
         mode = record.method.get("mode")
         titles = (subject.workload, subject.entry) if subject.entry else (run.groups.get(nodeid),)
-        title = " ".join(dict.fromkeys(filter(None, titles)))
+        title = record.contest or " ".join(dict.fromkeys(filter(None, titles)))
+        titles = (nodeid.partition("::")[0], record.contest) if record.contest else titles
         by_group[f"{title} ({mode})" if title and mode else title, titles if title else nodeid].append(row)
     found = [Group(title, _ranked(rows)) for (title, _), rows in by_group.items()]
     return sorted(found, key=lambda group: min(row.rank for row in group.rows))
@@ -131,12 +166,13 @@ def _ranked(rows: list[Row]) -> list[Row]:
     if len(rows) == 1:
         return rows
     rivals = {row.nodeid: row.record for row in rows if stands(row.record) and _is_positive(row.record)}
-    found = standings(rivals, conditions if rows[0].record.subject.entry else _how_measured)
+    first, barred = rows[0].record, {row.nodeid for row in rows if not row.may_win}
+    found = standings(rivals, conditions if first.subject.entry and not first.contest else _how_measured, barred)
     left_out = rivals.keys() - found.keys() if len(rivals) > 1 else set()
     rows = [
         dataclasses.replace(row, standing=found.get(row.nodeid), is_unranked=row.nodeid in left_out) for row in rows
     ]
-    return sorted(rows, key=lambda row: (stands(row.record), row.standing is None, row.figure.value))
+    return sorted(rows, key=lambda row: (stands(row.record), row.standing is None, not row.may_win, row.figure.value))
 
 
 def ordered_rows(run: Run) -> list[Row]:
@@ -150,6 +186,10 @@ def _status(record: Record, run: Run) -> str:
         return ""
     if record.verdict.accepted:
         return "accepted"
+    if failed_only_its_slo(record):
+        return "over SLO"
+    if record.verdict.status == "new" and not run.baseline and record.verdict.codes == [ReasonCode.SLO]:
+        return "in SLO"
     return "in budget" if record.verdict.status == "new" and not run.baseline else record.verdict.status
 
 

@@ -32,5 +32,5 @@ def _cells(row: Row, meters: phrases.MeterLegend) -> dict[str, str]:
         "Against reference": phrases.against_reference(row),
         "Launch": record.method.get("launch", ""),
         "Meter": meters.mark(record),
-        OTHER_FIGURES: "; ".join(phrases.other_figures(record)),
+        OTHER_FIGURES: "; ".join(phrases.other_figures(row)),
     }

@@ -97,7 +97,7 @@ def _table(grouped: Sequence[Group], columns: list[_Column], width: int) -> Iter
             figures = [padded(column.texts[row.nodeid], column.width, column.right) for column in kept]
             yield _GAP.join([padded(name, name_width), *figures]).rstrip(), style
             below = [column.moved.format(text) for column in moved if (text := column.texts[row.nodeid])]
-            below += map(printable, phrases.other_figures(row.record))
+            below += map(printable, phrases.other_figures(row))
             yield from ((line, _DIM) for line in _packed(below, width, indent + _GAP * 2))
     yield from ((line, _DIM) for line in footnotes)
 

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 WHOLE, PREFILL = "", "prefill"
 """Names of a measurement's parts. The first stands for the work itself."""
+LATENCIES = ("ttft", "itl", "tpot", "latency")
+"""Time to first token, the gap between streamed tokens, a request's mean time per output token, and its whole time."""
+PERCENTILES = {f"{latency}_p{percent}": (latency, percent) for latency in LATENCIES for percent in (50, 90, 99)}
 
 
 class MetricKind(NamedTuple):
@@ -29,11 +32,14 @@ METRICS = {
     "time": MetricKind("s"),
     "energy_per_token": MetricKind("J"),
     "energy_per_request": MetricKind("J"),
+    "steady_energy_per_token": MetricKind("J"),
     "prefill_energy": MetricKind("J", derived_from=(PREFILL, "energy")),
     "decode_energy": MetricKind("J"),
     "decode_energy_per_token": MetricKind("J"),
     "time_to_first_token": MetricKind("s"),
     "tokens_per_second": MetricKind("1/s", higher_is_better=True, derived_from=(WHOLE, "time")),
+    "goodput": MetricKind("request/s", higher_is_better=True),
+    **dict.fromkeys(PERCENTILES, MetricKind("s")),
 }
 HIGHER_IS_BETTER = frozenset(name for name, kind in METRICS.items() if kind.higher_is_better)
 
@@ -49,6 +55,8 @@ def unit_of(metric: object) -> str:
 
 def counted_for(metric: str) -> str:
     """What a metric is for one of: "token" for energy_per_token."""
+    if metric in PERCENTILES:
+        return "token" if PERCENTILES[metric][0] in ("itl", "tpot") else "request"
     return metric.partition("energy_per_")[2] or ("request" if metric == "time_to_first_token" else "call")
 
 

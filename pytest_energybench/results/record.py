@@ -35,6 +35,8 @@ class ReasonCode(enum.StrEnum):
     OTHER_COUNTS = "other-counts"
     MIG = "mig"
     SHARED_CODE = "shared-code"
+    SLO = "slo"
+    QUALITY = "quality"
 
 
 class Stored(BaseModel):
@@ -138,6 +140,44 @@ class Sampling(Stored):
     """How often the gate had it measured. The figures are from the last time."""
 
 
+class ReplyStart(Stored):
+    """How a model began its reply to one prompt, in a form that gives neither away."""
+
+    words: str
+    """A short hash of each of the first words, or token ids, with spaces between."""
+    input_tokens: int | None = None
+
+
+class Excerpt(Stored):
+    prompt: str
+    reply: str
+
+
+class Quality(Stored):
+    """What a model's replies are compared by."""
+
+    starts: dict[str, ReplyStart]
+    """By a hash of the prompt."""
+    is_text: bool = True
+    """False where the engine gave token ids alone."""
+    is_repeatable: bool = True
+    """Whether asking again gave the same replies."""
+    threshold: float | None = None
+    """The config's `max_divergence`."""
+    excerpts: list[Excerpt] = []
+
+
+class Divergence(Stored):
+    """How often two models, given the same text so far, chose another next word. With its 95% interval."""
+
+    share: float
+    low: float
+    high: float
+    threshold: float
+    words: int
+    """How many were compared."""
+
+
 class Heat(Stored):
     """The change that the difference in the GPU's temperature explains by itself, with its 95% interval."""
 
@@ -187,6 +227,8 @@ class Verdict(Stored):
     """What differs from the baseline without barring the comparison, such as the driver."""
     pairing: Pairing | None = None
     """Absent where the baseline is a saved run."""
+    divergence: Divergence | None = None
+    """Of a model's replies from the baseline's."""
 
 
 class Record(Stored):
@@ -210,9 +252,18 @@ class Record(Stored):
     method: dict[str, str] = {}
     """How the work was run, such as launch: graph. Results are compared only if `method_asked` is equal."""
     subject: Subject = Subject()
+    contest: str | None = None
+    """For a model: a name shared by the points of a sweep that answer like prompts, and so are ranked together."""
+    position: int | None = None
+    """Its place in the sweep. The quality of a contest's points is held against the first."""
     details: dict[str, Any] = {}
     """Facts of one kind of item, as plain JSON. A changed `replies_sha256` is shown in a comparison."""
     versions: dict[str, str] = {}
+    settings: dict[str, str] | None = None
+    """What the item's config set, by dotted key, without secrets."""
+    slo: dict[str, float] | None = None
+    """By latency percentile, the most seconds that it may be."""
+    quality: Quality | None = None
     sampling: Sampling | None = None
     trace: Trace | None = None
     verdict: Verdict | None = None
@@ -221,6 +272,12 @@ class Record(Stored):
     def method_asked(self) -> dict[str, str]:
         """The method, with a cache that could not be kept cold counted as cold. Earlier releases stored it so."""
         return {key: "cold" if value == MAYBE_WARM else value for key, value in self.method.items()}
+
+    @property
+    def is_within_slo(self) -> bool:
+        """By the figures themselves, whatever their intervals. True where there is no SLO."""
+        limits = (self.slo or {}).items()
+        return all(name in self.metrics and self.metrics[name].value <= limit_s for name, limit_s in limits)
 
     def is_estimate(self, unit: str) -> bool:
         """Whether this record's figures in that unit are estimates."""

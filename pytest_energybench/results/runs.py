@@ -13,7 +13,7 @@ from pytest_energybench.errors import InputError
 from pytest_energybench.formats.text import read_json
 from pytest_energybench.formats.validation import NUMERIC, validate
 from pytest_energybench.results.parameters import parameters_hash
-from pytest_energybench.results.record import SCHEMA, Record
+from pytest_energybench.results.record import SCHEMA, ReasonCode, Record
 from pytest_energybench.results.scope import Scope
 
 KEY = "energybench"
@@ -71,7 +71,9 @@ class Run:
 
     def marks(self) -> dict[str, Any]:
         kept = _Marks(**{name: getattr(self, name) for name in _Marks.model_fields}).model_dump()
-        return kept | {"schema": SCHEMA, "gate_failed": self.gate_failed or self.failed}
+        # A sweep is meant to cross its SLO, and the points within it still make a baseline.
+        failed = (failed_its_gate(one) and not failed_only_its_slo(one) for one in self.records.values())
+        return kept | {"schema": SCHEMA, "gate_failed": self.gate_failed or bool(self.problems) or any(failed)}
 
 
 class _Marks(BaseModel):
@@ -105,6 +107,18 @@ class _Document(BaseModel):
 
 def failed_its_gate(record: Record) -> bool:
     return bool(record.verdict and record.verdict.failed)
+
+
+def stands(record: Record) -> bool:
+    """Whether the record's figures stand.
+
+    False when the test failed by itself, as on a wrong output. One that the gate failed was measured rightly.
+    """
+    return record.outcome == "passed" or failed_its_gate(record)
+
+
+def failed_only_its_slo(record: Record) -> bool:
+    return bool(record.verdict and record.verdict.failed and record.verdict.codes == [ReasonCode.SLO])
 
 
 def load_run(path: Path) -> Run:

@@ -10,6 +10,7 @@ from pytest_energybench.errors import EnergybenchError
 _PREFIXES = {"f": 1e-15, "p": 1e-12, "n": 1e-9, "µ": 1e-6, "m": 1e-3, "": 1.0, "k": 1e3, "M": 1e6}
 _TYPED_PREFIXES = _PREFIXES | {"u": 1e-6, "μ": 1e-6, "K": 1e3}
 _TYPED_UNITS = {"j": ("J", 1.0), "wh": ("J", 3600.0), "w": ("W", 1.0), "s": ("s", 1.0)}
+_RATES = {"1/s": "token", "request/s": "request"}
 _NUMBER = r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
 _GROUPED = r"\+?(?:[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?|\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _AMOUNT = re.compile(
@@ -19,7 +20,7 @@ _AMOUNT = re.compile(
 _MULTIPLES = {"": 1, "k": 1e3, "K": 1e3, "thousand": 1e3, "M": 1e6, "million": 1e6, "G": 1e9, "T": 1e12}
 _SYNONYMS = (
     ("call", "pass", "run", "step", "iteration", "iter", "it", "batch", "launch", "op", "kernel", "forward"),
-    ("request", "req", "query", "queries", "prompt"),
+    ("request", "req", "rps", "qps", "query", "queries", "prompt"),
     ("token", "tok", "t", "output token"),
     ("image", "img"),
     ("s", "sec", "second"),
@@ -49,7 +50,7 @@ def parse_amount(text: object, unit: str, per: str = "call") -> float:
 
     `per` is what the metric is for one of. A denominator must name that, and may count it: "1.38 Wh/1,000 queries".
     """
-    base, per = ("token", "s") if unit == "1/s" else (unit, per)
+    base, per = (_RATES[unit], "s") if unit in _RATES else (unit, per)
     match = _AMOUNT.fullmatch(str(text).strip())
     if match and (factor := _factor(match["unit"], base)):
         amount = float(match["number"].replace(",", "")) * factor
@@ -69,7 +70,7 @@ def parse_amount(text: object, unit: str, per: str = "call") -> float:
 
 def _factor(typed: str, base: str) -> float:
     """How many of the base unit the typed one is. 0 if it is of another kind."""
-    if not typed or base == "token":
+    if not typed or base in _RATES.values():
         return _multiple(typed, base) if typed else 1.0
     for prefix, scale in _TYPED_PREFIXES.items():
         kind, factor = _TYPED_UNITS.get(typed.removeprefix(prefix).lower(), ("", 0))

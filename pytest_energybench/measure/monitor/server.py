@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.estimation import calibration, diagnosis
+from pytest_energybench.estimation.energy_curve import EnergyCurve
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, time_per_call
 from pytest_energybench.estimation.one_offs import FirstCalls
 from pytest_energybench.estimation.round_energies import RoundEnergies, chunks_of, span_s
@@ -189,7 +190,9 @@ class MonitorServer:
                 card.fill_idle(device)
             own, devices = chunks_of(fitted.rounds, side), [one for one in figures if one.identity.uuid in counted]
             remarks = [*shared.warnings], [*shared.notes]
-            measurements.append(Measurement(devices, time_per_call(own, RERUN_SCATTER), own, shared.trace, *remarks))
+            measurements.append(
+                Measurement(devices, time_per_call(own, RERUN_SCATTER), own, shared.trace, *remarks, curve=shared.curve)
+            )
         return fitted.energies(), measurements
 
     def _cards(self) -> list[SensorModel]:
@@ -211,6 +214,7 @@ class MonitorServer:
         measurement = Measurement([], time_per_call(used, RERUN_SCATTER), list(used))
         all_idle = all(device.is_idle for device in figures)
         trace: list[list[tuple[float, float]]] = []
+        curves = []
         for live, device, warnings in zip(self._gpus, figures, doubts, strict=True):
             if device.is_idle and not all_idle:
                 measurement.notes.append(f"{live.gpu} was idle, and is not counted.")
@@ -220,9 +224,11 @@ class MonitorServer:
             measurement.warnings += [f"{live.gpu}: {text}" for text in warnings + more_warnings]
             measurement.notes += [f"{live.gpu}: {text}" for text in notes]
             steps = live.card.steps(device.source, start_s).within(start_s - _TRACE_BEFORE_S, end_s + _TRACE_AFTER_S)
+            curves += [EnergyCurve.of(live.card.sensors[device.source], steps)] if len(steps) else []
             steps = steps.merged(_TRACE_POINTS)
             trace.append(list(zip(steps.end_s.tolist(), steps.watts.tolist(), strict=True)))
         measurement.trace = _summed(trace)
+        measurement.curve = EnergyCurve.total(curves) if len(curves) == len(measurement.devices) else None
         return measurement
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.measure.work import Gauge
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Prompt
-from pytest_energybench.models.lengths import CountTokens, cut_to_fit, room_for_prompt, synthetic_prompt
+from pytest_energybench.models.formats.prompts import Outline, Prompt
+from pytest_energybench.models.lengths import CountTokens, block_len_of, cut_to_fit, room_for_prompt, synthetic_prompt
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,15 +21,35 @@ class Reply:
     """Text or token ids, whichever the engine gives."""
     sent_s: float
     done_s: float
-    first_token_s: float | None = None
+    token_s: Sequence[float] = ()
+    """When each streamed piece of it came. A piece may hold several tokens."""
+    cached_tokens: int | None = None
+    queued_s: float = 0.0
+    """How long it waited to be sent after it was due, for a limit on concurrency."""
+    late_s: float = 0.0
+    """How long it then waited for the client."""
+
+    @property
+    def due_s(self) -> float:
+        return self.sent_s - self.late_s - self.queued_s
+
+    @property
+    def first_token_s(self) -> float | None:
+        return self.token_s[0] if self.token_s else None
 
 
 Pass = Callable[[], list[Reply]]
 
 
 class Engine:
+    gives_plain_replies = True
+    """Whether a pass's replies are greedy ones to the prompts as they stand, and so show the model's quality."""
+    is_repeatable = False
+    """Whether `plain_replies` is known to give the same each time. Otherwise that is tested."""
+
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
+        self.gauge = Gauge()
         self.context_length = config.context_length
         self.prompts_cut = 0
         # Each of these goes into the record under the same name.
@@ -49,15 +70,26 @@ class Engine:
         """Does all that is to stay outside the measurement, and returns the rest."""
         raise NotImplementedError
 
+    def plain_replies(self, prompts: Sequence[Prompt]) -> list[Reply]:
+        """Greedy replies, unmeasured."""
+        return self.prepare(prompts, warm_up=True)()
+
+    def as_text(self, content: str | list[int]) -> str | None:
+        return content if isinstance(content, str) else None
+
     def check_fields(self, prompts: Sequence[Prompt]) -> None:
         """Raise for a request's field that this engine would leave out, since the work would then be other work."""
+
+    def steady_span(self, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> tuple[float, float] | None:
+        """The part of a pass between its ramp-up and its drain. None if it has no such part."""
+        return None
 
     def why_no_phases(self, prompts: Sequence[Prompt]) -> str | None:
         """Why a pass of one token for each prompt would not be the prefill of a full pass, if so."""
         return None
 
-    def review(self, replies: Sequence[Reply]) -> list[str]:
-        """Warnings about one pass."""
+    def review(self, prompts: Sequence[Prompt], replies: Sequence[Reply], busy_share: float) -> list[str]:
+        """Warnings about one pass, for `busy_share` of which this thread ran or waited for a core."""
         return []
 
     def close(self) -> None:
@@ -82,21 +114,29 @@ class Engine:
     def cut(self, prompt: Prompt, room: int, count: CountTokens) -> Prompt:
         return cut_to_fit(prompt, room, count)
 
-    def synthetic_prompts(self, input_len: int) -> list[Prompt]:
-        config = self.config
-        room = self.room(config.max_new_tokens)
+    def written(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """The prompts, each fitted to the context, and with a text made to measure for each outline."""
+        block_len = block_len_of(prompts)
+        return [
+            self._made(prompt, prompt.outline, index, block_len) if prompt.outline else self.fit(prompt)
+            for index, prompt in enumerate(prompts)
+        ]
+
+    def _made(self, prompt: Prompt, outline: Outline, index: int, block_len: int) -> Prompt:
+        config, input_len, room = self.config, outline.input_len, self.room(prompt.max_new_tokens)
         if room is not None and input_len > room:
-            raise EnergybenchError(
-                f"input_len is {input_len}, but the model's context of {self.context_length} tokens has room for "
-                f"{room} with a reply of {config.max_new_tokens}. Lower input_len or output_len."
-            )
-        count = self.counter()
-        if count is None:
-            self.notes.append(f"With no tokenizer, each prompt is {input_len} words. Set `tokenizer` to make it exact.")
+            if config.synthetic:
+                raise EnergybenchError(
+                    f"input_len is {input_len}, but the model's context of {self.context_length} tokens has room for "
+                    f"{room} with a reply of {prompt.max_new_tokens}. Lower input_len or output_len."
+                )
+            input_len, self.prompts_cut = room, self.prompts_cut + 1
+        if (count := self.counter()) is None and not index:
+            self.notes.append("With no tokenizer, a prompt's length is in words. Set `tokenizer` to make it exact.")
 
         def shape(text: str) -> Prompt:
-            prompt = Prompt(text, config.max_new_tokens)
-            return prompt.as_chat() if config.chat else prompt
+            made = dataclasses.replace(prompt, text=text, outline=outline._replace(input_len=input_len))
+            return made.as_chat() if config.chat else made
 
         count = count or (lambda _: input_len)
-        return [synthetic_prompt(config.random_seed, index, input_len, shape, count) for index in range(int(config.n))]
+        return synthetic_prompt(config.random_seed, index, input_len, shape, count, outline.blocks, block_len)

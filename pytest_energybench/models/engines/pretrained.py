@@ -13,12 +13,14 @@ from typing import Any, TypeVar
 from pytest_energybench import device as devices
 from pytest_energybench.errors import EnergybenchError, MissingExtraError
 from pytest_energybench.formats.dtypes import canonical
+from pytest_energybench.models.engines.generation import refuse_generation_options
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
 
 _LOCATING_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only", "token", "trust_remote_code")
 TEMPLATE_FIELDS = {"tools", "chat_template_kwargs"}
 """The fields of a request that a chat template takes."""
+_MOST_ERROR_CHARACTERS = 600
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 Loaded = TypeVar("Loaded")
@@ -27,8 +29,10 @@ Loaded = TypeVar("Loaded")
 def import_transformers() -> ModuleType:
     try:
         import transformers
-    except ImportError:
-        raise MissingExtraError("Loading a model or a tokenizer", "transformers", "models") from None
+    except ImportError as error:
+        if error.name == "transformers":
+            raise MissingExtraError("Loading a model or a tokenizer", "transformers", "models") from None
+        raise EnergybenchError(f"transformers is installed, but cannot be imported: {_explained(error)}") from None
     return transformers
 
 
@@ -50,6 +54,8 @@ def _load(what: str, name: str, load: Callable[..., Loaded], options: Mapping[st
             return load(**options, local_files_only=True)
         except EnergybenchError:
             raise
+        except ImportError as error:  # with no network, the second try would blame that
+            raise EnergybenchError(f"The {what} {name!r} cannot be loaded: {_explained(error)}") from None
         except Exception:  # a fault other than a missing file comes up again below
             pass
     try:
@@ -57,12 +63,30 @@ def _load(what: str, name: str, load: Callable[..., Loaded], options: Mapping[st
     except EnergybenchError:
         raise
     except Exception as error:  # the hub client, safetensors and tokenizers each have their own kinds
-        cause = " ".join(str(error).split("\n")[:2]).strip()[:400]
-        raise EnergybenchError(
-            f"The {what} {name!r} cannot be loaded: {type(error).__name__}: {cause}\n"
-            "Give a hub name, or a folder (from the working directory or the config's) that save_pretrained wrote. "
-            f"Offline, a hub's {what} must be in the cache already."
-        ) from None
+        raise EnergybenchError(f"The {what} {name!r} cannot be loaded: {_explained(error)}") from None
+
+
+def _explained(error: BaseException) -> str:
+    """The error's cause and the way out. transformers often wraps the real one, as for a package that is missing."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    if lacking := [one for one in chain if isinstance(one, ImportError)]:
+        error = lacking[-1]
+        package = isinstance(error, ModuleNotFoundError) and error.name
+        way_out = (
+            f"Install the package that has {package.partition('.')[0]}." if package else "Install what that names."
+        )
+    elif isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
+        way_out = "Try a lower precision, a smaller model or `device_map: auto`."
+    elif isinstance(error, TypeError | AttributeError | KeyError | NotImplementedError):
+        way_out = "Check `options`, which are passed to from_pretrained, and that this transformers knows the model."
+    else:
+        way_out = (
+            "Check `options`, and give a hub name, or a folder (from the working directory or the config's) that "
+            "save_pretrained wrote. Offline, it must be in the hub's cache already."
+        )
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:_MOST_ERROR_CHARACTERS]}\n{way_out}"
 
 
 def _locating(config: ModelConfig) -> dict[str, Any]:
@@ -105,6 +129,9 @@ class Tokenizer:
     def encode_bare(self, text: str) -> list[int]:
         return list(self.inner(text, add_special_tokens=False, verbose=False)["input_ids"])
 
+    def decode(self, token_ids: list[int]) -> str:
+        return str(self.inner.decode(token_ids, skip_special_tokens=True))
+
     def count(self, prompt: Prompt) -> int:
         return len(self.encode(prompt))
 
@@ -130,6 +157,7 @@ class LoadedModel:
             )
             return kind.from_pretrained(name, **options).eval()
 
+        refuse_generation_options(transformers, config.options)
         self.model = _load("model", name, load, options)
         self.tokenizer = Tokenizer(config.tokenizer) if config.tokenizer else Tokenizer(name, **_locating(config))
         self.devices = sorted({parameter.device for parameter in self.model.parameters()}, key=str)
@@ -194,7 +222,8 @@ def load_key(config: ModelConfig) -> str | None:
     """
     if config.chosen_backend != "transformers":
         return None
-    return repr((config.model, config.tokenizer, config.precision, config.device_map, config.options))
+    code = config.compile, config.generate.get("cache_implementation")  # a model keeps what was compiled for it
+    return repr((config.model, config.tokenizer, config.precision, config.device_map, config.options, code))
 
 
 class ModelCache:

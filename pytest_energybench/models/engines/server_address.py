@@ -14,7 +14,7 @@ import psutil
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.sweep import without_credentials
+from pytest_energybench.models.formats.settings import without_credentials
 
 URL_VARIABLE = "OPENAI_BASE_URL"
 # These only pass bytes on, so their CPU time says nothing of the server's.
@@ -25,10 +25,16 @@ _RELAYS = ("docker-proxy", "rootlessport", "rootlesskit", "slirp4netns", "pasta"
 class Address:
     url: str
     """With no credentials, so it is safe to show."""
+    host: str
     port: int
     headers: dict[str, str] = dataclasses.field(repr=False)
     query: dict[str, str] = dataclasses.field(repr=False)
     secrets: tuple[str, ...] = dataclasses.field(repr=False)
+
+    @property
+    def root(self) -> str:
+        """Where the pages are that OpenAI's API lacks, such as /health."""
+        return self.url.removesuffix("/v1")
 
     def scrubbed(self, text: str) -> str:
         """The text without the secrets. Servers echo a wrong key in their errors."""
@@ -69,7 +75,7 @@ def address_of(config: ModelConfig, from_fixture: str | None = None) -> Address:
         user, password = unquote(parts.username), unquote(parts.password or "")
         encoded = base64.b64encode(f"{user}:{password}".encode()).decode()
         headers, secrets = {"Authorization": f"Basic {encoded}"}, [*secrets, user, password, encoded]
-    return Address(url, port, headers, query, tuple(filter(None, secrets)))
+    return Address(url, host, port, headers, query, tuple(filter(None, secrets)))
 
 
 def _expanded(text: str) -> str:

@@ -19,6 +19,7 @@ _TOO_LONG = re.compile(
 _TEXT_KEYS = ("text", "reasoning_content", "reasoning", "content")
 _LABEL_KEYS = {"role", "index", "id", "type", "format", "finish_reason", "stop_reason", "matched_stop", "logprobs"}
 """The keys of a delta that are no output of the model's. Ids are random, and would change the replies' hash."""
+_TEXT_OR_LABEL_KEYS = {*_TEXT_KEYS, *_LABEL_KEYS}
 
 
 class ServerError(EnergybenchError):
@@ -35,9 +36,9 @@ class ServerError(EnergybenchError):
 
 class ReplyReader:
     def __init__(self, sent_s: float) -> None:
-        self.cached_tokens = 0
+        self._cached_tokens: int | None = None
         self._sent_s = sent_s
-        self._first_token_s: float | None = None
+        self._token_s: list[float] = []
         self._unread = b""
         self._is_stream: bool | None = None
         self._has_ended = False
@@ -50,8 +51,8 @@ class ReplyReader:
             self._is_stream = not self._unread.lstrip().startswith((b"{", b"[", b"<"))
         if self._is_stream:
             # Split bytes, not text: U+2028 inside a reply does not end a line.
-            *lines, self._unread = re.split(rb"[\r\n]", self._unread)
-            for line in lines:
+            *lines, self._unread = self._unread.replace(b"\r", b"\n").split(b"\n")
+            for line in filter(None, lines):
                 self._line(line, now_s)
 
     def finish(self, now_s: float) -> Reply:
@@ -69,10 +70,12 @@ class ReplyReader:
                 "only when streaming, set `extra_body: {stream: false}`."
             )
         input_tokens = _count(self._usage.get("prompt_tokens"))
-        return Reply(output_tokens, input_tokens, "".join(self._texts), self._sent_s, now_s, self._first_token_s)
+        text = "".join(self._texts)
+        return Reply(output_tokens, input_tokens, text, self._sent_s, now_s, self._token_s, self._cached_tokens)
 
     def _line(self, line: bytes, now_s: float) -> None:
-        field, _, data = (part.strip() for part in line.partition(b":"))
+        field, _, data = line.partition(b":")
+        field, data = field.strip(), data.strip()
         if field == b"error":
             raise ServerError(f"failed in the middle of a reply: {data.decode(errors='replace')}")
         if field == b"data" and data == b"[DONE]":
@@ -82,21 +85,26 @@ class ReplyReader:
 
     def _chunk(self, data: bytes, now_s: float | None) -> None:
         try:
-            chunk = json.loads(data)
+            chunk = json.loads(data.decode())
             if chunk.get("error") or chunk.get("object") == "error":
                 raise ServerError(f"failed in the middle of a reply: {chunk.get('error') or chunk.get('message')}")
             for choice in chunk.get("choices") or []:
                 self._choice(choice, now_s)
-            self._usage |= chunk.get("usage") or {}
-            hits = (
-                (self._usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
-                self._usage.get("prompt_cache_hit_tokens"),
-                (chunk.get("timings") or {}).get("cache_n"),  # llama.cpp
-            )
+            if chunk.get("usage") or "timings" in chunk:
+                self._counts(chunk)
         except (ValueError, TypeError, AttributeError, RecursionError):
             shown = data.decode(errors="replace")
             raise ServerError(f"sent a reply that was cut off, or is not OpenAI's JSON: {shown}") from None
-        self.cached_tokens = max(self.cached_tokens, *(_count(hit) or 0 for hit in hits))
+
+    def _counts(self, chunk: dict[str, Any]) -> None:
+        self._usage |= chunk.get("usage") or {}
+        hits = (
+            self._cached_tokens,
+            (self._usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+            self._usage.get("prompt_cache_hit_tokens"),
+            (chunk.get("timings") or {}).get("cache_n"),  # llama.cpp
+        )
+        self._cached_tokens = max((count for count in map(_count, hits) if count is not None), default=None)
 
     def _choice(self, choice: dict[str, Any], now_s: float | None) -> None:
         reason = choice.get("finish_reason")
@@ -104,19 +112,21 @@ class ReplyReader:
             raise ServerError(f"gave up on a reply, with finish_reason {reason!r}. See the server's log.")
         self._has_ended |= bool(reason)
         body = choice.get("delta") or choice.get("message") or choice
-        is_delta = body is not choice
-        keys = dict.fromkeys([*_TEXT_KEYS, *(body if is_delta else ())])
-        text = "".join(_output_in(body.get(key)) for key in keys if key not in _LABEL_KEYS)
+        text = "".join([_output_in(body[key]) for key in _TEXT_KEYS if key in body])
+        if body is not choice and not body.keys() <= _TEXT_OR_LABEL_KEYS:
+            text += "".join(_output_in(part) for key, part in body.items() if key not in _TEXT_OR_LABEL_KEYS)
         self._texts.append(text)
-        if self._first_token_s is None and (text or reason):
-            self._first_token_s = now_s
+        if now_s is not None and (text or (reason and not self._token_s)):
+            self._token_s.append(now_s)
 
 
 def _output_in(value: Any) -> str:
     """All the text in a part of a delta, such as a tool call's name and arguments."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, dict):
         value = [part for key, part in value.items() if key not in _LABEL_KEYS]
-    return "".join(map(_output_in, value)) if isinstance(value, list) else value if isinstance(value, str) else ""
+    return "".join(map(_output_in, value)) if isinstance(value, list) else ""
 
 
 def _count(value: Any) -> int | None:

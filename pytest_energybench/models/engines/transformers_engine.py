@@ -1,4 +1,4 @@
-"""Greedy generation with transformers, in padded batches."""
+"""Generation with transformers, in padded batches."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pytest_energybench import device as devices
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
+from pytest_energybench.models.engines.generation import generation_settings
 from pytest_energybench.models.engines.pretrained import (
     TEMPLATE_FIELDS,
     LoadedModel,
@@ -21,6 +22,7 @@ from pytest_energybench.models.formats.prompts import Prompt
 from pytest_energybench.models.lengths import CountTokens
 
 _NO_REAL_LIMIT = 10**9  # a tokenizer with no limit reports 1e30
+_SHORT_CHARACTERS = 2500  # unmeasured prompts with no more than this in all are one batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +41,26 @@ class _Row:
     max_new_tokens: int
 
 
+class _TokenTimes:
+    """A streamer that notes when each step's tokens reach the host. It is first given the prompts."""
+
+    def __init__(self) -> None:
+        self.at_s: list[float] = []
+
+    def put(self, _: object) -> None:
+        self.at_s.append(now_s())
+
+    def end(self) -> None:
+        pass
+
+
 class TransformersEngine(Engine):
+    is_repeatable = True
+
     def __init__(self, config: ModelConfig, loaded: LoadedModel) -> None:
         super().__init__(config)
-        self._loaded = loaded
+        self._loaded, self._settings = loaded, generation_settings(import_transformers(), config)
+        self.gives_plain_replies = not self._settings.get("do_sample")
         settings = loaded.model.config
         self._is_causal = not settings.is_encoder_decoder
         limits = [config.context_length, context_length_in(settings.to_dict())]
@@ -71,9 +89,24 @@ class TransformersEngine(Engine):
                     "transformers backend cannot honour here. Remove that from its line, or use a server."
                 )
 
-    def review(self, replies: Sequence[Reply]) -> list[str]:
+    def review(self, prompts: Sequence[Prompt], replies: Sequence[Reply], busy_share: float) -> list[str]:
         self.details |= self._loaded.code_that_ran()
+        if self.config.compile and not self.details["compiled"]:
+            raise EnergybenchError(
+                "`compile` had no effect: transformers compiles only greedy or sampled decoding with a static cache, "
+                "and not every model or quantisation. Remove it, or the settings in `generate` that prevent it."
+            )
         return []
+
+    def as_text(self, content: str | list[int]) -> str:
+        return content if isinstance(content, str) else self._loaded.tokenizer.decode(content)
+
+    def plain_replies(self, prompts: Sequence[Prompt]) -> list[Reply]:
+        settings = self._settings | ({} if self.gives_plain_replies else {"do_sample": True, "top_k": 1})
+        if self.config.compile:  # other shapes would compile again, and replace the cache of the measured graphs
+            settings |= {"cache_implementation": None, "compile_config": None}
+        is_short = sum(len(prompt.text) for prompt in prompts) <= _SHORT_CHARACTERS
+        return self._prepared(prompts, settings, len(prompts) if is_short else self.config.batch_size)()
 
     def room(self, max_new_tokens: int) -> int | None:
         """The most tokens that a prompt may have. An encoder has the whole context to itself."""
@@ -82,9 +115,14 @@ class TransformersEngine(Engine):
     def cut(self, prompt: Prompt, room: int, count: CountTokens) -> Prompt:
         if prompt.messages:
             return super().cut(prompt, room, count)
-        return _CutPrompt(prompt.text, prompt.max_new_tokens, fields=prompt.fields, room=room)
+        return _CutPrompt(prompt.text, prompt.max_new_tokens, fields=prompt.fields, timing=prompt.timing, room=room)
 
     def prepare(self, prompts: Sequence[Prompt], *, warm_up: bool = False) -> Pass:
+        return self._prepared(prompts, self._settings, self.config.batch_size)
+
+    def _prepared(self, prompts: Sequence[Prompt], settings: dict[str, Any], batch_size: int) -> Pass:
+        import torch
+
         tokenizer = self._loaded.tokenizer
         if not tokenizer.inner.chat_template and any(prompt.messages for prompt in prompts):
             self.warnings.append("The tokenizer has no chat template, so each prompt's messages were joined as text.")
@@ -92,8 +130,14 @@ class TransformersEngine(Engine):
             _Row(tokenizer.encode(prompt, getattr(prompt, "room", None)), prompt.max_new_tokens) for prompt in prompts
         ]
         self._check(rows)
-        batches = [(batch, self._arguments(batch)) for batch in self._batches(rows)]
-        return lambda: [reply for batch, arguments in batches for reply in self._generate(batch, arguments)]
+        batches = [(batch, settings | self._arguments(batch)) for batch in self._batches(rows, batch_size)]
+
+        def run() -> list[Reply]:
+            if settings.get("do_sample"):
+                torch.manual_seed(self.config.random_seed)
+            return [reply for batch, arguments in batches for reply in self._generate(batch, arguments)]
+
+        return run
 
     def _check(self, rows: Sequence[_Row]) -> None:
         """Raise for a token or a length that the model has no embedding for.
@@ -109,7 +153,7 @@ class TransformersEngine(Engine):
         if positions and (longest := max(row.max_new_tokens for row in rows)) > positions:
             raise EnergybenchError(f"The model cannot write {longest} tokens, only {positions}. Lower max_new_tokens.")
 
-    def _batches(self, rows: Sequence[_Row]) -> Iterator[list[_Row]]:
+    def _batches(self, rows: Sequence[_Row], batch_size: int) -> Iterator[list[_Row]]:
         """Split the prompts into batches, in order.
 
         Every row is stepped until the last is done, so a batch ends early where the longest prompt and the longest
@@ -119,7 +163,7 @@ class TransformersEngine(Engine):
         width = steps = 0
         for row in rows:
             width, steps = max(width, len(row.token_ids)), max(steps, row.max_new_tokens)
-            if batch and (len(batch) == self.config.batch_size or width > (self.room(steps) or width)):
+            if batch and (len(batch) == batch_size or width > (self.room(steps) or width)):
                 yield batch
                 batch, width, steps = [], len(row.token_ids), row.max_new_tokens
             batch.append(row)
@@ -156,11 +200,22 @@ class TransformersEngine(Engine):
         return width if self._is_causal else 1
 
     def _generate(self, batch: list[_Row], arguments: dict[str, Any]) -> Iterator[Reply]:
+        times = _TokenTimes()
+        # Beams have no token until they end, and an assistant's guesses come several at a time.
+        is_stepwise = arguments.get("num_beams", 1) == 1 and not arguments.get("prompt_lookup_num_tokens")
         sent_s = now_s()
-        output = self._loaded.model.generate(**arguments)
+        try:
+            output = self._loaded.model.generate(**arguments, streamer=times if is_stepwise else None)
+        except (ValueError, TypeError, ImportError) as error:
+            if not self._settings:
+                raise
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            raise EnergybenchError(
+                f"transformers cannot generate so: {cause}\nCheck `generate` and `compile`."
+            ) from None
         generated = output[:, self._reply_start(arguments["input_ids"].shape[1]) :].tolist()  # waits for the device
         done_s = now_s()
         for row, token_ids in zip(batch, generated, strict=True):
             ends = (at + 1 for at, token in enumerate(token_ids) if token in self._loaded.end_ids)
             reply = token_ids[: min(row.max_new_tokens, next(ends, len(token_ids)))]
-            yield Reply(len(reply), len(row.token_ids), reply, sent_s, done_s)
+            yield Reply(len(reply), len(row.token_ids), reply, sent_s, done_s, times.at_s[1 : 1 + len(reply)])

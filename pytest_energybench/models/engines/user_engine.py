@@ -82,6 +82,11 @@ class UserEngine(Engine):
     def counter(self) -> CountTokens | None:
         return self._tokenizer.count if self._tokenizer else None
 
+    def as_text(self, content: str | list[int]) -> str | None:
+        if isinstance(content, list) and self._tokenizer:
+            return self._tokenizer.decode(content)
+        return super().as_text(content)
+
     def check_fields(self, prompts: Sequence[Prompt]) -> None:
         if names := sorted({name for prompt in prompts for name in prompt.fields}):
             self.notes.append(

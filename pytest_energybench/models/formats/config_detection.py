@@ -16,6 +16,8 @@ _ESSENTIAL = {"model", "dataset", "sweep", "base_url"}
 _TELLING = {"n", "max_new_tokens", "sweep", "base_url", "synthetic"}
 _OF_TRAINING = {"dataset", "batch_size"}
 _OURS_ALONE = {"ignore_eos", "split_phases", "context_length", "concurrency", "api_key_env", "fail", "budget"}
+_OURS_ALONE |= {"request_rate", "burstiness", "slo", "prefix_cache", "replay_speed"}
+_OF_ANY_PROGRAM = {"server", "compile", "generate", "quality", "replay"}
 _SAY_NOTHING = {"name", "description", "$schema"}
 _MATCHED_SHARE, _LIKELY_SHARE = 0.5, 0.7  # of a file's keys that must be a config's; otherwise all must
 _MISSPELT_SIMILARITY = 0.75
@@ -37,9 +39,12 @@ def is_model_config(path: Path, *, named: bool, matched: bool) -> bool:
     # Other JSON lives among the datasets too, and elsewhere a training config has a model and a dataset.
     is_likely = matched or bool(_TELLING & {key.lower() for key in keys}) or "aienergyscore" in text
     has_a_sign = (
-        named or is_likely or _OURS_ALONE & keys or re.search(r'\.jsonl|synthetic|"(openai|transformers)"', text)
+        named
+        or is_likely
+        or _OURS_ALONE & keys
+        or re.search(r'\.jsonl|synthetic|\{port}|"(openai|transformers)"', text)
     )
-    if _OF_TRAINING & {key.lower() for key in keys} and not has_a_sign:
+    if (_OF_TRAINING | _OF_ANY_PROGRAM) & {key.lower() for key in keys} and not has_a_sign:
         return False
     matched = matched and suffix != ".json"
     least_share = _MATCHED_SHARE if matched else _LIKELY_SHARE if is_likely else 1.0
@@ -77,6 +82,8 @@ def _are_a_configs(keys: set[str], named: bool, matched: bool, least_share: floa
     meant = [near for key in keys for near in difflib.get_close_matches(key, _KNOWN, 1, _MISSPELT_SIMILARITY)]
     if named:
         return bool(meant)
+    if matched and "server" in keys and keys & {"n", *_OURS_ALONE}:
+        return True
     if matched and len(keys & (_ESSENTIAL | _TELLING)) > 2:  # however many keys another tool has added
         return True
     if not (_ESSENTIAL & set(meant) or {"n", "max_new_tokens"} <= set(meant)):

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, StringConstraints, Tag
 
-from pytest_energybench.errors import suggestion
+from pytest_energybench.errors import EnergybenchError, suggestion
 from pytest_energybench.formats.dtypes import canonical
-from pytest_energybench.formats.validation import NUMERIC, ClosedModel, Folded, Integer, without_escapes
+from pytest_energybench.formats.validation import (
+    NUMERIC,
+    ClosedModel,
+    Folded,
+    Integer,
+    UnknownKeyError,
+    folded_keys,
+    without_escapes,
+)
+from pytest_energybench.results.metrics import PERCENTILES, counted_for
+from pytest_energybench.results.units import parse_amount, parse_share
 
 DEFAULT_PROMPTS = 100
 MAX_TOKENS = 10_000_000
@@ -44,6 +55,43 @@ def _all_or_number(value: Any) -> Any:
     return value
 
 
+def _share(value: Any) -> Any:
+    try:
+        return parse_share(value) if isinstance(value, str) and "%" in value else value
+    except EnergybenchError as error:
+        raise ValueError(str(error)) from None
+
+
+def _limits_in_seconds(limits: dict[str, str | float]) -> dict[str, float]:
+    seconds = {}
+    for written, limit in folded_keys(limits).items():
+        if (name := written.replace("e2el", "latency")) not in PERCENTILES:  # vLLM's name
+            raise UnknownKeyError(written, list(PERCENTILES))
+        if not str(limit).strip()[-1:].isalpha():  # other tools take milliseconds, and our budgets seconds
+            raise ValueError(f"{written} is {limit!r}, which has no unit. Write it as in 200 ms or 1.5 s.")
+        try:
+            seconds[name] = parse_amount(limit, "s", counted_for(name))
+        except EnergybenchError as error:
+            raise ValueError(f"{written}: {error}") from None
+    return seconds
+
+
+def _checked_slo(limits: dict[str, str | float]) -> dict[str, str | float]:
+    _limits_in_seconds(limits)
+    return limits
+
+
+def _as_written(value: Any) -> Any:
+    """An argument that YAML read as something else: a number, or `{port}` with no quotes, which is a mapping."""
+    if isinstance(value, dict) and list(value.values()) == [None]:
+        return f"{{{next(iter(value))}}}"
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+Argument = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$"), BeforeValidator(_as_written)]
+Share = Annotated[float, Field(ge=0, le=1), NUMERIC, BeforeValidator(_share)]
+Finite = Annotated[float, Field(gt=0, allow_inf_nan=False), NUMERIC]
+Rate = Annotated[float, Field(ge=1e-6), NUMERIC]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 PathText = Annotated[Text, AfterValidator(without_escapes)]
 # Bounds reach the JSON Schema only if they come before Integer's validator.
@@ -58,7 +106,7 @@ PromptCount = Annotated[
 
 
 class Synthetic(ClosedModel):
-    """Prompts and replies of exact lengths."""
+    """Prompts and replies of set lengths."""
 
     n: PromptCount | None = None
     """How many prompts. Default: the config's `n`."""
@@ -68,10 +116,34 @@ class Synthetic(ClosedModel):
     """Tokens in each reply. Default: the config's `max_new_tokens`."""
     seed: Integer | None = None
     """Default: the config's `random_seed`."""
+    range_ratio: Share | None = None
+    """Draw each length evenly from within this share of it, either way."""
 
 
 class SyntheticDataset(ClosedModel):
     synthetic: Synthetic = Synthetic()
+
+
+class Server(ClosedModel):
+    """How to start the server."""
+
+    command: Annotated[
+        list[Argument] | str, BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
+    ] = Field(default=[], repr=False)
+    """The program and its arguments, run with no shell. {port}, {model} and {options.NAME} are filled in."""
+    env: dict[Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")], Argument] = Field(default={}, repr=False)
+    """Further environment variables, filled in likewise."""
+    ready_timeout: Finite = 600
+    """Seconds that it may take to start."""
+
+
+class QualityCheck(ClosedModel):
+    """How replies are compared with the baseline's, and within a sweep."""
+
+    max_divergence: Share | None = None
+    """The share of words at which they may choose otherwise. Default: 35%, or 55% for another `model`."""
+    excerpts: Annotated[int, Field(ge=0, le=100), _WHOLE] = 3
+    """How many prompts and replies are stored as text. 0 for prompts that are private."""
 
 
 class ModelConfig(ClosedModel):
@@ -80,7 +152,7 @@ class ModelConfig(ClosedModel):
     model: PathText | None = None
     """A hub name or a folder; for a server, the name that it serves. Without it, each `@engine` runs."""
     backend: Annotated[Text, _folded_if_in(BUILT_IN_BACKENDS)] | None = None
-    """transformers, openai, or the name of an `@engine`. Default: openai with `base_url`, else transformers."""
+    """transformers, openai, or an `@engine`'s name. Default: openai with `base_url` or `server`, else transformers."""
     dataset: Annotated[
         Annotated[PathText, _folded_if_in(BUILT_IN_DATASETS), Tag("text")]
         | Annotated[SyntheticDataset, Tag("mapping")],
@@ -96,7 +168,7 @@ class ModelConfig(ClosedModel):
     chat: bool = False
     """Send each plain prompt as a user's message, through the chat template."""
     random_seed: Integer = 42
-    """Seeds synthetic prompts."""
+    """Seeds synthetic prompts, arrivals and sampling."""
     tokenizer: PathText | None = None
     """A hub name or a folder. Default: the model's own."""
     context_length: TokenCount | None = None
@@ -111,19 +183,42 @@ class ModelConfig(ClosedModel):
     device_map: Annotated[Literal["auto", "balanced", "balanced_low_0", "sequential"], Folded] | None = None
     """Spread the model over the visible GPUs."""
     options: dict[str, Any] = Field(default={}, repr=False)
-    """Further arguments of `from_pretrained`, or settings of your own for an `@engine`."""
+    """Further arguments of `from_pretrained`, or settings of your own for an `@engine` or a server's command."""
+    compile: bool = False
+    """Decode through torch.compile, with a static cache."""
+    generate: dict[str, Any] = Field(default={}, repr=False)
+    """Settings of transformers' `generate`, such as {num_beams: 4}."""
 
     base_url: Text | None = Field(default=None, repr=False)
     """The server's address; ${NAME} is read from the environment. Default: a `base_url` fixture, or OPENAI_BASE_URL."""
     concurrency: Annotated[int, Field(ge=1, le=MAX_CONCURRENCY), _WHOLE] = 1
-    """Requests kept in flight."""
+    """Requests kept in flight. With `request_rate` or `replay`, the most in flight, and by default no limit."""
+    request_rate: Rate | None = None
+    """Requests a second, sent when they are due however slow the server is."""
+    burstiness: Rate = 1.0
+    """The shape of the gamma distribution of the gaps between requests: 1 is Poisson, less is burstier."""
+    replay: bool | None = None
+    """Send each prompt at its line's `timestamp`. Default: true for a trace of lengths, if no other load is set."""
+    replay_speed: Finite = 1.0
+    """How many times faster than it was recorded."""
+    server: Server | None = None
+    """Start the server, in place of `base_url`."""
+    prefix_cache: bool = False
+    """Let the requests of one pass share the server's prompt cache."""
     api_key_env: Text = "OPENAI_API_KEY"
     """The name of the environment variable that holds the server's key."""
     extra_body: dict[str, Any] = Field(default={}, repr=False)
     """Further fields of each request. They override ours, and null removes one."""
-    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False), NUMERIC] = 600
+    timeout: Finite = 600
     """Seconds that one request may take."""
 
+    slo: Annotated[dict[str, str | float], AfterValidator(_checked_slo)] = Field(default={})
+    """Limits on latency, such as {ttft_p99: 200 ms}. They fail a point that breaks them, and define goodput."""
+    quality: Annotated[
+        Annotated[bool, Tag("switch")] | Annotated[QualityCheck, Tag("mapping")],
+        Discriminator(lambda value: "mapping" if isinstance(value, dict | QualityCheck) else "switch"),
+    ] = True
+    """The check of the replies: false for none, or its settings."""
     fail: dict[str, str | float] = Field(default={})
     """Thresholds against the baseline, such as {energy_per_token: 5%}."""
     budget: dict[str, str | float] = Field(default={})
@@ -135,7 +230,23 @@ class ModelConfig(ClosedModel):
     @property
     def chosen_backend(self) -> str | None:
         """The backend that runs this config. None stands for each of the user's engines."""
-        return self.backend or ("openai" if self.base_url else "transformers" if self.model else None)
+        return self.backend or ("openai" if self.base_url or self.server else "transformers" if self.model else None)
+
+    @property
+    def slo_s(self) -> dict[str, float]:
+        return _limits_in_seconds(self.slo)
+
+    @property
+    def quality_check(self) -> QualityCheck | None:
+        return QualityCheck() if self.quality is True else self.quality or None
+
+    @property
+    def is_open_loop(self) -> bool:
+        return bool(self.request_rate or self.replay)
+
+    @property
+    def most_in_flight(self) -> int | None:
+        return None if self.is_open_loop and "concurrency" not in self.model_fields_set else self.concurrency
 
     @property
     def synthetic(self) -> Synthetic | None:

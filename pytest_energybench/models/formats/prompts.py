@@ -1,4 +1,4 @@
-"""Prompt files, in our shape and in those of vLLM bench, guidellm, genai-perf, OpenAI batch and chat logs."""
+"""Prompt files, in our shape and in those of vLLM bench, guidellm, AIPerf, Mooncake, OpenAI batch and chat logs."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from pytest_energybench.errors import InputError, suggestion
 from pytest_energybench.formats.text import head, read_json, read_json_lines
+from pytest_energybench.formats.validation import NUMERIC
 from pytest_energybench.models.formats.model_config import MAX_TOKENS, TokenCount
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -46,10 +47,34 @@ _SET_BY_THE_CONFIG = (
     "metadata",
     "store",
 )
-_MEDIA_KEYS = ("image", "images", "audio", "video")
+_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+_QUESTION_KEYS = {*_CHAT_KEYS, *_WHOLE_TEXT_KEYS, *_PART_KEYS}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLE_SPELLINGS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _TOKEN_COUNT: TypeAdapter[int] = TypeAdapter(TokenCount)
+_MILLISECONDS: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, le=1e9), NUMERIC])
+
+
+class Outline(NamedTuple):
+    """A prompt whose text is still to be made, once the tokenizer is known."""
+
+    input_len: int
+    blocks: tuple[str, ...] = ()
+    """A trace's `hash_ids`. Prompts begin alike for as long as these do."""
+
+
+class Timing(NamedTuple):
+    """When a line says that its request was sent."""
+
+    place: str = ""
+    timestamp: Any = None
+    """As it was written, since it is read only for a replay."""
+    session: str | None = None
+    """The requests of a session are sent in order, each once the one before is answered."""
+    delay_s: float = 0.0
+    """After that answer."""
+    has_history: bool = False
+    """Whether the assistant's messages are blanks, which stand for the replies to the session's earlier requests."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +85,8 @@ class Prompt:
     messages: tuple[dict[str, Any], ...] = ()
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The rest of its request that changes the work, such as `tools`."""
+    outline: Outline | None = None
+    timing: Timing = dataclasses.field(default=Timing(), compare=False)
 
     @classmethod
     def of_messages(cls, messages: list[dict[str, Any]], max_new_tokens: int) -> Prompt:
@@ -79,7 +106,7 @@ def read_prompts(path: Path, max_new_tokens: int) -> Iterator[Prompt]:
         is_header = index == 0 and isinstance(row, dict) and row and all(key.startswith("_") for key in row)
         if not is_header:
             try:
-                yield _prompt(row, max_new_tokens)
+                yield from _prompts(_fields(row, "each line"), max_new_tokens, place)
             except _RowError as error:
                 raise InputError(path, place, str(error)) from None
 
@@ -110,11 +137,56 @@ def _fields(row: Any, what: str) -> dict[str, Any]:
     return fields
 
 
-def _prompt(row: Any, default_length: int) -> Prompt:
-    fields = _fields(row, "each line")
-    if is_request := isinstance(fields.get("body"), dict):
-        fields = _fields(fields["body"], "body")
-    return dataclasses.replace(_question(fields, default_length), fields=_request_fields(fields, is_request))
+def _prompts(fields: dict[str, Any], default_length: int, place: str) -> Iterator[Prompt]:
+    """The requests of one line. Beside a prompt, keys such as `turns` and `input_length` are the user's own notes."""
+    timing, has_question = Timing(place, fields.get("timestamp")), bool(_QUESTION_KEYS & fields.keys())
+    if not has_question and "turns" in fields:
+        yield from _turns(fields, default_length, timing._replace(session=place, has_history=True))
+    elif not has_question and "input_length" in fields:
+        session = f"session {fields['session_id']}" if "session_id" in fields else None
+        timing = timing._replace(session=session, delay_s=_delay_s(fields))
+        yield Prompt("", _length(fields) or default_length, outline=_outline(fields), timing=timing)
+    else:
+        key = "body" if has_question or "body" in fields else "payload"
+        if is_request := isinstance(fields.get(key), dict):
+            fields = _fields(fields[key], key)
+        prompt = _question(fields, default_length)
+        yield dataclasses.replace(prompt, fields=_request_fields(fields, is_request), timing=timing)
+
+
+def _turns(fields: dict[str, Any], default_length: int, timing: Timing) -> Iterator[Prompt]:
+    if not isinstance(turns := fields["turns"], list):
+        raise _RowError(f'turns should be a list such as [{{"text": "..."}}], but is {turns!r:.60}. Correct it.')
+    history = [{"role": "system", "content": _text(fields[key], key)} for key in _SYSTEM_KEYS if key in fields][:1]
+    for index, written in enumerate(turns):
+        turn = {"text": written} if isinstance(written, str) else _fields(written, f"turns[{index}]")
+        try:
+            asked = _question(turn, _length(fields) or default_length)
+            history.append(_message({"role": turn.get("role", "user"), "content": asked.text}, "it"))
+            timing = timing._replace(timestamp=turn.get("timestamp", timing.timestamp), delay_s=_delay_s(turn))
+        except _RowError as error:
+            raise _RowError(f"turns[{index}]: {error}") from None
+        if history[-1]["role"] not in ("system", "assistant"):
+            yield dataclasses.replace(Prompt.of_messages(history, asked.max_new_tokens), timing=timing)
+            history.append({"role": "assistant", "content": ""})
+        elif [one["content"] for one in history[-2:-1]] == [""]:  # the log has the reply itself
+            del history[-2]
+
+
+def _outline(fields: dict[str, Any]) -> Outline:
+    blocks = fields.get("hash_ids", [])
+    if not isinstance(blocks, list) or not all(isinstance(one, int | str | float) for one in blocks):
+        raise _RowError(f"hash_ids should be a list of numbers, but is {blocks!r:.60}. Correct it.")
+    return Outline(_token_count(fields, "input_length"), tuple(str(one).removesuffix(".0") for one in blocks))
+
+
+def _delay_s(fields: dict[str, Any]) -> float:
+    try:
+        return _MILLISECONDS.validate_python(fields.get("delay", 0)) / 1000
+    except ValidationError:
+        raise _RowError(
+            f"delay should be milliseconds, 0 or more, but is {fields['delay']!r:.60}. Correct it."
+        ) from None
 
 
 def _request_fields(fields: dict[str, Any], is_request: bool) -> dict[str, Any]:
@@ -157,12 +229,19 @@ def _plain_text(fields: dict[str, Any]) -> str:
     if "text" in fields and "text_input" in fields:
         raise _RowError("both 'text' and 'text_input' are given. Remove one of the two.")
     keys = [key for key in _WHOLE_TEXT_KEYS if key in fields][:1] or [key for key in _PART_KEYS if key in fields]
-    text = "\n\n".join(_text(fields[key], key) for key in keys)
+    text = "\n\n".join([_text(fields[key], key) for key in keys] or _texts(fields.get("texts", [])))
     if not text.strip():
         near = difflib.get_close_matches("prompt", fields, n=1, cutoff=0.7) if not keys else []
         way_out = f"Did you mean 'prompt' for {near[0]!r}?" if near else 'Write {"prompt": "..."}, or give "messages".'
         raise _RowError(f"the required key 'prompt' is missing or empty. {way_out}")
     return text
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """AIPerf's `texts`: a list of texts, or of named lists of them. They are the parts of one message."""
+    for part in value if isinstance(value, list) else [value]:
+        is_named = isinstance(part, dict) and "contents" in part
+        yield from _texts(part["contents"]) if is_named else [_text(part, "each of texts")]
 
 
 def _text(value: Any, key: str) -> str:
@@ -182,6 +261,10 @@ def _length(fields: dict[str, Any]) -> int | None:
         if near := difflib.get_close_matches("max_new_tokens", fields, n=1, cutoff=0.85):
             raise _RowError(f"unknown key {near[0]!r}. Did you mean 'max_new_tokens'?")
         return None
+    return _token_count(fields, key)
+
+
+def _token_count(fields: dict[str, Any], key: str) -> int:
     try:
         return _TOKEN_COUNT.validate_python(fields[key])
     except ValidationError:

@@ -10,25 +10,33 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from pytest_energybench.errors import InputError, suggestion
 from pytest_energybench.formats.text import MAX_NESTING, read_document
 from pytest_energybench.formats.validation import MAX_SWEEP_POINTS, Location, place_in, validate
-from pytest_energybench.models.formats.model_config import MAX_SYNTHETIC_TOKENS, ModelConfig, ModelConfigFile, Synthetic
+from pytest_energybench.models.formats.effects import faults, why_no_effect
+from pytest_energybench.models.formats.model_config import ModelConfig, ModelConfigFile, Synthetic, SyntheticDataset
+from pytest_energybench.models.formats.settings import flattened, is_secret, without_credentials
 
 MAX_SWEPT_KEYS = 100
 _SYNTHETIC_KEYS = [f"dataset.synthetic.{name}" for name in Synthetic.model_fields]
-_OPEN_MAPPINGS = ("options", "extra_body", "fail", "budget")
-_OVERRIDDEN_BY = {"n": "n", "max_new_tokens": "output_len", "random_seed": "seed"}
-_UNUSED_BY = {
-    "transformers": ("base_url", "concurrency", "api_key_env", "extra_body", "timeout"),
-    "openai": ("precision", "batch_size", "device_map", "options"),
-}
+_OPEN_MAPPINGS = ("options", "extra_body", "fail", "budget", "generate", "slo", "server", "quality")
+_HASHED_IN_IDS = ("options", "extra_body", "fail", "budget")
+"""The first release put only a hash of these keys' lists and mappings in ids, and baselines are keyed by those."""
+_OF_THE_PROMPTS = ("dataset", "max_new_tokens", "ignore_eos", "chat", "context_length")
+_LONGEST_AXIS = 80
 _SECRET_KEY = re.compile(r"[._](token|key|secret|password)$", re.IGNORECASE)
 Axis = int | float | str | bool
+
+
+class _Swept(NamedTuple):
+    written: Any
+    axis: Axis
+    """Tells it from the key's other values: itself, or a hash."""
+    shown: Axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +45,27 @@ class SweepPoint:
     axes: dict[str, Axis]
     """The swept keys and their values here, safe to show and store."""
 
-    @property
-    def label(self) -> str:
-        """The point's part of a test id.
+    label: str = ""
+    """The point's part of a test id.
 
-        Readable, and unchanged by the order of the sweep or the rest of the file. Empty if nothing is swept. The
-        backend is left out, so that the backends of one point share it.
-        """
-        axes = sorted((key, value) for key, value in self.axes.items() if key != "backend")
-        words = [identifier(f"{key.rpartition('.')[2]}_{_tail(value)}") for key, value in axes]
-        return "-".join([*words, _tag(axes)]) if axes else ""
+    Readable, and unchanged by the order of the sweep or the rest of the file. Empty if nothing is swept. The backend is
+    left out, so that the backends of one point share it.
+    """
+
+    @property
+    def prompt_axes(self) -> dict[str, Axis]:
+        """The swept keys that change what is asked. Points that differ in these are no rivals."""
+        return {
+            key: value
+            for key, value in self.axes.items()
+            if key.partition(".")[0] in _OF_THE_PROMPTS and key.rpartition(".")[2] not in ("n", "seed")
+        }
+
+
+def _label(axes: dict[str, Axis], words: dict[str, Axis]) -> str:
+    keys = sorted(set(axes) - {"backend"})
+    shown = [identifier(f"{key.rpartition('.')[2]}_{_tail(words[key])}") for key in keys]
+    return "-".join([*shown, _tag([(key, axes[key]) for key in keys])]) if keys else ""
 
 
 def identifier(text: str) -> str:
@@ -56,22 +75,13 @@ def identifier(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("_")
 
 
-def without_credentials(url: str) -> str:
-    return re.sub(r"[?#].*", "", re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL), flags=re.DOTALL)
-
-
-def unused_keys(config: ModelConfig) -> list[str]:
-    """The keys that are set, though this backend has no use for them."""
-    return [key for key in _UNUSED_BY.get(config.chosen_backend or "", ()) if key in config.model_fields_set]
-
-
 def read_config(path: Path) -> tuple[str, list[SweepPoint]]:
     """The config's name, and its points."""
     if (data := read_document(path)) is None:
         raise InputError(path, None, "the file holds no settings. Add `model` or `dataset`, or delete it.")
     file = validate(ModelConfigFile, data, path)
     fixed = file.model_dump(include=set(ModelConfig.model_fields), exclude_unset=True)
-    sweep: dict[str, list[tuple[Any, Axis]]] = {}
+    sweep: dict[str, list[_Swept]] = {}
     places = {}
     for written, location, values in _flattened(file.sweep, ["sweep"]):
         key = _full_key(written, path, location)
@@ -85,19 +95,27 @@ def read_config(path: Path) -> tuple[str, list[SweepPoint]]:
         if (size := math.prod(map(len, sweep.values()))) > MAX_SWEEP_POINTS:
             raise _too_many(size, path)
 
-    points = []
-    outer_keys_first = sorted(sweep, key=lambda key: key.count("."))
-    for combination in itertools.product(*sweep.values()):
-        chosen, settings = dict(zip(sweep, combination, strict=True)), fixed
-        for key in outer_keys_first:
-            settings = _with_value(settings, key, chosen[key][0], path, places[key])
-        config = validate(ModelConfig, settings, path).with_inherited()
-        _check_whole(config, path)
-        points.append(SweepPoint(config, {key: axis for key, (_, axis) in chosen.items()}))
+    chosen = [dict(zip(sweep, combination, strict=True)) for combination in itertools.product(*sweep.values())]
+    configs = []
+    for values in chosen:
+        settings = fixed
+        for key in sorted(sweep, key=lambda key: key.count(".")):  # outer keys first
+            settings = _with_value(settings, key, values[key].written, path, places[key])
+        configs.append(validate(ModelConfig, settings, path).with_inherited())
     for key, location in places.items():
-        if all(reasons := [_why_no_effect(key, point.config) for point in points]):
+        if all(reasons := [why_no_effect(key, config) for config in configs]):
             problem = f"sweeping {key} would measure the same thing each time: {reasons[0]}"
             raise InputError(path, place_in(path, location), problem)
+    for location, problem in (fault for config in configs for fault in faults(config)):
+        raise InputError(path, place_in(path, places.get(".".join(location), location)), problem)
+
+    # That release refused to sweep a server's options, so those have no ids to keep.
+    hashed = set(_HASHED_IN_IDS) - ({"options"} if all(one.chosen_backend == "openai" for one in configs) else set())
+    points = []
+    for config, values in zip(configs, chosen, strict=True):
+        words = {key: one.axis if key.partition(".")[0] in hashed else one.shown for key, one in values.items()}
+        label = _label({key: one.axis for key, one in values.items()}, words)
+        points.append(SweepPoint(config, {key: one.shown for key, one in values.items()}, label))
     return file.name or re.sub(r"\.energy$", "", path.stem, flags=re.IGNORECASE), points
 
 
@@ -132,31 +150,32 @@ def _full_key(written: str, path: Path, location: Location) -> str:
     raise InputError(path, place_in(path, location), f"unknown key {written!r}. {suggestion(written, known)}")
 
 
-def _checked_values(key: str, values: list[Any], path: Path, location: Location) -> list[tuple[Any, Axis]]:
+def _checked_values(key: str, values: list[Any], path: Path, location: Location) -> list[_Swept]:
     if not values:
         raise InputError(path, place_in(path, location), "there are no values to sweep. List some, or remove the key.")
     if len(values) > MAX_SWEEP_POINTS:
         raise _too_many(len(values), path)
-    checked: dict[str, tuple[Any, Axis]] = {}
+    checked: dict[str, _Swept] = {}
     for index, value in enumerate(values):
         try:
             clean: Any = validate(ModelConfig, _with_value({}, key, value, path, location), path)
         except InputError as error:
             raise InputError(path, place_in(path, [*location, index]), error.problem) from None
         for step in key.split("."):
-            clean = dict(clean).get(step)
+            clean = dict(clean).get(step if isinstance(clean, dict) else step.lower())
         axis = _axis(key, clean)
         if repr(axis) in checked:
             raise InputError(path, place_in(path, [*location, index]), f"{axis!r} is listed twice. Remove one.")
-        checked[repr(axis)] = value, axis
-    return list(checked.values())
+        checked[repr(axis)] = _Swept(value, axis, _shown(key, clean, axis))
+    is_distinct = len({repr(one.shown) for one in checked.values()}) == len(checked)
+    return [one if is_distinct else one._replace(shown=one.axis) for one in checked.values()]
 
 
 def _with_value(settings: dict[str, Any], key: str, value: Any, path: Path, location: Location) -> dict[str, Any]:
     first, _, rest = key.partition(".")
     if not rest:
         return {**settings, first: value}
-    inner = settings.get(first) or {}
+    inner = {} if settings.get(first) is True else settings.get(first) or {}
     if isinstance(inner, str) and inner.strip().lower() == "synthetic":
         inner = {}
     if not isinstance(inner, dict):
@@ -172,10 +191,24 @@ def _axis(key: str, value: Any) -> Axis:
         return _tag(value)
     if isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    if isinstance(value, BaseModel):
+    if isinstance(value, SyntheticDataset):
         lengths = value.model_dump(exclude_none=True)["synthetic"]
         return "_".join(["synthetic", *(f"{name}_{number}" for name, number in lengths.items())])
-    return "default" if value is None else _tag(value)
+    return "default" if value is None else _tag(_plain(value))
+
+
+def _shown(key: str, value: Any, axis: Axis) -> Axis:
+    """A list or a mapping in words, where its axis is only a hash."""
+    if is_secret(key) and isinstance(value, str | list | dict):
+        return _tag(value)
+    if value is None or axis != _tag(_plain(value)):
+        return axis
+    text = ", ".join(f"{name}={one}" if name else one for name, one in flattened("", _plain(value))) or "none"
+    return text if len(text) <= _LONGEST_AXIS else f"...{text[-_LONGEST_AXIS:]}"
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(exclude_unset=True) if isinstance(value, BaseModel) else value
 
 
 def _tail(value: Axis) -> str:
@@ -188,23 +221,3 @@ def _tag(value: Any) -> str:
     except TypeError:  # YAML allows keys of mixed types, which have no order
         text = ascii(value)
     return hashlib.sha256(text.encode()).hexdigest()[:6]
-
-
-def _check_whole(config: ModelConfig, path: Path) -> None:
-    if config.backend == "transformers" and not config.model:
-        problem = "the transformers backend needs a model. Add `model`, with a hub name or a folder."
-        raise InputError(path, place_in(path, ["backend"]), problem)
-    if (own := config.synthetic) and (tokens := int(config.n) * own.input_len) > MAX_SYNTHETIC_TOKENS:
-        problem = f"that is {tokens:,} prompt tokens and the limit is {MAX_SYNTHETIC_TOKENS:,}. Lower n or input_len."
-        raise InputError(path, place_in(path, ["dataset"]), problem)
-
-
-def _why_no_effect(key: str, config: ModelConfig) -> str | None:
-    if key.partition(".")[0] in unused_keys(config):
-        instead = "concurrency" if config.chosen_backend == "openai" else "batch_size"
-        return f"the {config.chosen_backend} backend does not use it. Remove it, or sweep {instead}."
-    if (own := config.synthetic) and key in _OVERRIDDEN_BY and getattr(own, _OVERRIDDEN_BY[key]) is not None:
-        return f"dataset.synthetic.{_OVERRIDDEN_BY[key]} overrides it. Remove that, or sweep it instead."
-    if own and key == "ignore_eos":
-        return "synthetic replies are always held to their length. Remove it, or use another dataset."
-    return None

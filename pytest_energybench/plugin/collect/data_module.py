@@ -42,7 +42,10 @@ class DataModule(pytest.Module):
         module.__file__ = str(self.path)
         declared = functools.partial(declared_functions, self.config, self.path)
         for spec in self._kind.functions(self._file, declared, functools.partial(warn_of, self.path)):
-            setattr(module, spec.name, function_for(spec, self._kind, self.path))
+            defined = [
+                name for name in spec.optional_fixtures if self.session._fixturemanager.getfixturedefs(name, self)
+            ]
+            setattr(module, spec.name, function_for(spec, self._kind, self.path, defined))
             self.extra_keyword_matches.update(item.workload for item in spec.items)
         return module
 

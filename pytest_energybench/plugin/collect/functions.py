@@ -32,10 +32,12 @@ def collected_item(item: pytest.Item | None) -> CollectedItem | None:
     return items[item.callspec.params["entry"]] if items and isinstance(item, pytest.Function) else None
 
 
-def function_for(spec: FunctionSpec[Any], kind: ItemKind[Any], path: Path) -> Callable[..., object]:
+def function_for(
+    spec: FunctionSpec[Any], kind: ItemKind[Any], path: Path, fixtures: Sequence[str] = ()
+) -> Callable[..., object]:
     """Make the test function.
 
-    Its signature is what the declared function asks of pytest, and its marks are that function's.
+    Its signature is what the declared function asks of pytest, with these `fixtures`. Its marks are that function's.
     """
     marks = list(getattr(spec.declared, "pytestmark", []))
     parametrised = [name for mark in marks if mark.name == "parametrize" for name in _argument_names(mark)]
@@ -54,7 +56,7 @@ def function_for(spec: FunctionSpec[Any], kind: ItemKind[Any], path: Path) -> Ca
     axes = [name for name in axes if name not in _RESERVED and name not in parametrised]
     own = [name for name in _OWN_PARAMETERS if name not in parametrised]
     rows = [_row(item, own, axes) for item in spec.items]
-    names = dict.fromkeys(["request", "energybench", *own, *axes, *asked])
+    names = dict.fromkeys(["request", "energybench", *own, *axes, *asked, *fixtures])
     test.__name__ = test.__qualname__ = spec.name
     test.__dict__.update(
         {_ITEMS: by_entry},
@@ -80,6 +82,9 @@ class _RunningTest(FixtureTest):
             if error.argname != name:
                 raise
         return None
+
+    def has_used(self, fixture: str) -> bool:
+        return fixture in self._request.fixturenames
 
     def add_finalizer(self, finalizer: Callable[[], object]) -> None:
         self._request.addfinalizer(finalizer)

@@ -12,8 +12,7 @@ from typing import cast
 
 import pytest
 
-from pytest_energybench import device
-from pytest_energybench.against import janitor
+from pytest_energybench import device, janitor
 from pytest_energybench.against.messages import (
     Conclude,
     Finished,

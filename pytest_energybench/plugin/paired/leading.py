@@ -15,7 +15,6 @@ from pydantic import BaseModel
 
 from pytest_energybench.against.checkout import Checkout, check_out
 from pytest_energybench.against.follower import Follower, FollowerLostError
-from pytest_energybench.against.janitor import Scratch
 from pytest_energybench.against.launch import Invocation, Launch, find_interpreter, launch_in
 from pytest_energybench.against.messages import ListedTest, Listing, RunTest
 from pytest_energybench.against.paired_bench import Counterpart, PairedBench, cannot_run_its_own
@@ -23,6 +22,7 @@ from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.run_comparison import nothing_shared, uncompared
+from pytest_energybench.janitor import Scratch
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.lock import SensorLocks

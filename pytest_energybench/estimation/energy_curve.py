@@ -1,0 +1,54 @@
+"""Energy over time within a measurement, for a figure on part of a call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pytest_energybench.estimation.integrate import LAG_S
+from pytest_energybench.estimation.intervals import Z95, Figure
+from pytest_energybench.estimation.steps import Array, Sensor, Steps
+
+_MOST_POINTS = 4000
+_FEWEST_POINTS = 4
+_EDGE_SHARE = 0.4  # the error at two edges together, in one reading's length times the swing of power
+
+
+class EnergyCurve(NamedTuple):
+    at_s: Array
+    joules: Array
+    """Spent by each of those moments, from any origin."""
+    memory_s: float = 0.0
+    """How long the readings still show earlier work."""
+    time_error_s: float = 0.0
+
+    @classmethod
+    def of(cls, sensor: Sensor, steps: Steps) -> EnergyCurve:
+        """Each step stands for the time since the one before, seen or not."""
+        joules = np.cumsum(steps.watts * np.diff(steps.end_s, prepend=steps.end_s[:1]))
+        every = 1 + len(steps) // _MOST_POINTS
+        memory_s = max(0.0, sensor.reach_s - sensor.period_s) + LAG_S
+        return cls(steps.end_s[::every], joules[::every], memory_s, float(np.median(steps.end_error_s)))
+
+    @classmethod
+    def total(cls, curves: Sequence[EnergyCurve]) -> EnergyCurve:
+        """The sum of several cards, at the first one's times."""
+        at_s = curves[0].at_s
+        at_s = at_s[(at_s >= max(one.at_s[0] for one in curves)) & (at_s <= min(one.at_s[-1] for one in curves))]
+        joules = np.sum([np.interp(at_s, one.at_s, one.joules) for one in curves], axis=0)
+        return cls(at_s, joules, max(one.memory_s for one in curves), max(one.time_error_s for one in curves))
+
+    def inside(self, start_s: float, end_s: float) -> tuple[float, float, Figure] | None:
+        """The first and last readings that show only this span, and the joules between. None if there are too few."""
+        within = (self.at_s >= start_s + self.memory_s) & (self.at_s <= end_s)
+        if within.sum() < _FEWEST_POINTS:
+            return None
+        at_s, joules = self.at_s[within], self.joules[within]
+        spent_j, seconds, widths_s = float(joules[-1] - joules[0]), at_s[-1] - at_s[0], np.diff(at_s)
+        swing_w = float(np.std(np.diff(joules) / np.maximum(widths_s, 1e-6)))
+        edges_j = _EDGE_SHARE * swing_w * min(float(widths_s.mean()), LAG_S)
+        doubt_j = Z95 * math.hypot(edges_j, math.sqrt(2) * self.time_error_s * spent_j / seconds)
+        return float(at_s[0]), float(at_s[-1]), Figure(spent_j, spent_j - doubt_j, spent_j + doubt_j)

@@ -1,0 +1,139 @@
+"""A server that a config's `server.command` starts. It is stopped with its children, even if pytest is killed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import shlex
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from pytest_energybench.clock import now_s
+from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.janitor import Scratch
+from pytest_energybench.models.engines.server_address import Address, address_of, listening_pid
+from pytest_energybench.models.formats.model_config import ModelConfig
+from pytest_energybench.models.formats.server_command import PORT, Command
+from pytest_energybench.models.formats.settings import is_secret, secret_arguments, shown_arguments
+
+_HOST = "127.0.0.1"
+_GRACE_S, _POLL_S = 10.0, 0.05
+_LOG_LINES, _LOG_BYTES, _LINE_CHARACTERS = 30, 2**16, 300
+
+
+class ServerProcess:
+    def __init__(self, command: Command, config: ModelConfig, cwd: Path) -> None:
+        """Returns once the server is ready."""
+        from pytest_energybench.models.engines.server_client import is_ready  # it needs the `server` extra
+
+        with socket.create_server((_HOST, 0)) as free:
+            port = str(free.getsockname()[1])
+        arguments = [argument.replace(PORT, port) for argument in command.arguments]
+        own = {name: text.replace(PORT, port) for name, text in command.environment.items()}
+        self._shown = shlex.join(shown_arguments(arguments))
+        hidden = [text for name, text in {**os.environ, **own}.items() if is_secret(name) and text]
+        self.url, self._secrets = f"http://{_HOST}:{port}/v1", (*secret_arguments(arguments).values(), *hidden)
+        self.address = address_of(config, self.url)
+        self.address = dataclasses.replace(self.address, secrets=(*self.address.secrets, *self._secrets))
+        self._scratch, self._popen = Scratch(_GRACE_S), None
+        self._log = self._scratch.path / "server.log"
+        try:
+            self._popen = self._started(arguments, {"PYTHONUNBUFFERED": "1", **os.environ, **own}, cwd)
+            self._wait_until_ready(is_ready, config.server.ready_timeout if config.server else 0)
+        except BaseException:
+            self.stop()
+            raise
+
+    @property
+    def is_running(self) -> bool:
+        return self._popen is not None and self._popen.poll() is None
+
+    @property
+    def pid(self) -> int | None:
+        """The process whose CPU time, with its children's, is the server's. None where that is hidden, as by Docker."""
+        listener = listening_pid(self.address.port)
+        with contextlib.suppress(psutil.Error):
+            if listener and self._popen and self._popen.pid in [one.pid for one in psutil.Process(listener).parents()]:
+                return self._popen.pid
+        return listener
+
+    def stop(self) -> None:
+        self._scratch.close()
+        if self._popen:
+            self._popen.poll()
+
+    def log_tail(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - _LOG_BYTES))
+            text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", log.read().decode(errors="replace"))
+        lines = [line for line in self.address.scrubbed(text).splitlines() if line.strip()][-_LOG_LINES:]
+        said = "".join(f"\n  {line[:_LINE_CHARACTERS]}" for line in lines)
+        return f"Its command: {self._shown}\n" + (f"The end of its log:{said}" if said else "Its log is empty.")
+
+    def _started(self, arguments: list[str], environment: dict[str, str], cwd: Path) -> subprocess.Popen[bytes]:
+        try:
+            with self._log.open("wb") as log:
+                popen = subprocess.Popen(
+                    arguments,
+                    cwd=cwd,
+                    env=environment | self._scratch.marker,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    process_group=0,
+                )
+        except OSError as error:
+            raise EnergybenchError(
+                f"server.command cannot run {arguments[0]!r}: {error.strerror}. Install it, or give its path. "
+                "There is no shell, so set variables in server.env."
+            ) from None
+        self._scratch.adopt(popen.pid)
+        return popen
+
+    def _wait_until_ready(self, is_ready: Callable[[Address], bool], limit_s: float) -> None:
+        assert self._popen is not None
+        until_s = now_s() + limit_s
+        while self.is_running and now_s() < until_s:
+            if is_ready(self.address):
+                return
+            time.sleep(_POLL_S)
+        if (ended := self._popen.poll()) is None:
+            problem = f"was not ready at {self.url} after {limit_s:g} s. Check its port, or raise server.ready_timeout."
+        else:
+            problem = f"ended with status {ended} before it was ready. Correct server.command."
+        raise EnergybenchError(f"The server {problem}\n{self.log_tail()}")
+
+
+class ServerCache:
+    """Holds one server at a time, for as long as the next item has the same command."""
+
+    def __init__(self, cwd: Path) -> None:
+        self._cwd, self._key = cwd, ""
+        self._server: ServerProcess | EnergybenchError | None = None
+
+    def get(self, command: Command, config: ModelConfig) -> ServerProcess:
+        """One that did not start is not waited for again. One that has died is started again."""
+        has_died = isinstance(self._server, ServerProcess) and not self._server.is_running
+        self.keep_only(None if has_died else command.key)
+        if self._server is None:
+            self._key = command.key
+            try:
+                self._server = ServerProcess(command, config, self._cwd)
+            except EnergybenchError as error:
+                self._server = EnergybenchError(str(error))
+        if isinstance(self._server, EnergybenchError):
+            raise EnergybenchError(str(self._server))
+        return self._server
+
+    def keep_only(self, key: object) -> None:
+        if key != self._key:
+            server, self._server = self._server, None
+            if isinstance(server, ServerProcess):
+                server.stop()

@@ -24,6 +24,8 @@ class EnergyCurve(NamedTuple):
     memory_s: float = 0.0
     """How long the readings still show earlier work."""
     time_error_s: float = 0.0
+    unseen_share: float = 0.0
+    """Of the time, which falls between the sensor's windows."""
 
     @classmethod
     def of(cls, sensor: Sensor, steps: Steps) -> EnergyCurve:
@@ -31,7 +33,9 @@ class EnergyCurve(NamedTuple):
         joules = np.cumsum(steps.watts * np.diff(steps.end_s, prepend=steps.end_s[:1]))
         every = 1 + len(steps) // _MOST_POINTS
         memory_s = max(0.0, sensor.reach_s - sensor.period_s) + LAG_S
-        return cls(steps.end_s[::every], joules[::every], memory_s, float(np.median(steps.end_error_s)))
+        return cls(
+            steps.end_s[::every], joules[::every], memory_s, float(np.median(steps.end_error_s)), 1 - sensor.seen_share
+        )
 
     @classmethod
     def total(cls, curves: Sequence[EnergyCurve]) -> EnergyCurve:
@@ -39,7 +43,7 @@ class EnergyCurve(NamedTuple):
         at_s = curves[0].at_s
         at_s = at_s[(at_s >= max(one.at_s[0] for one in curves)) & (at_s <= min(one.at_s[-1] for one in curves))]
         joules = np.sum([np.interp(at_s, one.at_s, one.joules) for one in curves], axis=0)
-        return cls(at_s, joules, max(one.memory_s for one in curves), max(one.time_error_s for one in curves))
+        return cls(at_s, joules, *np.max([one[2:] for one in curves], axis=0).tolist())
 
     def inside(self, start_s: float, end_s: float) -> tuple[float, float, Figure] | None:
         """The first and last readings that show only this span, and the joules between. None if there are too few."""
@@ -50,5 +54,6 @@ class EnergyCurve(NamedTuple):
         spent_j, seconds, widths_s = float(joules[-1] - joules[0]), at_s[-1] - at_s[0], np.diff(at_s)
         swing_w = float(np.std(np.diff(joules) / np.maximum(widths_s, 1e-6)))
         edges_j = _EDGE_SHARE * swing_w * min(float(widths_s.mean()), LAG_S)
-        doubt_j = Z95 * math.hypot(edges_j, math.sqrt(2) * self.time_error_s * spent_j / seconds)
+        unseen_j = self.unseen_share * swing_w * seconds / math.sqrt(len(widths_s))
+        doubt_j = Z95 * math.hypot(edges_j, unseen_j, math.sqrt(2) * self.time_error_s * spent_j / seconds)
         return float(at_s[0]), float(at_s[-1]), Figure(spent_j, spent_j - doubt_j, spent_j + doubt_j)

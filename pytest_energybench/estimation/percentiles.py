@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from pytest_energybench.estimation.intervals import Z95, Figure, ratio
+from pytest_energybench.estimation.intervals import Z95, Figure
 from pytest_energybench.estimation.steps import Array
 
 _FEWEST_IN_A_TAIL, _ASSUMED_SCALE_SHARE = 4, 0.15
@@ -26,11 +26,9 @@ def share_of(count: float, total: float) -> Figure:
 
 
 def share_in_series(flags: Array) -> Figure:
-    """The share of ones. Requests that meet the same queue are alike, so ones that bunch widen the interval."""
-    alone, reach = share_of(float(flags.sum()), len(flags)), _bunching(flags)
-    return Figure(
-        alone.value, max(0, min(alone.low, alone.value - reach)), min(1, max(alone.high, alone.value + reach))
-    )
+    """The share of ones in a series, where neighbours may be alike."""
+    count = _independent_samples(flags)
+    return share_of(float(flags.mean()) * count, count)
 
 
 def percentile(samples: Array, percent: float) -> Figure:
@@ -39,25 +37,27 @@ def percentile(samples: Array, percent: float) -> Figure:
     The interval is Woodruff's: that of the share of samples beyond the percentile, read back as values. Where that
     reaches past the samples, the tail is taken to fall exponentially.
     """
-    count, beyond = len(samples), 1 - percent / 100
-    value = float(np.percentile(samples, percent))
-    alone, reach = share_of(beyond * count, count), _bunching((samples > value).astype(float))
-    most, least = max(alone.high, beyond + reach), min(alone.low, beyond * math.exp(-reach / beyond))
-    low, high = np.quantile(samples, [max(0.0, 1 - most), 1 - least], method="weibull")
-    ordered = np.sort(samples)
-    high += _past_the_end(ordered, least)
-    low -= _past_the_end(ordered[::-1], max(1 - most, 1 - alone.high))
+    value, ordered = float(np.percentile(samples, percent)), np.sort(samples)
+    count = _independent_samples(np.searchsorted(ordered, samples).astype(float))
+    _, least, most = share_of((1 - percent / 100) * count, count)
+    low, high = np.quantile(ordered, [1 - most, 1 - least], method="weibull")
+    low -= _past_the_end(ordered[::-1], count, 1 - most)
+    high += _past_the_end(ordered, count, least)
     return Figure(value, max(0.0, min(float(low), value)), max(float(high), value))
 
 
-def _past_the_end(ordered: Array, share_beyond: float) -> float:
-    """How far past the last sample that share of the distribution lies. 0 if the samples reach so far."""
-    tail = ordered[-max(_FEWEST_IN_A_TAIL, math.isqrt(len(ordered))) :]
+def _independent_samples(series: Array) -> float:
+    """How many the series is worth. Requests that meet the same queue are alike, and so count for fewer."""
+    spectrum = np.fft.rfft(series - series.mean(), 2 * len(series))
+    covariances = np.fft.irfft(spectrum * spectrum.conj())[: len(series)]
+    if series.min() == series.max():
+        return len(series)
+    alike = covariances[1 : np.argmax(covariances <= 0)]
+    return len(series) / float(1 + 2 * alike.sum() / covariances[0])
+
+
+def _past_the_end(ordered: Array, count: float, share_beyond: float) -> float:
+    """How far past the last sample that share lies, if the samples are worth `count`. 0 if they reach so far."""
+    tail = ordered[-max(_FEWEST_IN_A_TAIL, round(len(ordered) / math.sqrt(count))) :]
     scale = abs(tail[1:].mean() - tail[0]) if len(tail) >= _FEWEST_IN_A_TAIL else _ASSUMED_SCALE_SHARE * tail[-1]
-    return float(scale) * max(0.0, -math.log(share_beyond * (len(ordered) + 1)))
-
-
-def _bunching(flags: Array) -> float:
-    """The half-width of the share of ones, from how it differs between a few long stretches."""
-    by_stretch = ratio(flags.tolist(), [1] * len(flags), assumed_scatter=0)
-    return by_stretch.high - by_stretch.value
+    return float(scale) * max(0.0, -math.log(share_beyond * (count + 1)))

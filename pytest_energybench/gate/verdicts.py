@@ -206,7 +206,8 @@ def _against_limits(current: Record, limits: Mapping[str, float], code: ReasonCo
             limit = f"its {name} of {readable(most, now.unit)}"
             sign = -1 if metric in HIGHER_IS_BETTER else 1
             best, worst = sorted((sign * (now.low - most), sign * (now.high - most)))
-            if best > 0:
+            # An SLO is about the requests that were served, so it needs no proof that other ones would break it too.
+            if best > 0 or (code == ReasonCode.SLO and now.value > most):
                 yield _Finding("regressed", True, Reason(code, f"{text} breaks {limit}. {way_out}"))
             elif worst > 0:
                 yield _Finding("inconclusive", strict, Reason(code, f"{text} may be on either side of {limit}."))

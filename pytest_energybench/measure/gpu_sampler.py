@@ -121,7 +121,8 @@ class GpuSampler:
 
     def _repeat(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement:
         began_s = now_s()
-        measurement = self._fitted(loop, limits, warm_up) if limits.max_s >= self._facts.shortest_fit_s else None
+        can_fit = limits.max_s >= self._facts.shortest_fit_s and not loop.work.idles_by_design
+        measurement = self._fitted(loop, limits, warm_up) if can_fit else None
         if measurement is None:
             self._monitor.ask(MonitorServer.open_window)
             chunks = [loop.chunk(calls) for calls in loop.sizes(limits.max_s)]

@@ -9,7 +9,8 @@ import numpy as np
 
 from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation.energy_curve import EnergyCurve
-from pytest_energybench.estimation.intervals import Figure, ratio
+from pytest_energybench.estimation.intervals import Z95, Figure, ratio
+from pytest_energybench.estimation.sensor_model import RERUN_SCATTER
 from pytest_energybench.measure.task import Annotations, Measured
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.engines.base import Engine, Reply
@@ -144,7 +145,8 @@ def add_steady_state(
         return
     spans = [(span, log.replies) for log in logs if (span := engine.steady_span(prompts, log.replies))]
     curve = measured.curve or EnergyCurve(*np.array(engine.gauge.readings).reshape(-1, 2).T)
-    if steady := steady_energy_per_token(spans, curve, whole):
+    rerun_share = Z95 * RERUN_SCATTER if measured.curve else whole.half_width_share
+    if steady := steady_energy_per_token(spans, curve, rerun_share):
         added.metrics["steady_energy_per_token"] = steady
     else:
         added.notes.append("A pass is steady for too short a time to give steady_energy_per_token. Raise n.")

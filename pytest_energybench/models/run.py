@@ -166,6 +166,7 @@ def _work(engine: Engine, prompts: Sequence[Prompt], site: Site | None) -> tuple
         warm_up=engine.prepare(longest, warm_up=True),
         site=site,
         had_one_off=lambda: first_pass.had_one_off(engine, prompts, passes.last),
+        idles_by_design=engine.config.is_open_loop,
         gauge=engine.gauge,
     )
     return work, passes

@@ -16,11 +16,11 @@ Span = tuple[float, float]
 
 
 def steady_energy_per_token(
-    passes: Sequence[tuple[Span, Sequence[Reply]]], curve: EnergyCurve, whole: Metric
+    passes: Sequence[tuple[Span, Sequence[Reply]]], curve: EnergyCurve, rerun_share: float
 ) -> Metric | None:
     """The energy in the passes' steady spans, over the tokens in them. None if they are too short for the meter.
 
-    It is no surer than the `whole` pass's energy, which knows the sensor's error and how a rerun would differ.
+    `rerun_share` is the doubt in how another pass would differ, until there are passes enough to show it.
     """
     joules, tokens, doubts_j = [], [], []
     for span, replies in passes:
@@ -36,7 +36,7 @@ def steady_energy_per_token(
     if sum(joules) <= 0:
         return None
     found = ratio(joules, tokens, assumed_scatter=0)
-    doubt_share = math.hypot(max(found.half_width_share, math.hypot(*doubts_j) / sum(joules)), whole.half_width_share)
+    doubt_share = max(found.half_width_share, math.hypot(math.hypot(*doubts_j) / sum(joules), rerun_share))
     return Metric(**Figure.around(found.value, doubt_share)._asdict(), unit="J")
 
 

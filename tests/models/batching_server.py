@@ -19,6 +19,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--port", type=int, default=0)
 parser.add_argument("--slots", type=int, default=1000)
 parser.add_argument("--step-ms", type=float, default=2)
+parser.add_argument("--busy-ms", type=float, default=0.2, help="of CPU time in each step")
 parser.add_argument("--gpu", type=int)
 parser.add_argument("--wrong-share", type=float, default=0, help="of its tokens, which are not the model's own")
 parser.add_argument("--cache", choices=["salted", "shared", "unreported"], default="salted")
@@ -27,12 +28,14 @@ parser.add_argument("--loads-s", type=float, default=0)
 parser.add_argument("--child", action="store_true", help="start one that leaves the process group and ignores SIGTERM")
 parser.add_argument("--dies-after", type=int)
 parser.add_argument("--api-key")
+parser.add_argument("--anything", nargs="?")
 flags = parser.parse_args()
 gpu = None if flags.gpu is None else importlib.import_module("rig").Gpu(flags.gpu)
 jobs, cache, has_jobs, began_s, requests = [], set(), asyncio.Event(), time.monotonic(), []
 
 
 def log(**entry):
+    entry |= {"joules": gpu.total_joules()} if gpu else {}
     if flags.log:
         with open(flags.log, "a") as file:
             print(json.dumps({"at_s": time.monotonic(), "pid": os.getpid(), **entry}), file=file)
@@ -58,7 +61,7 @@ async def step(batch):
         gpu.launch(300 + 10 * len(batch), flags.step_ms / 1e3)
         await asyncio.to_thread(gpu.synchronize)
         return
-    until_s = time.thread_time() + flags.step_ms / 1e4
+    until_s = time.thread_time() + flags.busy_ms / 1e3 * bool(flags.step_ms)
     while time.thread_time() < until_s:
         pass
     await asyncio.sleep(flags.step_ms / 1e3)

@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+import gguf_files
 import pytest
 import yaml
 
@@ -29,7 +30,7 @@ def blocks(page, language):
 
 
 def test_the_docs_name_every_key():
-    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("models.md", "servers.md"))
+    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("models.md", "servers.md", "load.md"))
     assert [key for key in ModelConfigFile.model_fields if f"`{key}`" not in text] == ["schema_url"]
 
 
@@ -39,6 +40,14 @@ def test_the_documented_config_and_prompt_file(project, tiny):
     assert project.ids()[1] == "datasets/chat.yaml::transformers[chat-batch_size_8-a0f51c]"
     project.write("prompts.jsonl", prompts)
     assert [length for _, length in project.asked(dataset="prompts.jsonl", n="all")] == [100, 128, 20]
+
+
+def test_the_documented_load_trace_and_quality(project):
+    project.write("trace.jsonl", blocks("load.md", "jsonl")[0])
+    load, quality = (yaml.safe_load(blocks(page, "yaml")[0]) for page in ("load.md", "quality.md"))
+    assert len(project.ids(**load, **quality)) == 1
+    asked = project.asked(dataset="trace.jsonl", n="all")
+    assert [(len(text.split()), length) for text, length in asked] == [(1200, 50), (700, 20), (3, 128), (7, 128)]
 
 
 def test_the_documented_vllm_engine(project):
@@ -79,7 +88,7 @@ def test_a_real_encoder_decoder_from_the_hub_and_then_offline(project, monkeypat
 @pytest.mark.slow
 def test_the_documented_fixture_starts_a_real_server(project):
     project.write("conftest.py", blocks("servers.md", "python")[0])
-    served = yaml.safe_load(blocks("servers.md", "yaml")[0]) | {"base_url": None, "sweep": None, "split_phases": False}
+    served = yaml.safe_load(blocks("servers.md", "yaml")[1]) | {"base_url": None, "sweep": None, "split_phases": False}
     # Left to itself, the model answers this in about 8 tokens.
     question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_new_tokens": 14}
     project.config("datasets/a.yaml", **served | project.prompts(question) | {"sweep": {"ignore_eos": [True, False]}})
@@ -92,3 +101,20 @@ def test_the_documented_fixture_starts_a_real_server(project):
     assert held["details"]["request_fields"] == ["generation_config"]
     assert (synthetic["counts"]["input_tokens"], synthetic["counts"]["output_tokens"]) == (40, 8)
     assert all(record["metrics"]["energy_per_token"]["value"] > 0.01 for record in run.records.values())
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's programs")
+def test_the_documented_sweep_of_a_real_llama_server(project, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_THREADS", "1")  # idle ones would spin beside the other tests
+    gguf_files.write_models(project.path, "Q4_0")
+    [config] = (yaml.safe_load(block) for block in blocks("servers.md", "yaml") if "llama-server" in block)
+    shared = "You are a helpful assistant, and you answer each question in a few plain words. "
+    dataset = project.prompts(*(shared + question for question in ("Why is the sky blue?", "What is rain?")))
+    run = project.run(**config | dataset, max_new_tokens=4, request_rate=1, burstiness=100, prefix_cache=True)
+    run.result.assert_outcomes(passed=2)
+    assert 5 < int(re.search(r"replies diverge (\d+)% from the first", run.output)[1]) < 35
+    for record in run.records.values():
+        assert record["versions"]["server"].startswith("b")
+        assert record["counts"]["output_tokens"] == 8
+        assert 0 <= record["details"]["prefix_cache_hit_rate"] < 0.5, "the first request would hit a warm cache too"

@@ -113,7 +113,7 @@ def test_the_fingerprint_follows_the_work_and_not_what_does_it(project, tiny, ge
 @pytest.mark.parametrize(("kind", "chat"), [("causal", False), ("causal", True), ("encoder_decoder", False)])
 def test_synthetic_lengths_are_exact(project, tiny, generate_calls, kind, chat):
     dataset = {"synthetic": {"n": 6, "input_len": 37, "output_len": 5}}
-    record = project.run(model=tiny[kind], dataset=dataset, batch_size=3, chat=chat).record
+    record = project.run(model=tiny[kind], dataset=dataset, batch_size=3, chat=chat, quality=False).record
     assert (record["counts"]["input_tokens"], record["counts"]["output_tokens"]) == (6 * 37, 6 * 5)
     assert all(call["attention_mask"].sum(1).tolist() == [37] * 3 for call in generate_calls)
 
@@ -270,3 +270,45 @@ def test_a_model_that_generates_no_text_is_refused(project, kind):
     model(model.config_class(**sizes)).save_pretrained("saved")
     tiny_tokenizer(None).save_pretrained("saved")
     project.check(model=str(project.path / "saved"), n=1).assert_refused(f"is a {kind}", "energybench fixture")
+
+
+def test_settings_reach_generate_and_tokens_are_timed(project, tiny, generate_calls):
+    settings = {"model": tiny["causal"], **project.prompts(*ROWS), "slo": {"itl_p50": "10 s"}, "split_phases": False}
+    record = project.run(**settings, generate={"use_cache": False}).record
+    assert {call["use_cache"] for call in generate_calls} == {False}
+    ttft, itl, latency = (record["metrics"][f"{name}_p50"]["value"] for name in ("ttft", "itl", "latency"))
+    assert 0 < itl < ttft + itl < latency
+    project.run(**settings, generate={"num_beams": 2}).assert_refused("the SLO limits itl_p50")
+
+
+def test_sampling_is_seeded_and_its_quality_is_taken_greedily(project, tiny):
+    sweep = {"generate": [{}, {"do_sample": True, "temperature": 5.0}]}
+    run = project.run(model=tiny["causal"], **project.prompts(*ROWS), sweep=sweep)
+    assert "generate_do_sample_true_temperature_5.0" in list(run.records)[1]
+    assert "replies diverge 0% from" in run.output
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"options": {"use_cache": False}}, "Write `generate: {use_cache: ...}`"),
+        ({"options": {"no_such_argument": 1}}, "no_such_argument"),
+        ({"generate": {"temperature": 0.5}}, "would have no effect"),
+        ({"generate": {"num_beam": 2}}, "Did you mean 'num_beams'?"),
+        ({"generate": {"max_new_tokens": 2}}, "the config's max_new_tokens"),
+        ({"compile": True, "generate": {"cache_implementation": "dynamic"}}, "`compile` had no effect"),
+        ({"options": {"attn_implementation": "flash_attention_2"}}, "Install "),
+    ],
+)
+def test_a_setting_that_would_not_work_is_refused_with_its_cause(project, tiny, settings, phrase):
+    project.run(model=tiny["causal"], **project.prompts("one"), max_new_tokens=2, **settings).assert_refused(phrase)
+
+
+@pytest.mark.slow
+def test_compiling_is_warm_up_and_changes_no_reply(project, tiny):
+    settings = {"model": tiny["causal"], **project.prompts("one two"), "max_new_tokens": 8}
+    run = project.run("--energybench-max-time=1", **settings, sweep={"compile": [True, False]})
+    compiled, eager = run.records.values()
+    assert (compiled["details"]["compiled"], eager["details"]["compiled"]) == (True, False)
+    assert compiled["details"]["replies_sha256"] == eager["details"]["replies_sha256"]
+    assert compiled["metrics"]["time"]["value"] < 10 * eager["metrics"]["time"]["value"]

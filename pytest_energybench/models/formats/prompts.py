@@ -158,6 +158,7 @@ def _turns(fields: dict[str, Any], default_length: int, timing: Timing) -> Itera
     if not isinstance(turns := fields["turns"], list):
         raise _RowError(f'turns should be a list such as [{{"text": "..."}}], but is {turns!r:.60}. Correct it.')
     history = [{"role": "system", "content": _text(fields[key], key)} for key in _SYSTEM_KEYS if key in fields][:1]
+    has_question = False
     for index, written in enumerate(turns):
         turn = {"text": written} if isinstance(written, str) else _fields(written, f"turns[{index}]")
         try:
@@ -169,8 +170,11 @@ def _turns(fields: dict[str, Any], default_length: int, timing: Timing) -> Itera
         if history[-1]["role"] not in ("system", "assistant"):
             yield dataclasses.replace(Prompt.of_messages(history, asked.max_new_tokens), timing=timing)
             history.append({"role": "assistant", "content": ""})
+            has_question = True
         elif [one["content"] for one in history[-2:-1]] == [""]:  # the log has the reply itself
             del history[-2]
+    if not has_question:
+        raise _RowError("turns holds nothing to reply to. Add a turn of the user's.")
 
 
 def _outline(fields: dict[str, Any]) -> Outline:

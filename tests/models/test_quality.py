@@ -1,0 +1,109 @@
+"""The check of a model's replies, against a baseline and within a sweep."""
+
+import pytest
+
+pytestmark = pytest.mark.filterwarnings("ignore:Not saving anything")
+GATE = ("--benchmark-compare", "--energybench-compare-fail=energy_per_token:100000%")
+# Each word follows from the text so far, so one other word changes all the rest, as in a real model.
+ENGINE = """
+import random, zlib
+from pytest_energybench import engine
+
+@engine
+def words(config):
+    def reply(text, length):
+        start = len(text)
+        for _ in range(length):
+            state = zlib.crc32(text.encode()) + config.options.get("sampled", 0) * random.randrange(10**6)
+            text += f" w{state % 1000}" + "x" * (state // 1000 % 100 < config.options.get("wrong", 0))
+        input_tokens = round(start * config.options.get("split", 1))
+        return {"text": text[start:], "output_tokens": length, "input_tokens": input_tokens}
+
+    def generate(prompts):
+        assert not config.options.get("own_only") or all("private" in prompt for prompt in prompts)
+        return [reply(prompt, prompt.max_new_tokens) for prompt in prompts]
+    return generate
+"""
+
+
+@pytest.fixture
+def compared(project):
+    """Saves a baseline with the first settings, and gates a run with the second."""
+    project.write("conftest.py", ENGINE)
+
+    def compared(before, after, *flags, prompts=3):
+        dataset = project.prompts(*(f"private {index}" for index in range(prompts))) | {"max_new_tokens": 40}
+        project.run("--benchmark-save=main", **dataset, **before, split_phases=False)
+        run = project.run(*GATE, *flags, **dataset, **after, split_phases=False)
+        [record] = run.records.values()
+        return run, record
+
+    return compared
+
+
+@pytest.mark.parametrize("prompts", [1, 100])
+def test_garbage_fails_and_a_rare_other_word_passes(compared, prompts):
+    run, record = compared({}, {"options": {"wrong": 8}, "batch_size": 7}, prompts=prompts)
+    assert run.result.ret == 0
+    assert 0.02 < record["verdict"]["divergence"]["share"] < 0.16
+    run, record = compared({}, {"options": {"wrong": 90}}, prompts=prompts)
+    run.assert_refused("quality: the replies diverge", "To 'private 0' it said", "--energybench-accept")
+    assert (record["verdict"]["codes"], record["sampling"]["attempts"]) == (["quality"], 1)
+
+
+def test_the_threshold_can_be_set_and_the_change_accepted(compared):
+    lowered = {"options": {"wrong": 20}, "quality": {"max_divergence": "2%"}}
+    compared({}, lowered)[0].assert_refused("is past quality.max_divergence of 2%")
+    assert compared({}, lowered, "--energybench-accept=*")[0].result.ret == 0
+    assert compared({}, {"options": {"wrong": 90}, "quality": {"max_divergence": 1}})[0].result.ret == 0
+
+
+def test_private_prompts_are_not_stored_and_still_compared(compared, project):
+    private = {"quality": {"excerpts": 0}}
+    run, _ = compared(private, private | {"options": {"wrong": 90}})
+    run.assert_refused("quality: the replies diverge")
+    assert "private" not in (project.path / "run.out").read_text().replace(project.path.name, "")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "phrase"),
+    [
+        ({"options": {"sampled": 1}}, {"options": {"sampled": 1}}, "differ each time"),
+        ({"quality": False}, {"options": {"wrong": 90}}, "only one of the two"),
+        ({"options": {"own_only": 1}}, {"options": {"own_only": 1}}, "its sample of replies failed"),
+    ],
+)
+def test_what_cannot_be_compared_says_so_and_does_not_fail(compared, before, after, phrase):
+    run, record = compared(before, after)
+    assert run.result.ret == 0
+    assert phrase in str(record["verdict"]["notes"] + record["notes"])
+
+
+def test_an_engine_that_turns_random_fails(compared):
+    compared({}, {"options": {"sampled": 1}})[0].assert_refused("quality: the replies diverge")
+
+
+def test_garbage_under_another_name_fails_unless_it_has_another_tokenizer(compared):
+    named = {"backend": "words", "model": "one"}
+    compared(named, named | {"model": "two", "options": {"wrong": 90}})[0].assert_refused("max_divergence of 55%")
+    run, record = compared(named, named | {"model": "two", "options": {"wrong": 90, "split": 1.2}}, prompts=40)
+    assert run.result.ret == 0
+    assert "another tokenizer" in str(record["verdict"]["notes"])
+
+
+def test_a_sweeps_garbage_fails_the_run_where_a_threshold_is_set(project):
+    project.write("conftest.py", ENGINE)
+    settings = {"n": 2, "max_new_tokens": 8, "sweep": {"options.wrong": [0, 90], "chat": [False, True]}}
+    run = project.run(**settings)
+    assert run.result.ret == 0
+    assert run.output.count("other replies") == 2
+    project.run(**settings, quality={"max_divergence": "30%"}).assert_refused("wrong_90", "from those of words[")
+
+
+@pytest.mark.hub
+def test_a_real_model_in_bf16_passes_and_with_one_layer_fails(project):
+    settings = {"model": "distilbert/distilgpt2", "dataset": {"synthetic": {"n": 1, "input_len": 4, "output_len": 2}}}
+    project.run("--benchmark-save=main", **settings, split_phases=False)
+    rounded = project.run(*GATE, **settings, precision="bf16", batch_size=2, split_phases=False).record
+    assert 0 < rounded["verdict"]["divergence"]["high"] < 0.35
+    project.run(*GATE, **settings, options={"n_layer": 1}).assert_refused("quality: the replies diverge")

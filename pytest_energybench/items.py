@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.work import Work
 from pytest_energybench.torch_state import TorchState
 
 Job = TypeVar("Job")
@@ -119,6 +120,9 @@ class RunningTest(Protocol):
 
     def measure(self, task: Task) -> Any:
         """Measure the task, or run it once if measuring is off. Returns the work's last result."""
+
+    def profile(self, work: Work) -> None:
+        """Find the operators of the work that was measured, if they are asked for."""
 
     def optional_fixture(self, name: str) -> Any:
         """A fixture's value, or None if there is no such fixture."""

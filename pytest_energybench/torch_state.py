@@ -158,3 +158,23 @@ def _compilations() -> int:
 
 def _dynamo_counters(group: str) -> dict[str, int]:
     return dict(getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get(group, {}))
+
+
+def switches() -> dict[str, str]:
+    """The settings that change which kernels torch runs, by name. Empty if torch is not loaded."""
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    getters = {
+        "threads": torch.get_num_threads,
+        "default_dtype": torch.get_default_dtype,
+        "float32_matmul_precision": torch.get_float32_matmul_precision,
+        "deterministic": torch.are_deterministic_algorithms_enabled,
+        "grad_enabled": torch.is_grad_enabled,
+        "cudnn.benchmark": lambda: torch.backends.cudnn.benchmark,
+        "cudnn.allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
+    }
+    found = {}
+    for name, get in getters.items():
+        with contextlib.suppress(RuntimeError):  # torch refuses to read an old switch once a new one differs
+            found[f"torch.{name}"] = str(get()).lower()
+    return found

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pytest_energybench.against.git import Repository
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.git import Repository
 
 _TENSORS = {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".npy", ".npz", ".gguf", ".onnx", ".h5", ".pkl"}
 _OTHER_DATA = {".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".model", ".jinja"}

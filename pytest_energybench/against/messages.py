@@ -31,6 +31,7 @@ class RunTest(NamedTuple):
     next_nodeid: str | None
     meter: str | None = None
     """The meter on which it is to take turns. None measures it alone."""
+    wants_operators: bool = False
 
 
 class Ready(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -192,13 +193,26 @@ class PairedBench(GatedBench):
     def _judged(
         self, record: Record, base: Record, looks: dict[str, Look], pairing: Pairing | None, note: str | None
     ) -> Verdict | None:
-        changes = self._judge.changes(base, record, looks)
-        if verdict := judge(self.expected.nodeid, record, base, self.expected.policy, True, paired=changes):
+        changes, expected = self._judge.changes(base, record, looks), self.expected
+        if record.operators and looks:
+            self._add_operators(base)
+        revisions = str(expected.baseline.name), expected.baseline.own_revision
+        if verdict := judge(expected.nodeid, record, base, expected.policy, True, paired=changes, revisions=revisions):
             verdict.pairing = pairing
             verdict.notes += filter(None, [note])
             if (test := self._other.in_base) and test.nodeid != self.expected.nodeid:
                 verdict.notes.append(moved_from(test.nodeid))
         return verdict
+
+    def _add_operators(self, base: Record) -> None:
+        """Have the base run the test once more, alone, for its operators. The verdict stands without them."""
+        assert self._other.in_base is not None
+        expected_s = now_s() - self._began_s
+        with contextlib.suppress(FollowerLostError):
+            finished = self._other.base.ask(self._other.in_base._replace(wants_operators=True), expected_s)
+            if isinstance(finished, Finished) and finished.record:
+                alone = Record.model_validate_json(finished.record)
+                base.operators, base.left_over = alone.operators, alone.left_over
 
     def _unpaired(self, record: Record, why_missing: str | None) -> Verdict | None:
         barred = None

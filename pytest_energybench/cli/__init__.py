@@ -72,6 +72,15 @@ def _parser() -> argparse.ArgumentParser:
         _add(reader, "--report -o", "--output", **repeated, metavar="FILE", help=_FORMS)
         _add(reader, "--storage", "--benchmark-storage", default=".benchmarks", metavar="DIR", help=_STORAGE)
 
+    history = command("history", _history, "Show each test over the saved runs, with its steps and its drift.")
+    history.add_argument("tests", nargs="*", metavar="GLOB", help="Tests, by id, name or file. Default: all.")
+    history.add_argument("--metric", help="Default: energy, or energy_per_token for a model.")
+    history.add_argument(
+        "--threshold", metavar="5%", help="The rise that counts as drift. Default: the gate's, or 5%%."
+    )
+    history.add_argument("--all-branches", action="store_true", help="Also the runs that HEAD does not descend from.")
+    _add(history, "--storage", "--benchmark-storage", default=".benchmarks", metavar="DIR", help=_STORAGE)
+
     doctor = command("doctor", _doctor, "Test this machine's energy sensors, and say what they can measure.")
     _add(doctor, "--gpus", default="", metavar="0,1", help="The GPUs to test, by NVML index or UUID.")
     doctor.add_argument("--save", type=Path, metavar="FILE", help="Save the sensors' readings.")
@@ -115,6 +124,12 @@ def _report(options: argparse.Namespace) -> int:
     from pytest_energybench.cli.report import report
 
     return report(options.runs, _storage(options), list(map(Path, options.report)))
+
+
+def _history(options: argparse.Namespace) -> int:
+    from pytest_energybench.cli.history import history
+
+    return history(options.tests, _storage(options), options.metric, options.threshold, options.all_branches)
 
 
 def _doctor(options: argparse.Namespace) -> int:

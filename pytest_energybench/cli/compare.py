@@ -8,7 +8,9 @@ from pathlib import Path
 from pytest_energybench.cli.report import show, write_reports
 from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.gate.baseline import find_baseline
+from pytest_energybench.gate.drift import note_drifts
 from pytest_energybench.gate.history import load_histories
+from pytest_energybench.gate.lineage import Lineage
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import compare_runs
 from pytest_energybench.reports.files import check_path
@@ -29,15 +31,20 @@ def compare(baseline_name: str, current_name: str, storage: Path, policy: Policy
     uuids = {device.uuid for record in current.records.values() for device in record.meter.devices}
     is_one = len(candidates) == 1
     asked = [path for path in candidates if is_one or path != current_path]
+    lineage = Lineage(Path.cwd(), current.commit, current.branch)
     try:
-        path, baseline = find_baseline(asked, [one for one in others if one.parent == asked[0].parent], uuids, is_one)
+        path, baseline = find_baseline(
+            asked, [one for one in others if one.parent == asked[0].parent], uuids, lineage, is_one
+        )
     except InputError:
         raise
     except EnergybenchError as error:
         problem = f"no run of that name can be a baseline: {error}. Give a run's number."
         raise InputError(baseline_name, None, problem) from None
     baseline.histories = load_histories(baseline.records, others)
+    baseline.own_revision = current.revision
     compared = compare_runs(baseline, current, policy)
+    note_drifts(baseline.runs, compared)
     show(compared)
     write_reports(reports, [load_run(path), compared])
     return int(compared.failed)

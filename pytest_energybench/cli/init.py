@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import shlex
 from importlib import resources
 from pathlib import Path
@@ -12,13 +13,14 @@ from pytest_energybench.reports.text import printable
 FOLDER = "energy"
 _SUFFIX = ".in"  # so that neither pytest nor a linter takes the templates for our own code and data
 
+_STORAGE = ".benchmarks"
+
 _NEXT_STEPS = """
-Measure, and save a baseline:
+Measure the kernel, the function and the model, and save a baseline. The model is a download of about 350 MB:
   pytest {folder} --energybench --benchmark-save=main
 Change a kernel in conftest.py, and gate the change:
-  pytest {folder} --energybench --benchmark-compare --energybench-compare-fail=energy:10%
-Measure a language model, which needs transformers and a download of about 350 MB:
-  pytest {config} --energybench"""
+  pytest {folder} --energybench --benchmark-compare --energybench-compare-fail=energy:10%"""
+_NO_TRANSFORMERS = "The model needs the `models` extra: pip install transformers accelerate. Or delete its config."
 
 
 def write_example(repository: Path) -> int:
@@ -29,9 +31,23 @@ def write_example(repository: Path) -> int:
         path = folder / template.name.removesuffix(_SUFFIX)
         written = _create(path, template.read_bytes())
         print(printable(f"Wrote {path}" if written else f"Kept {path}, which was there already"))
-    typed = {"folder": folder, "config": folder / "distilgpt2.yaml"}
-    print(_NEXT_STEPS.format_map({key: printable(shlex.quote(str(path))) for key, path in typed.items()}))
+    _ignore_saved_runs(repository / ".gitignore")
+    print(_NEXT_STEPS.format(folder=printable(shlex.quote(str(folder)))))
+    if not importlib.util.find_spec("transformers"):
+        print(_NO_TRANSFORMERS)
     return 0
+
+
+def _ignore_saved_runs(path: Path) -> None:
+    """A saved run belongs to one card, so it has no place in git."""
+    try:
+        content = path.read_bytes() if path.exists() else b""
+        if _STORAGE.encode() not in (line.strip().strip(b"/") for line in content.splitlines()):
+            with path.open("ab") as file:
+                file.write(b"\n" * (content[-1:] not in b"\n") + f"{_STORAGE}/\n".encode())
+            print(printable(f"Added {_STORAGE}/ to {path}"))
+    except OSError as error:
+        raise InputError(path, None, f"{error.strerror}. Add the line {_STORAGE}/ to it yourself.") from None
 
 
 def _create(path: Path, content: bytes) -> bool:

@@ -6,15 +6,18 @@ import collections
 import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, SkipValidation
 
 from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.gate.comparability import obstacles
 from pytest_energybench.gate.evidence import History
+from pytest_energybench.gate.lineage import Lineage
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import Run, load_run
 
+DRIFT_RUNS = 50
 _MOST_RESULTS = 8  # for one test, each under conditions of its own
 
 
@@ -24,6 +27,7 @@ class Result(BaseModel):
     nodeid: str
     record: Record
     run_name: str
+    revision: str = ""
     rank: int
     """Its run's place in the order of preference."""
 
@@ -41,10 +45,16 @@ class Baseline(BaseModel):
     """Why there is none, though one was asked for."""
     doubt: str | None = None
     """Why a test that it lacks may not be new."""
+    note: str | None = None
+    """How its run was chosen, unless that is simply the newest and an ancestor."""
+    own_revision: str = ""
+    """The commit of the run that is compared with it."""
+    runs: Annotated[list[Run], SkipValidation] = Field(default=[], exclude=True)
+    """The sound runs that lead up to it, oldest first, in which to look for drift. They stay in this process."""
 
     @classmethod
     def of(cls, runs: Sequence[Run], reserves: Iterable[Run] = (), uuids: Collection[str] = ()) -> Baseline:
-        """Gather the results of `runs`, which are newest first. `reserves` serve only the tests that those lack."""
+        """Gather the results of `runs`, the preferred first. `reserves` serve only the tests that those lack."""
         own = [run for run in runs if _is_from(run, uuids)]
         ranked = [*own, *(run for run in runs if not _is_from(run, uuids))]
         baseline = cls(name=ranked[0].name)
@@ -93,14 +103,18 @@ class Baseline(BaseModel):
                 and all(obstacles(one.record, record) for one in kept)
             ):
                 bare = record.model_copy(update={"trace": None})
-                self.results[nodeid] = [*kept, Result(nodeid=nodeid, record=bare, run_name=run.name, rank=rank)]
+                self.results[nodeid] = [
+                    *kept,
+                    Result(nodeid=nodeid, record=bare, run_name=run.name, revision=run.revision, rank=rank),
+                ]
 
 
 def find_baseline(
-    asked: Sequence[Path], saved: Sequence[Path], uuids: Collection[str], whatever_it_is: bool = False
+    asked: Sequence[Path], saved: Sequence[Path], uuids: Collection[str], lineage: Lineage, whatever_it_is: bool = False
 ) -> tuple[Path, Baseline]:
     """The baseline from the runs that were asked for, and the file of the preferred one. Paths are oldest first.
 
+    The nearest ancestor is preferred, and with one, no run of another branch is used.
     Runs that are partial or failed their gate, and those that were `saved` before under other names, are reserves.
     A corrupt file is an error if it might have been preferred: passing it over would change the baseline in silence.
     """
@@ -119,8 +133,20 @@ def find_baseline(
         passed_over = ", ".join(f"{run.name} ({_flaw(run)})" for run in flawed[:5])
         raise EnergybenchError(f"passed over {passed_over}" if flawed else "no run is saved there")
     others = [run for _, run in _newest_first(sorted(set(earlier) - set(asked)), unreadable)]
-    reserves = sorted([*others, *flawed], key=lambda run: (not _is_from(run, uuids), bool(_flaw(run))))
-    baseline = Baseline.of(list(sound.values()), reserves, uuids)
+    newest, reserves = list(sound.values()), [*others, *flawed]
+    if runs := lineage.ancestors(newest):
+        reserves = list(
+            filter(lineage.may_be_ancestor, [*(run for run in newest if not lineage.is_ancestor(run)), *reserves])
+        )
+    reserves.sort(key=lambda run: (not _is_from(run, uuids), bool(_flaw(run))))
+    baseline = Baseline.of(runs or newest, reserves, uuids)
+    baseline.runs = (runs or newest)[:DRIFT_RUNS][::-1]
+    if not runs and not whatever_it_is:
+        baseline.note = f"{baseline.name} is the baseline for being the newest, as {lineage.why_no_ancestor()}."
+    elif runs and runs[0] is not newest[0]:
+        baseline.note = (
+            f"{baseline.name} is the baseline, as the nearest saved ancestor. The newer {newest[0].name} is not."
+        )
     if unreadable:
         baseline.doubt = f"an earlier run cannot be read: {unreadable[0]} Restore or delete it."
     return next(path for path, run in sound.items() if run.name == baseline.name), baseline

@@ -50,7 +50,15 @@ class Expectation:
             return judge(self.nodeid, record, None, self.policy, baseline.name is not None, doubt=baseline.doubt)
         is_preferred = result is baseline.results[result.nodeid][0]
         history = baseline.histories.get(result.nodeid, NO_HISTORY) if is_preferred else NO_HISTORY
-        verdict = judge(self.nodeid, record, result.record, self.policy, True, history)
+        verdict = judge(
+            self.nodeid,
+            record,
+            result.record,
+            self.policy,
+            True,
+            history,
+            revisions=(result.revision, baseline.own_revision),
+        )
         if verdict and result.run_name != baseline.name:
             verdict.notes.append(f"the baseline's result is from {result.run_name}.")
         if verdict and result.nodeid != self.nodeid:

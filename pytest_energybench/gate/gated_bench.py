@@ -12,6 +12,7 @@ from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.work import Work
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.results.record import Record, Verdict
 
@@ -21,6 +22,8 @@ __tracebackhide__ = True
 class GatedBench:
     takes_turns = False
     """Whether `measure` alternates with another process."""
+    profiler: Callable[[Bench, Work], None] | None = None
+    """Adds the operators of some work to the bench's record."""
 
     def __init__(self, expected: Expectation, meters: MeterPool, locks: SensorLocks, limits: Limits) -> None:
         self.expected, self._meters, self._locks = expected, meters, locks
@@ -37,7 +40,15 @@ class GatedBench:
                 on_record(record)
             return record
 
-        return self._measure(task, shown)
+        result = self._measure(task, shown)
+        if task.shows_operators:
+            self.profile(task.work)
+        return result
+
+    def profile(self, work: Work) -> None:
+        """Find the operators of the work that was measured, if they are asked for."""
+        if self.profiler and self.bench.record:
+            self.profiler(self.bench, work)
 
     def compare(self, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
         """Measure the tasks in turns with each other. The test's record is the first one's."""

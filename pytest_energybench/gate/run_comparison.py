@@ -83,7 +83,12 @@ def compare_runs(baseline: Baseline, current: Run, policy: Policy) -> Run:
     if current.partial and policy.thresholds:
         problems.append(f"{current.name} is partial, so some tests were never measured. Run it again to its end.")
     compared = dataclasses.replace(
-        current, records=records, baseline=baseline.name, problems=problems, gate_failed=False
+        current,
+        records=records,
+        baseline=baseline.name,
+        baseline_note=baseline.note,
+        problems=problems,
+        gate_failed=False,
     )
     absent = baseline.expected - {*records, *current.unmeasured}
     covered = filter(current.scope.covers, absent) if current.scope else absent

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pytest_energybench.errors import suggestion
-from pytest_energybench.gate import quality
+from pytest_energybench.gate import explanation, quality
 from pytest_energybench.gate.change import NO_HISTORY, change, is_scattered, machine_slowdown
 from pytest_energybench.gate.comparability import IF_INTENDED, NEW_BASELINE, Reason, obstacles
 from pytest_energybench.gate.evidence import History
@@ -16,8 +16,6 @@ from pytest_energybench.results.record import Change, Divergence, Heat, ReasonCo
 from pytest_energybench.results.units import readable
 
 _WORST_FIRST: tuple[Status, ...] = ("regressed", "not comparable", "inconclusive", "improved", "unchanged", "new")
-_HOW_IT_RAN = ("autotuned", "input_copies", "attention", "hub_kernels", "compiled")
-"""The details that may explain a change, and so are shown when they differ."""
 _NOTABLE_SLOWDOWN = 1.25  # either way
 _LIMITS = {
     ReasonCode.BUDGET: ("budget", "Make the work cheaper, or change the budget."),
@@ -41,12 +39,13 @@ def judge(
     doubt: str | None = None,
     paired: Mapping[str, Change] | None = None,
     barred: Reason | None = None,
+    revisions: tuple[str, str] = ("", ""),
 ) -> Verdict | None:
     """The test's verdict. None when there is neither a comparison nor anything to enforce.
 
     `compared` says that the run has a baseline, whether or not this test is in it. `doubt` is why a test that is not
     in it cannot be taken for new. `paired` has the changes where the two records were measured in turns.
-    `barred` is why a base that should have been measured so could not be.
+    `barred` is why a base that should have been measured so could not be. `revisions` name the two commits.
     """
     findings: list[_Finding] = []
     changes: dict[str, Change] = {}
@@ -85,8 +84,15 @@ def judge(
     is_past = any(one.status == "regressed" and one.threshold is not None for one in changes.values())
     if not accepted and (is_past or any(one.fails and one.reason.code == ReasonCode.QUALITY for one in findings)):
         reason += f" If that is intended, pass {accept_flag(nodeid)}."
-    notes = list(_differences(baseline, current, in_turns=paired is not None)) if baseline else []
-    notes += _on_replies(baseline, current, divergence) if baseline else ()
+    notes: list[str] = []
+    why: list[str] = []
+    if baseline:
+        if changes and status in ("regressed", "inconclusive"):
+            why = explanation.explain(baseline, current, changes, revisions)
+        notes = [f"{text}." for text in explanation.differences(baseline, current)]
+        notes += [*_circumstances(baseline, current, paired is not None), *_on_replies(baseline, current, divergence)]
+        if changes and (moved := explanation.moved_operators(baseline, current)):
+            (why or notes).append(moved)
     return Verdict(
         status=status,
         reason=reason,
@@ -95,6 +101,7 @@ def judge(
         accepted=accepted,
         changes=changes,
         notes=notes,
+        explanation=why,
         divergence=divergence if isinstance(divergence, Divergence) else None,
     )
 
@@ -219,13 +226,7 @@ def _mark(record: Record, unit: str) -> str:
     return " (estimated)" if record.is_estimate(unit) else ""
 
 
-def _differences(baseline: Record, current: Record, in_turns: bool) -> Iterator[str]:
-    for name, version in current.versions.items():
-        if baseline.versions.get(name, version) != version:
-            yield f"{name} changed from {baseline.versions[name]} to {version}."
-    for name in _HOW_IT_RAN:
-        if name in current.details and baseline.details.get(name, current.details[name]) != current.details[name]:
-            yield f"{name} changed from {baseline.details[name]} to {current.details[name]}."
+def _circumstances(baseline: Record, current: Record, in_turns: bool) -> Iterator[str]:
     if in_turns:  # the machine and the card were the same for both
         yield from (f"the baseline had a warning: {text}" for text in baseline.warnings if text not in current.warnings)
         return

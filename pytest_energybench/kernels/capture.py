@@ -115,11 +115,10 @@ class _Recorder:
             warnings.warn(f"{self._path} lacks the argument {name!r}, {reason}. Pass it in your kernel.", stacklevel=1)
         every = [shapes for shapes, _ in self.calls]
         axes = [_axes_of(self._definition, shapes) for shapes in every] if self._definition else _varying(every)
-        libs = {"torch": str(torch.__version__), **({"cuda": torch.version.cuda} if torch.version.cuda else {})}
         dataset = {
             "name": self._path.stem,
             "workload": self._workload,
-            "environment": {"device": devices.name_of(self._device).replace(" ", "_"), "libs": libs},
+            "environment": environment_of(self._device),
             "entries": [{"axes": sizes, "inputs": inputs} for sizes, (_, inputs) in zip(axes, self.calls, strict=True)],
         }
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -165,15 +164,24 @@ class _Recorder:
                 raise EnergybenchError(f"In a call of {self._workload}, {name!r} {problem}. Correct the Definition.")
 
     def _saved(self, tensor: torch.Tensor) -> dict[str, Any]:
-        """Save a tensor in a file named by its content, so that a weight is stored once."""
         self._device = tensor.device if tensor.device.type == "cuda" else self._device
-        copy = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        relative = f"{self._path.stem}.tensors/{tensors.digest(copy)[:16]}.safetensors"
-        if not (file := self._path.parent / relative).exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            save_file({"tensor": copy}, partial := file.with_suffix(".part"))
-            partial.replace(file)
-        return {"format": "safetensors", "path": relative, "tensor_key": "tensor", **_strides(tensor)}
+        return saved_tensor(tensor, self._path)
+
+
+def saved_tensor(tensor: torch.Tensor, dataset: Path) -> dict[str, Any]:
+    """Save a tensor beside the dataset, and give its descriptor. Its content names it, so a weight is stored once."""
+    copy = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    relative = f"{dataset.stem}.tensors/{tensors.digest(copy)[:16]}.safetensors"
+    if not (file := dataset.parent / relative).exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        save_file({"tensor": copy}, partial := file.with_suffix(".part"))
+        partial.replace(file)
+    return {"format": "safetensors", "path": relative, "tensor_key": "tensor", **_strides(tensor)}
+
+
+def environment_of(device: torch.device) -> dict[str, Any]:
+    libs = {"torch": str(torch.__version__), **({"cuda": torch.version.cuda} if torch.version.cuda else {})}
+    return {"device": devices.name_of(device).replace(" ", "_"), "libs": libs}
 
 
 def _strides(tensor: torch.Tensor) -> dict[str, list[int]]:

@@ -52,7 +52,20 @@ def _counted(harness: Harness) -> dict[str, float]:
     return {"flop": counter.flop, "byte": counter.bytes_with(result)}
 
 
-class _Counter(TorchDispatchMode):
+class Watcher(TorchDispatchMode):
+    """Sees each operator that runs inside it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import it, which takes seconds
+
+
+def flop_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+    formula = flop_registry.get(operator.overloadpacket) or _FORMULAS.get(operator.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+class _Counter(Watcher):
     """torch's own counter hooks every module, which `autograd.grad` cannot bear."""
 
     def __init__(self) -> None:
@@ -62,21 +75,16 @@ class _Counter(TorchDispatchMode):
         self._read: dict[int, dict[object, torch.Tensor]] = {}
         """By storage that was there before the call, its views that were read."""
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # that would import it, which takes seconds
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if formula := flop_registry.get(func.overloadpacket) or _FORMULAS.get(func.overloadpacket):
-            self.flop += formula(*args, **kwargs, out_val=result)
+        self.flop += flop_of(func, args, kwargs, result)
         name = func.overloadpacket.__name__
         reads_values = not (func.is_view or name.endswith("_like") or name.startswith("new_"))
         for tensor in structure.tensors_of(args) if reads_values else ():
-            if (address := _address(tensor)) not in self._made:
-                self._read.setdefault(address, {})[tensor.storage_offset(), tensor.shape, tensor.stride()] = tensor
+            if (storage := address(tensor)) not in self._made:
+                self._read.setdefault(storage, {})[tensor.storage_offset(), tensor.shape, tensor.stride()] = tensor
         if not func.is_view:
-            self._made |= {_address(tensor) for tensor in structure.tensors_of(result)} - self._read.keys()
+            self._made |= {address(tensor) for tensor in structure.tensors_of(result)} - self._read.keys()
         return result
 
     def bytes_with(self, result: Any) -> int:
@@ -84,15 +92,15 @@ class _Counter(TorchDispatchMode):
         views = [list(each.values()) for each in self._read.values()]
         if any(tensors.may_hold_indices(one) and one.dim() and one.element_size() > 1 for one, *_ in views):
             return 0
-        read = sum(min(sum(map(_stored_bytes, each)), each[0].untyped_storage().nbytes()) for each in views)
-        return read and read + sum(map(_stored_bytes, structure.tensors_of(result)))
+        read = sum(min(sum(map(stored_bytes, each)), each[0].untyped_storage().nbytes()) for each in views)
+        return read and read + sum(map(stored_bytes, structure.tensors_of(result)))
 
 
-def _address(tensor: torch.Tensor) -> int:
+def address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _stored_bytes(tensor: torch.Tensor) -> int:
+def stored_bytes(tensor: torch.Tensor) -> int:
     """A broadcast dimension is stored once."""
     sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
     return tensor.element_size() * math.prod(sizes)

@@ -36,6 +36,9 @@ class Test(Protocol):
     def measure(self, task: Task) -> Any:
         """Measure the task, or run it once if measuring is off. Returns the work's last result."""
 
+    def profile(self, work: Work) -> None:
+        """Find the operators of the work that was measured, if they are asked for."""
+
     def warn(self, text: str) -> None: ...
 
 
@@ -141,8 +144,22 @@ def _measure(
     in_one_launch = {unit: count * plan.calls for unit, count in units.items()}
     work = Work(plan.call, harness.wait, plan.setup, in_one_launch, batch=plan.calls, site=site_of(harness.device))
     method = {"launch": plan.kind, "cache": plan.cache} | ({} if mode == "forward" else {"mode": mode})
-    result = test.measure(Task(work, harness.fingerprint(), subject, method, annotate=annotations))
+    result = test.measure(
+        Task(work, harness.fingerprint(), subject, method, annotate=annotations, shows_operators=False)
+    )
     if not _is_its_own_answer(harness):
         harness.check_measured(result)
         harness.check_new_values("after it was measured")
         harness.check_not_memoised()
+    test.profile(_one_plain_call(harness))
+
+
+def _one_plain_call(harness: Harness) -> Work:
+    """With no graph and no rotation. Binding is its setup, since that runs a backward pass's forward."""
+    bound: list[Callable[[], Any]] = []
+
+    def setup() -> None:
+        harness.reset()
+        bound.append(harness.bound())
+
+    return Work(lambda: bound.pop()(), harness.wait, setup)

@@ -117,11 +117,11 @@ class Bench:
             measurement = _measured(self._placed.sampler, self._placed.loop, limits, None)
         return self._keep(self._placed, measurement)
 
-    def measure_part(self, work: Work) -> dict[str, Metric]:
+    def measure_part(self, work: Work, limits: Limits | None = None) -> dict[str, Metric]:
         """The metrics of other work, on the meter of the task."""
         if self._placed is None:
             raise EnergybenchError("measure_part uses the meter of the test's own measurement. Call it after that.")
-        return self._part(self._placed, WHOLE, work, None)
+        return self._part(self._placed, WHOLE, work, None, limits)
 
     def let_go(self) -> None:
         """Drop the work, with all that it holds. The record stays."""
@@ -183,16 +183,18 @@ class Bench:
         self._vet(blank := blank_record(meter_info(sampler, self._meters), task, driver))
         return blank
 
-    def _part(self, placed: _Placed, name: str, work: Work, in_turns: InTurns | None) -> dict[str, Metric]:
+    def _part(
+        self, placed: _Placed, name: str, work: Work, in_turns: InTurns | None, limits: Limits | None = None
+    ) -> dict[str, Metric]:
         loop = Loop(work, work.sync or device.waiter_for_gpus_in_use(), self.limits.max_s)
         with self._sampling(placed.sampler):
             opening = Opening(name, placed.sampler, loop, loop.warm_up(), placed.blank)
-            return metrics_of(self._taken(opening, in_turns), work)
+            return metrics_of(self._taken(opening, in_turns, limits), work)
 
-    def _taken(self, opening: Opening, in_turns: InTurns | None) -> Measurement:
+    def _taken(self, opening: Opening, in_turns: InTurns | None, limits: Limits | None = None) -> Measurement:
         _, sampler, loop, warm_up, _ = opening
         if in_turns is None or not (measurement := in_turns(opening)):
-            return _measured(sampler, loop, self.limits, None if in_turns else warm_up)
+            return _measured(sampler, loop, limits or self.limits, None if in_turns else warm_up)
         caveats.add_notes(measurement, loop, self.limits)
         return measurement
 

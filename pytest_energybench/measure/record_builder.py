@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pytest_energybench.errors import EnergybenchError, MeterError
 from pytest_energybench.estimation.intervals import Figure
 from pytest_energybench.estimation.observations import DeviceFigures, Measurement
+from pytest_energybench.measure import environment
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.sampler import Sampler
 from pytest_energybench.measure.task import Measured, Task
@@ -99,7 +100,7 @@ def build_record(
     record = blank.model_copy(deep=True)
     record.metrics, record.counts, record.details = metrics | added.metrics, added.counts, added.details
     record.versions |= added.versions
-    record.settings, record.slo, record.quality = added.settings, added.slo, added.quality
+    record.settings, record.slo, record.quality = environment.switches() | added.settings, added.slo, added.quality
     record.contest, record.position = added.contest, added.position
     record.meter.devices = [_device(device, batch) for device in measurement.devices]
     record.meter.source = "+".join(sorted({device.source for device in measurement.devices}))

@@ -40,7 +40,7 @@ class Annotations:
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
-    settings: dict[str, str] | None = None
+    settings: dict[str, str] = dataclasses.field(default_factory=dict)
     slo: dict[str, float] | None = None
     quality: Quality | None = None
     contest: str | None = None
@@ -59,6 +59,8 @@ class Task:
     """Called after each measurement. It measures nothing itself."""
     recipe: str | None = None
     """A hash of what generated inputs were made from, where they depend on the implementation too."""
+    shows_operators: bool = True
+    """False where a call hides them, as a CUDA graph does. Its owner then offers other work to be profiled."""
 
     @classmethod
     def of_function(

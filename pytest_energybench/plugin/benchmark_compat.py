@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,10 @@ from pytest_energybench.plugin.compare_fail import STOCK_FIELDS
 BenchmarkRow = dict[str, Any]
 """One test's row as plain JSON, so that it can cross from an xdist worker and go into the journal."""
 _HAS_RECORD = "energybench_measured"
+_TABLE_FLAGS = tuple(
+    f"--benchmark-{name}"
+    for name in ("columns", "sort", "group-by", "name", "time-unit", "histogram", "cprofile", "verbose")
+)
 
 
 class OnlyUnderXdist:
@@ -193,9 +198,21 @@ class Session:
         header = {"machine_info": self._session.get_machine_info(), "commit_info": commit, "version": __version__}
         return dict(json.loads(safe_dumps(header)))
 
-    def commit(self) -> str:
-        info = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
-        return str(info.get("id") or "")
+    def commit_info(self) -> dict[str, Any]:
+        return dict(self._config.hook.pytest_benchmark_generate_commit_info(config=self._config))
+
+    def hide_table_unless_wanted(self, our_rows: Collection[str]) -> None:
+        """The stock table only repeats ours, unless the stock fixture ran, or one of its options was given."""
+        config = self._config
+        words = [
+            *config.invocation_params.args,
+            *config.getini("addopts"),
+            *os.environ.get("PYTEST_ADDOPTS", "").split(),
+        ]
+        is_asked = self._session.compare_fail or any(str(word).startswith(_TABLE_FLAGS) for word in words)
+        rows = self._session.benchmarks
+        if not is_asked and all(one.fullname in our_rows and not was_timed(one.fixture) for one in rows):
+            self._session.display = lambda _: None
 
     def as_saved(self, rows: list[BenchmarkRow]) -> Iterator[dict[str, Any]]:
         return (self._metadata(row).as_dict(include_data=False) for row in rows)

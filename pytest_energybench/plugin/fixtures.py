@@ -75,6 +75,10 @@ class FixtureTest:
         __tracebackhide__ = True
         return self.item.stash[BENCH].measure(task) if self.measuring else task.work.run_once()
 
+    def profile(self, work: Work) -> None:
+        __tracebackhide__ = True
+        self.item.stash[BENCH].profile(work)
+
     def warn(self, text: str) -> None:
         self.item.warn(pytest.PytestWarning(text))
 

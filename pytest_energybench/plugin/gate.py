@@ -13,6 +13,7 @@ from pytest_energybench.gate.baseline import Baseline, find_baseline
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.history import load_histories
+from pytest_energybench.gate.lineage import Lineage
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import may_be_gated, uncompared
 from pytest_energybench.gate.verdicts import is_gated
@@ -24,6 +25,7 @@ from pytest_energybench.plugin.messages import BASELINE
 from pytest_energybench.plugin.selection import Selection, is_energy_test, may_measure
 from pytest_energybench.results.parameters import parameters_hash
 from pytest_energybench.results.record import Record
+from pytest_energybench.results.runs import Run
 from pytest_energybench.results.scope import enclosing
 from pytest_energybench.results.storage import runs_named
 
@@ -31,6 +33,9 @@ _WAY_OUT = "Save one with --benchmark-save=NAME, or name one with --benchmark-co
 
 
 class Gate:
+    wants_operators = True
+    """Whether --energybench-operators applies to the next test."""
+
     def __init__(self, config: pytest.Config, policy: Policy, selection: Selection) -> None:
         self.policy, self._selection = policy, selection
         self.is_asked = options.is_comparing(config)
@@ -43,10 +48,13 @@ class Gate:
         self._all_parameters: set[str] = set()
         self._with_energy_tests: set[str] = set()
 
-    def load_baseline(self, session: benchmark_compat.Session, uuids: Collection[str], history: Sequence[Path]) -> None:
-        """Find what --benchmark-compare asks for. With nothing, a run that has thresholds cannot start."""
+    def load_baseline(
+        self, session: benchmark_compat.Session, uuids: Collection[str], history: Sequence[Path], run: Run
+    ) -> None:
+        """Find what --benchmark-compare asks for this run. With nothing, a run that has thresholds cannot start."""
+        run.note_commit(session.commit_info())
         try:
-            self.baseline = _baseline(session, self._asked, uuids)
+            self.baseline = _baseline(session, self._asked, uuids, Lineage(Path.cwd(), run.commit, run.branch))
         except EnergybenchError as error:
             if self.policy.thresholds:
                 raise pytest.UsageError(str(error)) from None
@@ -54,6 +62,7 @@ class Gate:
             session.compare_with(self._asked)
         else:
             self.baseline.histories = load_histories(self.baseline.records, history)
+            self.baseline.own_revision = run.revision
 
     def note_collection(self) -> None:
         """Called before any test has run, and so before any could change its parameters."""
@@ -123,12 +132,16 @@ class Gate:
         )
 
 
-def _baseline(session: benchmark_compat.Session, asked: str | bool, uuids: Collection[str]) -> Baseline:
+def _baseline(
+    session: benchmark_compat.Session, asked: str | bool, uuids: Collection[str], lineage: Lineage
+) -> Baseline:
     """Load the baseline, and give its preferred run to pytest-benchmark. `asked` is True for all the saved runs."""
     try:
         saved = session.saved_runs()
         paths = _named_runs(session, asked) if isinstance(asked, str) else saved
-        path, baseline = find_baseline(paths, saved, uuids, whatever_it_is=isinstance(asked, str) and len(paths) == 1)
+        path, baseline = find_baseline(
+            paths, saved, uuids, lineage, whatever_it_is=isinstance(asked, str) and len(paths) == 1
+        )
         session.preload(path)
     except InputError as error:
         problem = f"the baseline is unreadable or corrupt: {error} Delete it, or name another run."

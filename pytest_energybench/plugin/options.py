@@ -32,6 +32,8 @@ SINGLE = {
     ),
     "against_python": ("PYTHON", "The interpreter for that side. Alone, it compares two interpreters on this tree."),
     "against_timeout": ("SECONDS", "When that side counts as hung. Default: 60, and more for slow work."),
+    "operators_time": ("SECONDS", "The most time for replaying one test's operators. Default: 60."),
+    "operators_out": ("DIR", "Write each test's costliest operators there, as Workload Datasets."),
 }
 REPEATED = {
     "compare_fail": ("METRIC:5%", "Fail each test whose METRIC regressed against the baseline."),
@@ -45,6 +47,7 @@ SWITCHES = {
     "all": "Also measure the tests that use pytest-benchmark's own `benchmark` fixture.",
     "strict": "An inconclusive verdict, a warning on the measurement, or a gated test that vanished fails too.",
     "other_card": "Compare with a baseline from another card of the same model, with a wider interval.",
+    "operators": "Also find what each torch operator of the work costs.",
     "search": "Search each kernel for a shape that it gets wrong.",
 }
 _PAIRING = ("against", "against_python")

@@ -98,6 +98,7 @@ class Runner:
                 raise EnergybenchError(f"this test cannot be measured in a forked process, {WHY_NO_FORK}")
             if self._meters:
                 item.stash[BENCH] = self._gate.bench_for(item, self._meters, self._locks, self._settings.limits)
+                item.stash[BENCH].profiler = self._settings.operators if self._gate.wants_operators else None
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -230,7 +231,7 @@ def _enforce(gated: GatedBench, item: pytest.Item, has_limits: bool) -> None:
         return
     item.user_properties.append(("energy_verdict", verdict.status))
     if verdict.failed:
-        raise GateError(f"{verdict.status}: {verdict.reason}")
+        raise GateError("\n".join([f"{verdict.status}: {verdict.reason}", *verdict.explanation]))
     if verdict.status == "inconclusive" and not verdict.accepted:
         item.warn(InconclusiveWarning(f"inconclusive: {verdict.reason}"))
 

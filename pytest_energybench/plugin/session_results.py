@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_energybench.errors import EnergybenchError, InputError
+from pytest_energybench.gate.drift import note_drifts
 from pytest_energybench.gate.quality import sweep_problems
 from pytest_energybench.gate.run_comparison import note_absent, unbudgeted
 from pytest_energybench.measure.meter_pool import MeterPool
@@ -62,8 +63,8 @@ class SessionResults:
         self._benchmarks.write_json_with(self._write_json)
         self._history = self._benchmarks.saved_runs()[-_HISTORY_RUNS:]
         if self._gate.is_asked:
-            self._gate.load_baseline(self._benchmarks, self._uuids(), self._history)
-            self._run.baseline = self._gate.baseline.name
+            self._gate.load_baseline(self._benchmarks, self._uuids(), self._history, self._run)
+            self._run.baseline, self._run.baseline_note = self._gate.baseline.name, self._gate.baseline.note
             self._messages += filter(None, [self._gate.baseline.problem])
         if folder and self._benchmarks.saves and not self._config.getoption("collectonly"):
             header = self._benchmarks.header() | {
@@ -120,10 +121,13 @@ class SessionResults:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
         run = self._run
-        self._benchmarks.add(self._rows.values())
         for nodeid, row in self._rows.items():
             run.note_group(nodeid, row["group"])
             run.records[nodeid] = Record.model_validate(row["extra_info"][KEY])
+        for nodeid, drift in note_drifts(self._gate.baseline.runs, run).items():
+            self._rows[nodeid]["extra_info"][KEY]["verdict"]["drift"] = drift
+        self._benchmarks.add(self._rows.values())
+        self._benchmarks.hide_table_unless_wanted(self._rows)
         if not self._config.getoption("collectonly"):
             self._note_gaps(session, exitstatus)
         yield
@@ -236,7 +240,7 @@ class SessionResults:
     def _write_reports(self) -> None:
         if not self._settings.reports:
             return
-        self._run.commit = self._benchmarks.commit()
+        self._run.note_commit(self._benchmarks.commit_info())
         history: list[Run] = []
         for path in self._history if any(map(files.wants_history, self._settings.reports)) else ():
             try:

@@ -12,6 +12,7 @@ import pytest
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.items import Options
+from pytest_energybench.kernels.operators.settings import OperatorProfiler
 from pytest_energybench.measure.meter_pool import MeterChoice
 from pytest_energybench.measure.settings import read_choice, read_limits
 from pytest_energybench.measure.stopping import Limits
@@ -29,6 +30,7 @@ class Settings:
     reports: list[Path]
     cuda_index: int | None
     """Of --energybench-device. None for the CPU."""
+    operators: OperatorProfiler | None
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -52,6 +54,7 @@ def read_settings(config: pytest.Config) -> Settings:
         policy=policy,
         reports=[config.invocation_params.dir / Path(text).expanduser() for text in given.repeated["report"]],
         cuda_index=(int(index) if index.isdecimal() else 0) if kind == "cuda" else None,
+        operators=OperatorProfiler.of(given),
     )
 
 

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from pytest_energybench.reports import phrases
+from pytest_energybench.reports import operators, phrases
 from pytest_energybench.reports.plots import (
     COLOURS,
     SHAPE_COUNT,
@@ -185,6 +185,41 @@ def power_chart(record: Record) -> Json | None:
     return {"data": [{"type": "scatter", "mode": "lines", **line} for line in (readings, mean)], "layout": layout}
 
 
+def operators_chart(record: Record) -> Json | None:
+    """The parts that add up to the test's energy, as bars."""
+    if not record.operators:
+        return None
+    parts, lines = operators.parts(record), operators.table(record)
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "y": list(range(len(parts))),
+        "x": [part.energy_j.value for part in parts],
+        "error_x": {
+            "array": [part.energy_j.high - part.energy_j.value for part in parts],
+            "arrayminus": [part.energy_j.value - part.energy_j.low for part in parts],
+            "thickness": 1,
+        },
+        "marker": {"color": [COLOURS[0] if part.operator else COLOURS[6] for part in parts]},
+        "hovertext": ["<br>".join(map(plain, filter(None, [*line[4:], " ".join(line[:3])]))) for line in lines],
+        "hoverinfo": "text",
+    }
+    names = [
+        " ".join(
+            [part.name.removeprefix("aten.")[:22], *(part.operator.module.split(".")[-1:] if part.operator else ())]
+        )
+        for part in parts
+    ]
+    yaxis = {
+        "tickvals": bars["y"],
+        "ticktext": [plain(name[:36]) for name in names],
+        "autorange": "reversed",
+        "zeroline": False,
+    }
+    xaxis = amount_axis("energy" + " (estimated)" * record.meter.estimated, "J", [])
+    return {"data": [bars], "layout": {"xaxis": xaxis, "yaxis": yaxis, "showlegend": False}}
+
+
 def history_chart(nodeid: str, runs: Sequence[Run]) -> Json | None:
     """One test's figure over the saved runs. A line joins only the runs that a gate would compare."""
     metric = headline(runs[-1].records[nodeid])
@@ -210,6 +245,5 @@ def history_chart(nodeid: str, runs: Sequence[Run]) -> Json | None:
 
 
 def describe(run: Run) -> str:
-    known_commit = run.commit not in ("", "unknown", "unversioned")
-    parts = (run.name, run.datetime[:16].replace("T", " "), f"commit {run.commit[:10]}" * known_commit)
+    parts = (run.name, run.datetime[:16].replace("T", " "), f"commit {run.commit[:10]}" * bool(run.commit))
     return ", ".join(filter(None, parts))

@@ -18,7 +18,8 @@ _CSV_COLUMNS = (
     *("uuids", "outcome", "verdict", "reason", "baseline", "change", "change_low", "change_high", "threshold"),
     *("workload", "entry", "implementation", "launch", "dataset", "energy_saved", "speed_up", "warnings", "notes"),
     *("run", "datetime", "commit", "partial", "group", "mode", "ranking"),
-    *("slo", "divergence", "divergence_in_sweep", "prefix_cache_hit_rate"),
+    *("slo", "divergence", "divergence_in_sweep", "prefix_cache_hit_rate", "explanation", "drift"),
+    *("operator", "module", "shapes", "calls"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -51,6 +52,8 @@ def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
         "outcome": record.outcome,
         "verdict": row.status,
         "reason": verdict and verdict.reason,
+        "explanation": verdict and " ".join(verdict.explanation),
+        "drift": verdict and verdict.drift,
         **record.subject.model_dump(include={"workload", "entry", "implementation"}),
         "launch": record.method.get("launch"),
         "mode": record.method.get("mode"),
@@ -73,6 +76,12 @@ def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
             line |= {"baseline": change.baseline, "change": change.share, "threshold": change.threshold}
             line |= {"change_low": change.low, "change_high": change.high}
         yield line
+    of_test["estimated"] = meter.estimated
+    for operator in record.operators or ():
+        described = {"operator": operator.name, **operator.model_dump(include={"module", "shapes", "calls"})}
+        yield of_test | {"metric": "operator_energy", **operator.energy.model_dump(), **described}
+    if record.left_over:
+        yield of_test | {"metric": "left_over_energy", **record.left_over.energy.model_dump()}
 
 
 def _cell(value: object) -> object:

@@ -6,14 +6,16 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from pytest_energybench.reports import operators
 from pytest_energybench.reports.phrases import MeterLegend
 from pytest_energybench.reports.remarks import remarks, summary
-from pytest_energybench.reports.rows import ordered_rows
+from pytest_energybench.reports.rows import Row, ordered_rows
 from pytest_energybench.reports.table import FIGURE_HEADINGS, full_table
 from pytest_energybench.reports.text import counted, printable
 from pytest_energybench.results.runs import Run
 
 # GitHub refuses a comment of more than 65,536 characters.
+_MOST_CHARACTERS = 63_000
 _TABLE_CHARACTERS = 42_000
 _REMARK_CHARACTERS = 18_000
 # An underscore inside a word is plain. GitHub also reads @name, #12, :smile: and $x$.
@@ -28,9 +30,26 @@ def as_markdown(run: Run) -> str:
         lines = [_line([_code(test), *map(_prose, others)]) for test, *others in table]
         rule = ["--:" if heading in FIGURE_HEADINGS else ":--" for heading in headings]
         blocks.append("\n".join([_line(headings), _line(rule), *_fitting(lines, _TABLE_CHARACTERS, "row")]))
-    if said := [f"- **{remark.kind}:** {_prose(remark.body)}" for remark in remarks(run, rows)]:
+    said = [
+        "\n  - ".join([f"- **{remark.kind}:** {_prose(remark.body)}", *map(_prose, remark.details)])
+        for remark in remarks(run, rows)
+    ]
+    if said:
         blocks.append("\n".join(_fitting(said, _REMARK_CHARACTERS, "remark")))
+    room = _MOST_CHARACTERS - sum(map(len, blocks))
+    blocks += _fitting([_operators(row) for row in rows if row.record.operators], room, "operator table")
     return "\n\n".join(blocks) + "\n"
+
+
+def _operators(row: Row) -> str:
+    rule = ["--:" if place in operators.FIGURE_COLUMNS else ":--" for place in range(len(operators.HEADINGS))]
+    table = [
+        _line(operators.HEADINGS),
+        _line(rule),
+        *(_line([*map(_prose, line)]) for line in operators.table(row.record)),
+    ]
+    title = f"**{_prose(operators.title(row.name, row.record))}**"
+    return "\n\n".join([title, "\n".join(table), *map(_prose, operators.footnotes(row.record))])
 
 
 def _fitting(lines: Sequence[str], characters: int, noun: str) -> list[str]:

@@ -15,18 +15,8 @@ from pytest_energybench.results.units import readable
 _NAMES_SHOWN = 3
 _LISTED_NAMES_SHOWN = 20
 _KINDS = (
-    *(
-        "Gate failed",
-        "Partial run",
-        "Regressed",
-        "Over SLO",
-        "Failed",
-        "Not comparable",
-        "Inconclusive",
-        "Accepted",
-        "Improved",
-    ),
-    *("New", "Vanished", "Warning", "Note", "Time only"),
+    *("Gate failed", "Partial run", "Regressed", "Over SLO", "Failed", "Not comparable", "Inconclusive", "Drift"),
+    *("Accepted", "Improved", "New", "Vanished", "Warning", "Note", "Time only"),
 )
 _KIND_OF_STATUS = {
     "regressed": "Regressed",
@@ -45,6 +35,8 @@ class Remark:
     text: str
     tests: str = ""
     failing: bool = False
+    details: tuple[str, ...] = ()
+    """Further lines, such as a regression's explanation."""
 
     @property
     def body(self) -> str:
@@ -65,14 +57,18 @@ def remarks(run: Run, rows: Sequence[Row]) -> list[Remark]:
     found = [Remark("Gate failed", problem, failing=True) for problem in dict.fromkeys(map(str, run.problems))]
     if run.partial:
         found.append(Remark("Partial run", "it stopped early, so some tests were never measured."))
-    sharing: dict[tuple[str, str, bool], dict[str, None]] = collections.defaultdict(dict)
+    if run.baseline_note:
+        found.append(Remark("Note", run.baseline_note))
+    sharing: dict[Remark, dict[str, None]] = collections.defaultdict(dict)
     for row in rows:
         for said in _said_of(row):
             sharing[said][row.name] = None
-    for (kind, text, failing), names in sharing.items():
-        shown = _LISTED_NAMES_SHOWN if kind in ("New", "Failed") else _NAMES_SHOWN
+    for said, names in sharing.items():
+        shown = _LISTED_NAMES_SHOWN if said.kind in ("New", "Failed") else _NAMES_SHOWN
         everyone = len(names) == len(rows) > _NAMES_SHOWN
-        found.append(Remark(kind, text, f"all {len(rows):,} tests" if everyone else _some(list(names), shown), failing))
+        found.append(
+            dataclasses.replace(said, tests=f"all {len(rows):,} tests" if everyone else _some(list(names), shown))
+        )
     if run.unmeasured:
         found.append(Remark("Failed", "no figure was measured.", _some(list(map(str, run.unmeasured))), failing=True))
     if run.vanished:
@@ -83,20 +79,27 @@ def remarks(run: Run, rows: Sequence[Row]) -> list[Remark]:
     return sorted(found, key=lambda remark: (_KINDS.index(remark.kind), not remark.failing))
 
 
-def _said_of(row: Row) -> Iterator[tuple[str, str, bool]]:
+def _said_of(row: Row) -> Iterator[Remark]:
     record, verdict = row.record, row.record.verdict
+    why = tuple(verdict.explanation) if verdict else ()
     if row.status == record.outcome:
-        yield "Failed", f"the test's outcome is {record.outcome!r}, so its figures do not count.", True
+        yield Remark("Failed", f"the test's outcome is {record.outcome!r}, so its figures do not count.", failing=True)
     elif verdict and row.status in _KIND_OF_STATUS:
-        yield _KIND_OF_STATUS[row.status], verdict.reason, verdict.failed
+        yield Remark(_KIND_OF_STATUS[row.status], verdict.reason, failing=verdict.failed, details=why)
+    if verdict and verdict.drift:
+        yield Remark("Drift", verdict.drift)
     if row.is_unranked:
-        yield "Note", "not ranked in its group, as its card, meter, launch, cache or inputs are not the others'.", False
+        yield Remark(
+            "Note", "not ranked in its group, as its card, meter, launch, cache or inputs are not the others'."
+        )
     if (found := row.against_first) and row.has_other_replies:
-        yield "Warning", quality.described(found.divergence, found.first, record, f"those of {found.first_name}"), False
-    for warning in record.warnings:
-        yield "Warning", warning, False
+        yield Remark(
+            "Warning", quality.described(found.divergence, found.first, record, f"those of {found.first_name}")
+        )
+    yield from (Remark("Warning", warning) for warning in record.warnings)
     for note in (*(verdict.notes if verdict else ()), *record.notes):
-        yield "Note", note, False
+        if not any(note.removesuffix(".") in line for line in why):
+            yield Remark("Note", note)
 
 
 def _some(names: Sequence[str], shown: int = _LISTED_NAMES_SHOWN) -> str:

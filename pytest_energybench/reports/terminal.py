@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from pytest_energybench.reports import phrases
+from pytest_energybench.reports import operators, phrases
 from pytest_energybench.reports.remarks import remarks, summary
 from pytest_energybench.reports.rows import DOUBTFUL, FAILING, Group, Row, groups
-from pytest_energybench.reports.text import cells, padded, printable, shortened, wrapped
+from pytest_energybench.reports.text import aligned, cells, padded, printable, shortened, wrapped
 from pytest_energybench.results.runs import Run
 
 _GAP = "  "
@@ -43,12 +43,31 @@ def render(run: Run, width: int, colour: bool) -> list[str]:
     lines += [(line, "") for text in meters.legend for line in wrapped(text, width, hanging=_GAP)]
     if rows:
         lines += [("", ""), *_table(grouped, _columns(rows, meters), width)]
+    for row in rows:
+        lines += _operators(row, width) if row.record.operators else ()
     if said := remarks(run, rows):
         lines.append(("", ""))
     for remark in said:
         style = _RED if remark.failing else "" if remark.kind in ("Note", "New", "Improved", "Time only") else _YELLOW
         lines += [(line, style) for line in wrapped(f"{remark.kind}: {remark.body}", width, hanging=_GAP)]
+        lines += [(line, "") for text in remark.details for line in wrapped(text, width, _GAP, _GAP * 2)]
     return [f"\x1b[{style}m{line}\x1b[0m" if colour and style else line for line, style in lines]
+
+
+def _operators(row: Row, width: int) -> Iterator[tuple[str, str]]:
+    """The shapes, and then the module, move under their row where the terminal is narrow."""
+    table = [operators.HEADINGS, *operators.table(row.record)]
+    for kept in range(len(operators.HEADINGS), len(operators.FIGURE_COLUMNS), -1):
+        lines = aligned([line[:kept] for line in table], operators.FIGURE_COLUMNS)
+        if max(map(cells, lines)) <= width:
+            break
+    yield "", ""
+    yield from ((line, _BOLD) for line in wrapped(operators.title(row.name, row.record), width))
+    for place, (line, whole) in enumerate(zip(lines, table, strict=True)):
+        yield from ((one, "") for one in wrapped(line, width, hanging=_GAP))
+        below = [printable(text) for text in whole[kept:] if text and place]
+        yield from ((one, _DIM) for one in _packed(below, width, _GAP * 4))
+    yield from ((line, "") for text in operators.footnotes(row.record) for line in wrapped(text, width, hanging=_GAP))
 
 
 def _columns(rows: Sequence[Row], meters: phrases.MeterLegend) -> list[_Column]:

@@ -6,7 +6,7 @@ import collections
 import os
 import textwrap
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 _GAP = ".."
 
@@ -34,6 +34,13 @@ def cells(text: str) -> int:
 def padded(text: str, width: int, right: bool = False) -> str:
     space = " " * (width - cells(text))
     return space + text if right else text + space
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """The rows as lines of a table. The columns at the places in `right` are aligned right."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(cells, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(padded(text, widths[at], at in right) for at, text in enumerate(row)).rstrip() for row in rows]
 
 
 def wrapped(text: str, width: int, indent: str = "", hanging: str = "") -> list[str]:

@@ -178,6 +178,33 @@ class Divergence(Stored):
     """How many were compared."""
 
 
+class Operator(Stored):
+    """The calls of one torch operator, in one module, on one set of shapes."""
+
+    name: str
+    module: str
+    """Its path in the outermost module, with * for the place in a ModuleList. Empty outside any."""
+    shapes: list[list[int]]
+    """Of its tensor arguments. The largest, where they grow from call to call."""
+    calls: float
+    energy: Metric
+    """Of all those calls within one call of the work."""
+    distinct_shapes: int = 1
+    """More than one for a series, as over a growing KV cache. A few are replayed, and the rest interpolated."""
+
+
+class LeftOver(Stored):
+    """The work's energy less its operators'."""
+
+    energy: Metric
+    waiting: Metric | None = None
+    """The part of that which the GPU spent at idle power, between operators."""
+    not_replayed: dict[str, str] = {}
+    """By operator, why."""
+    seconds: float
+    """Spent on measuring the operators."""
+
+
 class Heat(Stored):
     """The change that the difference in the GPU's temperature explains by itself, with its 95% interval."""
 
@@ -229,6 +256,10 @@ class Verdict(Stored):
     """Absent where the baseline is a saved run."""
     divergence: Divergence | None = None
     """Of a model's replies from the baseline's."""
+    explanation: list[str] = []
+    """Of a regression: the commits, what differs between the two runs, and where the change lies."""
+    drift: str | None = None
+    """A rise over several saved runs, each too small to fail."""
 
 
 class Record(Stored):
@@ -260,10 +291,13 @@ class Record(Stored):
     """Facts of one kind of item, as plain JSON. A changed `replies_sha256` is shown in a comparison."""
     versions: dict[str, str] = {}
     settings: dict[str, str] | None = None
-    """What the item's config set, by dotted key, without secrets."""
+    """What the item's config set, and the switches of torch and the environment that bear on energy. No secrets."""
     slo: dict[str, float] | None = None
     """By latency percentile, the most seconds that it may be."""
     quality: Quality | None = None
+    operators: list[Operator] | None = None
+    """Costliest first."""
+    left_over: LeftOver | None = None
     sampling: Sampling | None = None
     trace: Trace | None = None
     verdict: Verdict | None = None

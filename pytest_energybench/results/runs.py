@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,7 @@ from pytest_energybench.results.scope import Scope
 KEY = "energybench"
 """Of a row's `extra_info`, and of the run's own marks at the top of the file."""
 _LARGEST = 1e300  # past this, rounding for display overflows
+_NO_COMMIT, _SHORT_COMMIT = ("unknown", "unversioned"), 7
 _SCHEMA_NUMBER = TypeAdapter(int)
 
 
@@ -30,10 +32,15 @@ class Run:
     plain_seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     datetime: str = ""
     commit: str = ""
+    branch: str = ""
+    is_dirty: bool = False
+    """Whether its tree had changes that were not committed."""
     partial: bool = False
     gate_failed: bool = False
     baseline: str | None = None
     """The name of the run that the records' verdicts are against."""
+    baseline_note: str | None = None
+    """How that was chosen, where it is not simply the newest run and an ancestor."""
     vanished: list[str] = dataclasses.field(default_factory=list)
     """Tests of the baseline that this run lacks."""
     unmeasured: list[str] = dataclasses.field(default_factory=list)
@@ -48,6 +55,17 @@ class Run:
     """Tests of the baseline that this run lacks, and whose loss was accepted."""
     groups: dict[str, str] = dataclasses.field(default_factory=dict)
     """By test id, the benchmark group of those that have one."""
+
+    def note_commit(self, info: Mapping[str, Any]) -> None:
+        """`info` is pytest-benchmark's `commit_info`."""
+        commit = str(info.get("id") or "")
+        self.commit, self.branch = "" if commit in _NO_COMMIT else commit, str(info.get("branch") or "")
+        self.is_dirty = bool(self.commit and info.get("dirty"))
+
+    @property
+    def revision(self) -> str:
+        """Its commit in words. Empty if it has none."""
+        return self.commit[:_SHORT_COMMIT] + " with uncommitted changes" * self.is_dirty
 
     def note_group(self, nodeid: str, group: object) -> None:
         if group not in (None, ""):
@@ -82,6 +100,7 @@ class _Marks(BaseModel):
     selection: str = ""
     scope: Scope | None = None
     baseline: str | None = None
+    baseline_note: str | None = None
     vanished: list[str] = []
     removed: list[str] = []
     unmeasured: list[str] = []
@@ -130,8 +149,8 @@ def load_run(path: Path) -> Run:
         saved = validate(_Document, document, path)
     except InputError as error:
         raise InputError(path, error.place, f"the run is corrupt: {error.problem}") from None
-    commit = str(_mapping(document, "commit_info").get("id") or "")
-    run = Run(path.stem, {}, datetime=str(document.get("datetime") or ""), commit=commit, **dict(saved.energybench))
+    run = Run(path.stem, {}, datetime=str(document.get("datetime") or ""), **dict(saved.energybench))
+    run.note_commit(_mapping(document, "commit_info"))
     for row in saved.benchmarks:
         if KEY not in row.extra_info:
             run.plain_seconds[row.fullname] = row.stats.mean

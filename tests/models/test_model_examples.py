@@ -30,7 +30,9 @@ def blocks(page, language):
 
 
 def test_the_docs_name_every_key():
-    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("models.md", "servers.md", "load.md"))
+    text = "".join(
+        (ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("models.md", "servers.md", "load.md")
+    )
     assert [key for key in ModelConfigFile.model_fields if f"`{key}`" not in text] == ["schema_url"]
 
 
@@ -103,18 +105,34 @@ def test_the_documented_fixture_starts_a_real_server(project):
     assert all(record["metrics"]["energy_per_token"]["value"] > 0.01 for record in run.records.values())
 
 
-@pytest.mark.hub
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's programs")
-def test_the_documented_sweep_of_a_real_llama_server(project, monkeypatch):
+needs_llama = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's programs")
+
+
+@pytest.fixture
+def llama_config(project, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_THREADS", "1")  # idle ones would spin beside the other tests
-    gguf_files.write_models(project.path, "Q4_0")
     [config] = (yaml.safe_load(block) for block in blocks("servers.md", "yaml") if "llama-server" in block)
     shared = "You are a helpful assistant, and you answer each question in a few plain words. "
-    dataset = project.prompts(*(shared + question for question in ("Why is the sky blue?", "What is rain?")))
-    run = project.run(**config | dataset, max_new_tokens=4, request_rate=1, burstiness=100, prefix_cache=True)
+    return config | project.prompts(*(shared + question for question in ("Why is the sky blue?", "What is rain?")))
+
+
+@pytest.mark.hub
+@needs_llama
+def test_a_real_llama_server_at_a_request_rate_with_its_cache(project, llama_config):
+    gguf_files.write_models(project.path, layers=1)
+    llama_config["server"]["command"] += ["--parallel", 1]
+    settings = {"sweep": {"options.weights": ["f16.gguf"]}, "max_new_tokens": 4, "quality": False}
+    record = project.run(**llama_config | settings, request_rate=10, prefix_cache=True).record
+    assert record["versions"]["server"].startswith("b")
+    assert record["counts"]["output_tokens"] == 8
+    assert 0.3 < record["details"]["prefix_cache_hit_rate"] < 0.5, "the second request's alone"
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@needs_llama
+def test_the_documented_sweep_shows_what_quantising_changes(project, llama_config):
+    gguf_files.write_models(project.path, "Q4_0")
+    run = project.run(**llama_config, max_new_tokens=4, split_phases=False)
     run.result.assert_outcomes(passed=2)
-    assert 5 < int(re.search(r"replies diverge (\d+)% from the first", run.output)[1]) < 35
-    for record in run.records.values():
-        assert record["versions"]["server"].startswith("b")
-        assert record["counts"]["output_tokens"] == 8
-        assert 0 <= record["details"]["prefix_cache_hit_rate"] < 0.5, "the first request would hit a warm cache too"
+    assert 10 < int(re.search(r"replies diverge (\d+)% from the first", run.output)[1]) < 35

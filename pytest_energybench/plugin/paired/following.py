@@ -47,6 +47,7 @@ _SWITCHED_OFF: dict[str, object] = {
     **dict.fromkeys(["lf", "failedfirst", "stepwise", "usepdb", "trace", "cacheclear", "looponfail", "reruns"], False),
     **dict.fromkeys(["deselect", "maxfail", "numprocesses", "xmlpath", "log_file", "htmlpath", "report_log"]),
     **dict.fromkeys(["benchmark_save", "benchmark_autosave", "benchmark_json", "energybench_report"]),
+    "energybench_operators_out": None,
     "dist": "no",
     "tx": [],
     "distload": False,
@@ -131,7 +132,7 @@ class Following(Gate):
 
     def _run(self, request: RunTest, item: pytest.Item, next_item: pytest.Item | None) -> None:
         self._meter = MeterInfo.model_validate_json(request.meter) if request.meter else None
-        self._finished = Finished(problem="it measures nothing.")
+        self._finished, self.wants_operators = Finished(problem="it measures nothing."), request.wants_operators
         # The next test is only a guess. A parent in its place keeps all fixtures but the test's own.
         is_neighbour = next_item is not None and next_item is not item and next_item.parent is item.parent
         releasing.keep_only_for(item.session, item)

@@ -22,6 +22,7 @@ from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.run_comparison import nothing_shared, uncompared
+from pytest_energybench.git import Repository
 from pytest_energybench.janitor import Scratch
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
@@ -33,6 +34,7 @@ from pytest_energybench.plugin.paired.releasing import release_everything
 from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.settings import Settings
 from pytest_energybench.results.record import Record
+from pytest_energybench.results.runs import Run
 from pytest_energybench.results.scope import enclosing
 from pytest_energybench.results.units import parse_amount
 
@@ -43,6 +45,7 @@ class _Sides(BaseModel):
     """Made once for a run, and sent to xdist's workers."""
 
     name: str
+    own_revision: str
     base: Launch
     twin: Launch
     is_same_code: bool
@@ -63,7 +66,7 @@ class Leading(Gate):
         helpers = meters.helpers if meters else set()
         sent = getattr(config, "workerinput", {}).get(BASE)
         self._sides = _Sides.model_validate_json(sent) if sent else _prepare(config, settings, helpers)
-        self.baseline = Baseline(name=self._sides.name)
+        self.baseline = Baseline(name=self._sides.name, own_revision=self._sides.own_revision)
         self._base = Follower("the base", self._sides.base, helpers, timeout_s)
         self._twin = Follower("the change's whole runs", self._sides.twin, helpers, timeout_s)
         config.add_cleanup(self._close)
@@ -99,7 +102,9 @@ class Leading(Gate):
         self._close()
         return (yield)
 
-    def load_baseline(self, session: benchmark_compat.Session, uuids: Collection[str], history: Sequence[Path]) -> None:
+    def load_baseline(
+        self, session: benchmark_compat.Session, uuids: Collection[str], history: Sequence[Path], run: Run
+    ) -> None:
         """There is no saved run to load."""
 
     def problems(self, items: Sequence[pytest.Item]) -> list[str]:
@@ -218,16 +223,24 @@ def _prepare(config: pytest.Config, settings: Settings, helpers: set[int]) -> _S
         base = launch_in(checkout, python or sys.executable, invocation)
     return _Sides(
         name=" under ".join(filter(None, [checkout.name or "this tree", options.single(config, "against_python")])),
+        own_revision=_revision_of(root),
         base=base,
         twin=launch_in(Checkout("", root, root), sys.executable, invocation),
         is_same_code=checkout.has_same_files and not python,
     )
 
 
+def _revision_of(root: Path) -> str:
+    repository, run = Repository(root), Run("", {})
+    run.note_commit({"id": repository.commit_of("HEAD"), "dirty": repository.answer("status", "--porcelain", "-uno")})
+    return run.revision or "this tree"
+
+
 def _shared_flags(settings: Settings) -> list[str]:
     """This run's ways of measuring, which hold for the base too, whatever its ini file says."""
     texts = {"against": "."} | {name: text for name, text in settings.options.texts.items() if name != "data_root"}
     flags = ["--energybench", *(f"{options.flag(name)}={text}" for name, text in texts.items())]
+    flags += [options.flag("operators")] * bool(settings.operators)
     if "data_root" in settings.options.texts and "data_root" not in settings.options.flagged:
         flags.append(f"{options.flag('data_root')}={settings.options.root / settings.options.texts['data_root']}")
     return flags

@@ -1,4 +1,4 @@
-"""Finds a revision and writes its files out, without changing the user's tree or its `.git`."""
+"""Finds revisions and writes their files out, without changing the user's tree or its `.git`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from pytest_energybench.errors import EnergybenchError
 
 _SUBMODULE_MODE = "160000"
+_MOST_ANCESTORS = 100_000
 
 
 class Repository:
@@ -51,8 +52,14 @@ class Repository:
             return commit
         if merge_base := self.answer("merge-base", commit, "HEAD"):
             return merge_base
-        way_out = "Run `git fetch --unshallow`" if self._is_shallow() else "Name a commit"
+        way_out = "Run `git fetch --unshallow`" if self.is_shallow() else "Name a commit"
         raise EnergybenchError(f"this clone holds no commit that it shares with HEAD. {way_out}.")
+
+    def ancestors(self, revision: str) -> list[str]:
+        """The commit and those that it descends from, nearest first."""
+        return self.run(
+            "rev-list", "--date-order", f"--max-count={_MOST_ANCESTORS}", "--end-of-options", revision, "--"
+        ).split()
 
     def export(self, commit: str, folder: Path, index: Path) -> None:
         """Write the commit's files, and those of the submodules that are checked out here. `index` is scratch."""
@@ -79,12 +86,12 @@ class Repository:
     def _listed(self, *arguments: str) -> list[str]:
         return self.run(*arguments).split("\0")[:-1]
 
-    def _is_shallow(self) -> bool:
+    def is_shallow(self) -> bool:
         return self.answer("rev-parse", "--is-shallow-repository") == "true"
 
     def _how_to_fetch(self, revision: str) -> str:
         remotes = self.run("remote").split()
-        fetch = ["git", "fetch", *["--unshallow"] * self._is_shallow()]
+        fetch = ["git", "fetch", *["--unshallow"] * self.is_shallow()]
         remote, _, branch = revision.removeprefix("refs/remotes/").partition("/")
         if not remotes:
             return "Check its spelling. This clone has no remote to `git fetch` it from."

@@ -1,0 +1,85 @@
+"""A test over saved runs: where it stepped, and where it crept up by less than any one gate would catch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_energybench.gate.change import change, status_of
+from pytest_energybench.gate.comparability import obstacles
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER
+from pytest_energybench.results.record import Change, Record
+from pytest_energybench.results.runs import Run, stands
+
+
+class Entry(NamedTuple):
+    run: Run
+    record: Record
+
+    def __str__(self) -> str:
+        return f"{self.run.revision} ({self.run.name})" if self.run.commit else self.run.name
+
+
+class Move(NamedTuple):
+    before: Entry
+    after: Entry
+    change: Change
+    runs: int = 1
+    """How many runs later."""
+
+    def __str__(self) -> str:
+        found = self.change
+        return (
+            f"{found.share:+.1%} ({found.low:+.1%} to {found.high:+.1%})"
+            + " (estimated)" * self.after.record.meter.estimated
+        )
+
+
+def series(nodeid: str, metric: str, runs: Sequence[Run]) -> list[Entry]:
+    """The test's results that can be compared with its last. Runs are oldest first."""
+    entries = [Entry(run, record) for run in runs if (record := run.records.get(nodeid)) and stands(record)]
+    entries = [entry for entry in entries if metric in entry.record.metrics]
+    return [entry for entry in entries if entry is entries[-1] or not obstacles(entry.record, entries[-1].record)]
+
+
+def moves(entries: Sequence[Entry], metric: str) -> list[Move]:
+    """From each result to the next. One that is beyond noise and heat has the status regressed or improved."""
+    pairs = itertools.pairwise(entries)
+    return [
+        Move(one, other, found) for one, other in pairs if (found := change(metric, one.record, other.record, None))
+    ]
+
+
+def drift(entries: Sequence[Entry], metric: str, threshold: float) -> Move | None:
+    """The largest sure rise past the threshold up to the last result, since the last step that a gate would see."""
+    since = 0
+    for place, (one, other) in enumerate(itertools.pairwise(entries), start=1):
+        step, verdict = change(metric, one.record, other.record, threshold), other.record.verdict
+        if not step or step.status in ("regressed", "improved") or (verdict and verdict.accepted):
+            since = place
+    rises = [
+        Move(entry, entries[-1], found, len(entries) - 1 - place)
+        for place, entry in enumerate(entries[:-2])
+        if place >= since and (found := change(metric, entry.record, entries[-1].record, threshold))
+        if status_of(metric, found.low, found.high, threshold) == "regressed"
+    ]
+    return max(rises, key=lambda one: -one.change.high if metric in HIGHER_IS_BETTER else one.change.low, default=None)
+
+
+def described(move: Move, metric: str, threshold: float) -> str:
+    span = f"over {move.runs} runs since {move.before}"
+    return f"{metric} has drifted by {move} {span}, with no step past {threshold * 100:g}%."
+
+
+def note_drifts(earlier: Sequence[Run], run: Run) -> dict[str, str]:
+    """Put the drift of each gated test in its verdict. Returns them by test id."""
+    drifts = {}
+    for nodeid, record in run.records.items():
+        for metric, found in record.verdict.changes.items() if record.verdict and len(earlier) > 1 else ():
+            if found.threshold is None or nodeid in drifts or not record.verdict:
+                continue
+            if move := drift(series(nodeid, metric, [*earlier, run]), metric, found.threshold):
+                advice = "`energybench history` shows the runs."
+                drifts[nodeid] = record.verdict.drift = f"{described(move, metric, found.threshold)} {advice}"
+    return drifts

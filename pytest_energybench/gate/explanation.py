@@ -1,0 +1,122 @@
+"""Why a figure moved: what differs between two records, and where the change lies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+from pytest_energybench.errors import first_names
+from pytest_energybench.estimation.intervals import Figure, mean_of_known
+from pytest_energybench.gate.change import run_to_run_share
+from pytest_energybench.gate.operator_sums import by_name_and_module, figure_of
+from pytest_energybench.results.record import Change, Record
+from pytest_energybench.results.units import readable
+
+_HOW_IT_RAN = ("autotuned", "input_copies", "attention", "hub_kernels", "compiled", "dtype")
+"""The details that may explain a change."""
+_SETTINGS_IN_DETAILS = ("model", "batch_size", "concurrency")  # all that the first release stored of a config
+_MOST_NAMED, _MOST_OPERATORS = 20, 5
+_MAINLY = 0.75
+_NOTABLE_SHARE = 0.005  # of the whole, for an operator's change
+_STATES = (
+    ("SM clock", "sm_clock_mhz", "{:,.0f} MHz"),
+    ("temperature", "temperature_c", "{:.0f} °C"),
+    ("busy", "busy_share", "{:.0%}"),
+    ("at the power cap", "capped_share", "{:.0%}"),
+)
+
+
+def differences(baseline: Record, current: Record) -> list[str]:
+    """The settings and versions that differ, each as "NAME changed from A to B"."""
+    found = {
+        name: (baseline.versions[name], now) for name, now in current.versions.items() if name in baseline.versions
+    }
+    if baseline.settings is not None and current.settings is not None:
+        for name in {**baseline.settings, **current.settings}:
+            if not name.startswith("torch.") or (name in baseline.settings and name in current.settings):
+                found[name] = baseline.settings.get(name, "unset"), current.settings.get(name, "unset")
+    for name in (*_SETTINGS_IN_DETAILS, *_HOW_IT_RAN):
+        if name in baseline.details and name in current.details:
+            found[name] = baseline.details[name], current.details[name]
+    return [f"{name} changed from {was} to {now}" for name, (was, now) in found.items() if was != now]
+
+
+def explain(baseline: Record, current: Record, changes: Mapping[str, Change], revisions: tuple[str, str]) -> list[str]:
+    """One line for each question that a regression raises."""
+    before, after = (revision or "no known commit" for revision in revisions)
+    lines = [
+        f"Commits: from {before} to {after}." if any(revisions) else "Commits: neither run is from a git repository."
+    ]
+    if differing := differences(baseline, current):
+        lines.append(f"Differs: {first_names(differing, _MOST_NAMED)}.")
+    else:
+        lines.append("Differs: no stored setting or version.")
+    if where := [*_power_or_time(current, changes), *_prefill_or_decode(baseline, current)]:
+        lines.append(f"Where: {'; '.join(where)}.")
+    if states := list(_states(baseline, current)):
+        lines.append(f"GPU: {', '.join(states)}.")
+    return lines
+
+
+def _power_or_time(current: Record, changes: Mapping[str, Change]) -> Iterator[str]:
+    """Energy is their product, so their logarithms share its change."""
+    if "time" not in changes or "power" not in changes:
+        return
+    time, power = (changes[name].share for name in ("time", "power"))
+    by_time, by_power = math.log1p(time), math.log1p(power)
+    share = by_time / (by_time + by_power) if by_time + by_power else 1 / 2
+    both = f"time {time:+.1%}", f"power {power:+.1%}" + " (estimated, from the busy cores)" * current.meter.estimated
+    if 1 - _MAINLY < share < _MAINLY:
+        yield f"in both {both[0]} and {both[1]}"
+    else:
+        yield "in {}, with {}".format(*(both if share >= _MAINLY else reversed(both)))
+
+
+def _prefill_or_decode(baseline: Record, current: Record) -> Iterator[str]:
+    def phases(record: Record) -> list[float]:
+        prefill_j = record.metrics["prefill_energy"].value
+        return [prefill_j, record.metrics["energy"].value - prefill_j]
+
+    if all("prefill_energy" in one.metrics for one in (baseline, current)):
+        moved = zip(("prefill", "decode"), phases(baseline), phases(current), strict=True)
+        yield " and ".join(f"{name} {_signed(now - was, current)}" for name, was, now in moved) + " for each pass"
+
+
+def _states(baseline: Record, current: Record) -> Iterator[str]:
+    for name, field, form in _STATES:
+        was, now = (
+            mean_of_known(getattr(one, field) for one in record.meter.devices) for record in (baseline, current)
+        )
+        if was is not None and now is not None and (was or now):
+            before, after = form.format(was), form.format(now)
+            yield f"{name} {after} in both" if before == after else f"{name} from {before} to {after}"
+
+
+def moved_operators(baseline: Record, current: Record) -> str | None:
+    """The operators whose energy changed beyond noise, the largest change first. None if this run has none."""
+    if not current.operators:
+        return None
+    if not baseline.operators:
+        return "Operators: the baseline has none to compare with. It needs --energybench-operators too."
+    was, now = (by_name_and_module(one.operators or []) for one in (baseline, current))
+    for figures, record in ((was, baseline), (now, current)):
+        figures |= {"what is left over": figure_of(record.left_over.energy)} if record.left_over else {}
+    spread, least_j = run_to_run_share("energy", baseline, current), _NOTABLE_SHARE * baseline.metrics["energy"].value
+    moved = []
+    for name in {**now, **was}:
+        before, after = (figures.get(name, Figure(0, 0, 0)) for figures in (was, now))
+        gap = after.minus(before)
+        if abs(gap.value) > max(least_j, math.hypot(gap.high - gap.value, spread * before.value)):
+            how = (
+                "new"
+                if name not in was
+                else "gone"
+                if name not in now
+                else f"{gap.value / abs(before.value or 1):+.0%}"
+            )
+            moved.append((-abs(gap.value), f"{name} {_signed(gap.value, current)} ({how})"))
+    return f"Operators that moved: {first_names([text for _, text in sorted(moved)], _MOST_OPERATORS) or 'none'}."
+
+
+def _signed(joules: float, record: Record) -> str:
+    return "est. " * record.meter.estimated + "+" * (joules >= 0) + readable(joules, "J")

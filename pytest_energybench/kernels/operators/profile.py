@@ -1,0 +1,172 @@
+"""From a measured call to its operators' energy: record, replay the costliest first, and account for the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from pytest_energybench import device as devices
+from pytest_energybench.clock import now_s
+from pytest_energybench.errors import MeterError, option
+from pytest_energybench.estimation.intervals import Figure
+from pytest_energybench.gate.operator_sums import figure_of
+from pytest_energybench.kernels.operators import export, replay
+from pytest_energybench.kernels.operators.recording import Call, Recording, record
+from pytest_energybench.kernels.operators.series import Series, series_of
+from pytest_energybench.measure.bench import Bench
+from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.measure.work import Work
+from pytest_energybench.results.record import LeftOver, Metric, Operator, Record
+from pytest_energybench.torch_state import graphs_compiled
+
+__tracebackhide__ = True
+
+_LARGE_SHARE, _NEGLIGIBLE_SHARE = 0.01, 0.01  # of all the operators' expected cost: one's, and all that are left
+_FEW = 8  # so many are replayed however cheap they look
+_LIMITS = {
+    ("cuda", True): Limits(max_s=1.5),
+    ("cuda", False): Limits(max_s=0.6),
+    ("cpu", True): Limits(max_s=0.6),
+    ("cpu", False): Limits(max_s=0.15),
+}
+"""By device, and by whether the operator is expected to be a large part."""
+_OUT_OF_TIME = f"there was no time left. Raise {option('operators_time')}"
+_TOO_SMALL = "they are the cheapest, at about 1% together"
+
+
+def profile(bench: Bench, work: Work, budget_s: float, folder: Path | None) -> None:
+    whole = bench.record
+    assert whole is not None
+    recording = _recorded(work, "cuda" if whole.meter.is_gpu else "cpu")
+    if not recording.families:
+        whole.notes.append("no operators were found: the work ran none of torch's on the metered device.")
+        return
+    replays = _Replays(bench, recording, budget_s)
+    with torch.no_grad(), torch.autocast("cuda" if whole.meter.is_gpu else "cpu", enabled=False):
+        found = replays.of([series for family in recording.families for series in series_of(family)])
+    rows = {series: _row(series, energy_j, work.cycle) for series, (energy_j, _) in found.items()}
+    ranked = sorted(rows, key=lambda series: -rows[series].energy.value)
+    whole.operators = [rows[series] for series in ranked]
+    busy_s = Figure.total([Figure(0, 0, 0), *(time_s for _, time_s in found.values())]).scaled(1 / work.cycle)
+    whole.left_over = _left_over(whole, busy_s, recording.unrecorded | replays.passed_over, replays.spent_s)
+    if graphs_compiled():
+        whole.notes.append(
+            "its operators are those of eager mode. torch.compile fuses them, so they may add up to more."
+        )
+    if whole.left_over.energy.high < 0:
+        whole.notes.append(
+            "its operators cost more when replayed apart than they do together, so the rest is negative."
+        )
+    if folder and (written := export.write_costliest([series.replayed[-1] for series in ranked], folder)):
+        whole.notes.append(f"its costliest operators are in {folder}, as the datasets {', '.join(written)}.")
+
+
+def _recorded(work: Work, device_type: str) -> Recording:
+    call = dataclasses.replace(work, setup=None).run_once
+
+    def one_cycle() -> None:
+        for _ in range(work.cycle):
+            if work.setup:
+                with torch.utils._python_dispatch._disable_current_modes():
+                    work.setup()
+            call()
+
+    return record(one_cycle, device_type)
+
+
+class _Replays:
+    def __init__(self, bench: Bench, recording: Recording, budget_s: float) -> None:
+        self._bench, self._recording, self._budget_s = bench, recording, budget_s
+        self._is_gpu = bool(bench.record and bench.record.meter.is_gpu)
+        self._known: dict[Hashable, Mapping[str, Metric] | str] = {}
+        self.spent_s = 0.0
+        self.passed_over: dict[str, str] = {}
+
+    def of(self, every: Sequence[Series]) -> dict[Series, tuple[Figure, Figure]]:
+        """The energy and the time of each series that could be replayed."""
+        expected = {series: self._expected(series) for series in every}
+        total = left = sum(expected.values())
+        found = {}
+        # A replay serves every module that makes the same call, so its turn comes by their sum.
+        shared: dict[Hashable, float] = dict.fromkeys((series.replayed[-1].signature for series in every), 0)
+        for series in every:
+            shared[series.replayed[-1].signature] += expected[series]
+        for series in sorted(every, key=lambda one: -shared[one.replayed[-1].signature] / len(one.replayed)):
+            share = shared[series.replayed[-1].signature] / total
+            is_worth_it = left > _NEGLIGIBLE_SHARE * total or len(self._known) < _FEW
+            each = [self._measured(call, share >= _LARGE_SHARE, is_worth_it) for call in series.replayed]
+            left -= expected[series]
+            metrics = [one for one in each if not isinstance(one, str)]
+            if len(metrics) < len(each):
+                self.passed_over.setdefault(series.family.name, next(one for one in each if isinstance(one, str)))
+                continue
+            energy_j, time_s = (series.total([figure_of(one[name]) for one in metrics]) for name in ("energy", "time"))
+            found[series] = energy_j, time_s
+        return found
+
+    def _expected(self, series: Series) -> float:
+        """A GPU runs behind the host, so there the host's time says nothing."""
+        return sum(call.size * call.count if self._is_gpu else call.seconds for call in series.calls)
+
+    def _measured(self, call: Call, is_large: bool, is_worth_it: bool) -> Mapping[str, Metric] | str:
+        """The metrics of one call, or why there are none."""
+        if call.signature in self._known:
+            return self._known[call.signature]
+        device = self._device_of(call)
+        limits = _LIMITS[device.type, is_large]
+        if not is_worth_it or (self._known and self.spent_s + limits.max_s > self._budget_s):
+            return _OUT_OF_TIME if is_worth_it else _TOO_SMALL
+        began_s = now_s()
+        try:
+            with devices.made_current(device):
+                are_cold = self._recording.touched_old_bytes > devices.cache_bytes(device)
+                self._known[call.signature] = self._bench.measure_part(replay.work_for(call, device, are_cold), limits)
+        except MeterError:
+            raise
+        except Exception as error:  # it waits for the host, needs more memory, or takes only its first values
+            if devices.context_error():
+                raise
+            self._known[call.signature] = (
+                f"it could not be replayed: {str(error).partition(chr(10))[0].rstrip('.'):.200}"
+            )
+        self.spent_s += now_s() - began_s
+        return self._known[call.signature]
+
+    def _device_of(self, call: Call) -> torch.device:
+        if not self._is_gpu:
+            return torch.device("cpu")
+        inputs = call.arguments.tensors if call.arguments else []
+        return next((one.device for one in inputs if one.is_cuda), None) or devices.resolve("cuda")
+
+
+def _row(series: Series, energy_j: Figure, cycle: int) -> Operator:
+    return Operator(
+        name=series.family.name,
+        module=series.family.module,
+        shapes=series.replayed[-1].shapes,
+        calls=series.count / cycle,
+        energy=_joules(energy_j.scaled(1 / cycle)),
+        distinct_shapes=len({str(call.shapes) for call in series.calls}),
+    )
+
+
+def _left_over(whole: Record, busy_s: Figure, not_replayed: dict[str, str], seconds: float) -> LeftOver:
+    parts_j = Figure.total([Figure(0, 0, 0), *(figure_of(one.energy) for one in whole.operators or ())])
+    rest = LeftOver(
+        energy=_joules(figure_of(whole.metrics["energy"]).minus(parts_j)), not_replayed=not_replayed, seconds=seconds
+    )
+    if idle_w := sum(device.idle_w or 0 for device in whole.meter.devices):
+        cards = len(whole.meter.devices)
+        waiting_j = figure_of(whole.metrics["time"]).minus(busy_s.scaled(1 / cards)).scaled(idle_w)
+        most_j = max(0.0, rest.energy.value)
+        rest.waiting = _joules(
+            Figure(min(max(0, waiting_j.value), most_j), min(max(0, waiting_j.low), most_j), max(0, waiting_j.high))
+        )
+    return rest
+
+
+def _joules(figure: Figure) -> Metric:
+    return Metric(**figure._asdict(), unit="J")

@@ -4,32 +4,38 @@ Run it with the Python of .venv-cuda. Arguments name the cards.
 """
 
 import collections
-import json
-import subprocess
+import dataclasses
+import os
 import sys
 import tempfile
 from pathlib import Path
 
-WITH_CUDA = Path(__file__).parents[1] / "tests/rig/cuda/with_cuda.py"
+from simulated import measure, rig
+
+sys.path.insert(0, str(rig.HERE / "cuda"))
+import with_cuda
+
+# With no heat and no steps in power, an operator costs just what it is charged.
+EXACT = {"leak_w_per_k": 0, "load_leak_w_per_k": 0, "step_share": 0}
 LARGE_SHARE, MOST_ERROR, MOST_S = 0.02, 0.015, 60
 TEST = """
 import collections, json, re
-import rig, torch, transformers
+import torch, transformers, cuda_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 
 class Charges(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.gpu, self.joules, self.modules = rig.Gpu(0), collections.Counter(), [""]
+        self.joules, self.modules, self.operator = collections.Counter(), [""], None
+
+    def charge(self, device, cost):
+        self.joules[f"{self.operator} in {self.modules[-1]}"] += cost.joules
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        before_j = self.gpu.steady_joules()
-        result = func(*args, **(kwargs or {}))
-        self.gpu.synchronize()
-        self.joules[f"{func.overloadpacket} in {self.modules[-1]}"] += self.gpu.steady_joules() - before_j
-        return result
+        self.operator = func.overloadpacket
+        return func(*args, **(kwargs or {}))
 
-def test_generate(energybench):
+def test_generate(energybench, monkeypatch):
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "vocab_size": 16000}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes)).cuda().eval()
     prompt = torch.randint(16000, (4, 64), device="cuda")
@@ -43,6 +49,7 @@ def test_generate(energybench):
         path = re.sub(r"\\.\\d+", ".*", name) or type(model).__name__
         module.register_forward_pre_hook(lambda *_, path=path: charges.modules.append(path))
         module.register_forward_hook(lambda *_: charges.modules.pop() and None)
+    monkeypatch.setattr(cuda_kernels, "_charge", charges.charge)
     with charges:
         generate()
     energybench.extra_info["truth"] = charges.joules
@@ -52,10 +59,10 @@ def test_generate(energybench):
 def score(card):
     with tempfile.TemporaryDirectory() as made:
         (Path(made) / "test_model.py").write_text(TEST)
-        flags = ["-q", "--energybench", "--energybench-operators", "--energybench-max-time=3", "--benchmark-json=out"]
-        command = [sys.executable, WITH_CUDA, "--cards", card, "--", sys.executable, "-m", "pytest", *flags]
-        subprocess.run(command, cwd=made, check=True)
-        info = json.loads((Path(made) / "out").read_text())["benchmarks"][0]["extra_info"]
+        found = with_cuda.start(Path(made), [dataclasses.replace(rig.all_cards()[card], **EXACT)])
+        paths = os.pathsep.join([str(rig.HERE), found["PYTHONPATH"]])
+        flags = ("--energybench-operators", "--energybench-max-time=3")
+        [info] = measure(Path(made), found | {"PYTHONPATH": paths, "XDG_CACHE_HOME": made}, *flags)
     truth_j, record = info["truth"], info["energybench"]
     found = collections.defaultdict(collections.Counter)
     for one in record["operators"]:

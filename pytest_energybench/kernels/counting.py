@@ -52,7 +52,7 @@ def _counted(harness: Harness) -> dict[str, float]:
     return {"flop": counter.flop, "byte": counter.bytes_with(result)}
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sees each operator that runs inside it."""
 
     @classmethod

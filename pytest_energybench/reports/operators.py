@@ -49,7 +49,7 @@ def _figures(energy_j: Figure, record: Record) -> list[str]:
     reach_j = max(energy_j.high - energy_j.value, energy_j.value - energy_j.low)
     is_sure = reach_j < abs(energy_j.value)
     interval = phrases.interval(Metric(**energy_j._asdict(), unit="J")) if is_sure else f"±{readable(reach_j, 'J')}"
-    return [f"{share:.1%}", mark + readable(energy_j.value, "J"), interval]
+    return [f"{share:.1%}" if abs(share) >= 0.01 else f"{share:.3%}", mark + readable(energy_j.value, "J"), interval]
 
 
 def _described(part: Part) -> list[str]:

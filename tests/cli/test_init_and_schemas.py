@@ -16,10 +16,10 @@ DATASETS = Path(__file__).parents[2] / "datasets"
 
 def test_the_example_is_measured_and_gated_by_the_commands_that_init_prints(pytester, capsys):
     assert main(["init"]) == 0
-    measure, gate, model = (shlex.split(line) for line in re.findall("^  pytest (.*)", capsys.readouterr().out, re.M))
+    measure, gate = (shlex.split(line) for line in re.findall("^  pytest (.*)", capsys.readouterr().out, re.M))
     assert main(["schema", "-o", "energy/schemas"]) == 0  # which must not be taken for datasets
-    result = pytester.runpytest(*measure, "--energybench-max-time=0.05")
-    result.assert_outcomes(passed=5)
+    result = pytester.runpytest(*measure, "--energybench-max-time=0.05", "-k", "not distilgpt2")
+    result.assert_outcomes(passed=5, deselected=2)
     result.stdout.fnmatch_lines(["swiglu tokens8-*", "  reference *", "  fused *", "test_sorting *"])
 
     kernels = Path("energy/conftest.py")
@@ -27,8 +27,18 @@ def test_the_example_is_measured_and_gated_by_the_commands_that_init_prints(pyte
     result = pytester.runpytest(*gate, "--energybench-max-time=0.3", "-k", "fused and tokens8")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["  fused *REGRESSED"])
+    assert len(pytester.inline_genitems("--energybench")[0]) == 7, "the README's command finds the model too"
 
-    assert len(pytester.inline_genitems(*model)[0]) == 2
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(None, ".benchmarks/\n"), ("*.pyc", "*.pyc\n.benchmarks/\n"), ("/.benchmarks\r\n", "/.benchmarks\r\n")],
+)
+def test_init_keeps_saved_runs_out_of_git(tmp_path, before, after):
+    if before:
+        (tmp_path / ".gitignore").write_bytes(before.encode())
+    assert main(["init", str(tmp_path)]) == main(["init", str(tmp_path)]) == 0
+    assert (tmp_path / ".gitignore").read_bytes() == after.encode()
 
 
 def test_init_never_overwrites(tmp_path, capsys):

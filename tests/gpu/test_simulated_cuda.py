@@ -123,3 +123,21 @@ def test_a_kernel_takes_turns_with_its_base_on_one_card(gpus, repo, measure):
     verdict = measure("-k", "mine", f"--energybench-against={base}")["mine"]["verdict"]
     assert verdict["pairing"]["turns"] == "blocks"
     assert verdict["changes"]["energy"]["share"] == pytest.approx(1, abs=0.06)
+
+
+def test_each_operators_energy_is_the_truth(gpus, pytester, measure):
+    gpus("h100-sxm", cuda=True, **EXACT)
+    source = """
+        import torch
+        def test_it(energybench):
+            x, w = torch.randn(256, 1024, device="cuda"), torch.randn(1024, 2048, device="cuda")
+            energybench(lambda: [(x @ w).relu_().nonzero(), x @ w])
+    """
+    pytester.makepyfile(source)
+    record = measure("--energybench-operators", "--energybench-max-time=1")["test_it"]
+    output_bytes = 4 * 256 * 2048
+    product_j = price_j(2 * 256 * 1024 * 2048, 4 * (256 * 1024 + 1024 * 2048) + output_bytes)
+    found_j = {one["name"]: one["energy"]["value"] for one in record["operators"]}
+    assert found_j == pytest.approx({"aten.mm": 2 * product_j, "aten.relu_": price_j(0, 2 * output_bytes)}, rel=0.015)
+    assert list(record["left_over"]["not_replayed"]) == ["aten.nonzero"]
+    assert record["left_over"]["waiting"]["value"] > 0.9 * record["left_over"]["energy"]["value"]

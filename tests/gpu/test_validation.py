@@ -83,6 +83,23 @@ def test_reruns_agree(measure, findings):
 
 
 @pytest.mark.gpu
+def test_the_operators_add_up_to_the_whole(pytester, findings):
+    """The products are large enough to keep a real card busy. Simulated CUDA waits for the host between them."""
+    source = """
+        import torch
+        def test_it(energybench):
+            x, w = (torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+            energybench(lambda: ((x @ w) @ w.T).relu_())
+    """
+    pytester.makepyfile(source)
+    pytester.runpytest_subprocess("--energybench", "--energybench-operators", "--benchmark-json=run.out")
+    [row] = json.loads((pytester.path / "run.out").read_text())["benchmarks"]
+    findings["operators"] = record = row["extra_info"]["energybench"]
+    parts_j = sum(one["energy"]["value"] for one in record["operators"]) + record["left_over"]["waiting"]["value"]
+    assert parts_j == pytest.approx(joules(row["extra_info"]), rel=0.1)
+
+
+@pytest.mark.gpu
 def test_a_paired_run_tells_more_work_from_the_same(pytester, findings):
     source = """
         import pytest, torch

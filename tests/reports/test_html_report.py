@@ -7,9 +7,10 @@ import subprocess
 
 import pytest
 from plotly.graph_objects import Figure
-from report_samples import AWKWARD_NAMES, card, history, kernel, record
+from report_samples import AWKWARD_NAMES, card, history, kernel, metric, record
 
 from pytest_energybench.reports.files import write_report
+from pytest_energybench.results.record import Operator
 from pytest_energybench.results.runs import Run
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -57,7 +58,7 @@ def test_each_axis_and_swept_key_has_a_valid_chart(tmp_path):
         *(f"Energy per token against {key}" for key in ("batch_size", "precision", "latency")),
         "Energy against latency",
     ]
-    for figure in (*dict(figures).values(), *tests[0].values()):
+    for figure in (*dict(figures).values(), *filter(None, tests[0].values())):
         Figure(figure)  # raises for a key or a value that plotly does not know
     assert figures[-1][1]["layout"]["yaxis"]["title"]["text"] == "energy per call (estimated)"
 
@@ -113,4 +114,26 @@ def test_chromium_shows_names_as_text(tmp_path):
     assert "<title>Energy: now</title>" in page
     assert "<img" not in re.sub(r'="[^"]*"', "", page)
     assert set(AWKWARD_NAMES) <= set(legends(page))
-    assert [html.unescape(cell) for cell in re.findall('<td class="test">(.*?)</td>', page)] == list(records)
+    assert [html.unescape(cell) for cell in re.findall('<td class="test">(.*?)</td>', page)] == AWKWARD_NAMES
+
+
+@needs_chromium
+def test_chromium_sorts_and_filters_the_groups_and_draws_a_rows_operators(tmp_path):
+    runs = history(2)
+    [chosen] = (made for nodeid, made in runs[-1].records.items() if "size256-hidden4096-3fa9-fused" in nodeid)
+    chosen.operators = [
+        Operator(name="aten.mm", module=AWKWARD_NAMES[1], shapes=[[2, 2]], calls=1, energy=metric(0.01, "J"))
+    ]
+    script = """
+        const energy = [...table.tHead.rows[0].cells].find((cell) => cell.textContent === "Energy");
+        energy.click(), energy.click();
+        filter.value = "RMSNORM hidden4096", filter.dispatchEvent(new Event("input"));
+        const shown = [...table.querySelectorAll("[data-test]")].filter((row) => row.offsetParent);
+        shown[1].click();
+        document.title = shown.map((row) => row.title.match(/size(\\d+).*-(.)/).slice(1).join("")).join(" ");
+    """
+    page = drawn(tmp_path, runs, script)
+    assert "<title>256r 256f 16r 16f 1r 1f</title>" in page
+    assert "6 of 17" in page
+    assert 'class="trace bars"' in page
+    assert "<img" not in re.sub(r'="[^"]*"', "", page)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +17,7 @@ from pytest_energybench.estimation.intervals import Figure
 from pytest_energybench.gate.operator_sums import figure_of
 from pytest_energybench.kernels.operators import export, replay
 from pytest_energybench.kernels.operators.recording import Call, Recording, record
-from pytest_energybench.kernels.operators.series import Series, series_of
+from pytest_energybench.kernels.operators.series import Series, series_of, with_small_calls_pooled
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.work import Work
@@ -27,14 +29,21 @@ __tracebackhide__ = True
 _LARGE_SHARE, _NEGLIGIBLE_SHARE = 0.01, 0.01  # of all the operators' expected cost: one's, and all that are left
 _FEW = 8  # so many are replayed however cheap they look
 _LIMITS = {
-    ("cuda", True): Limits(max_s=1.5),
-    ("cuda", False): Limits(max_s=0.6),
+    ("cuda", True): Limits(max_s=0.8),
+    ("cuda", False): Limits(max_s=0.5),
     ("cpu", True): Limits(max_s=0.6),
     ("cpu", False): Limits(max_s=0.15),
 }
 """By device, and by whether the operator is expected to be a large part."""
 _OUT_OF_TIME = f"there was no time left. Raise {option('operators_time')}"
 _TOO_SMALL = "they are the cheapest, at about 1% together"
+
+
+class Totals(NamedTuple):
+    """Of all the calls of a series."""
+
+    energy_j: Figure
+    time_s: Figure
 
 
 def profile(bench: Bench, work: Work, budget_s: float, folder: Path | None) -> None:
@@ -60,7 +69,7 @@ def profile(bench: Bench, work: Work, budget_s: float, folder: Path | None) -> N
         whole.notes.append(
             "its operators cost more when replayed apart than they do together, so the rest is negative."
         )
-    if folder and (written := export.write_costliest([series.replayed[-1] for series in ranked], folder)):
+    if folder and (written := export.write_costliest([series.largest for series in ranked], folder)):
         whole.notes.append(f"its costliest operators are in {folder}, as the datasets {', '.join(written)}.")
 
 
@@ -85,27 +94,35 @@ class _Replays:
         self.spent_s = 0.0
         self.passed_over: dict[str, str] = {}
 
-    def of(self, every: Sequence[Series]) -> dict[Series, tuple[Figure, Figure]]:
-        """The energy and the time of each series that could be replayed."""
-        expected = {series: self._expected(series) for series in every}
-        total = left = sum(expected.values())
-        found = {}
-        # A replay serves every module that makes the same call, so its turn comes by their sum.
-        shared: dict[Hashable, float] = dict.fromkeys((series.replayed[-1].signature for series in every), 0)
+    def of(self, every: Sequence[Series]) -> dict[Series, Totals]:
+        """Those that could be replayed. All get a quick figure first, and then the costly ones their own."""
+        total = sum(map(self._expected, every))
+        shares = {series: self._expected(series) / total for series in every}
+        quick = with_small_calls_pooled(every)
+        # One replay serves every row that needs it, so its turn comes by their sum.
+        served: dict[Hashable, float] = collections.defaultdict(float)
         for series in every:
-            shared[series.replayed[-1].signature] += expected[series]
-        for series in sorted(every, key=lambda one: -shared[one.replayed[-1].signature] / len(one.replayed)):
-            share = shared[series.replayed[-1].signature] / total
-            is_worth_it = left > _NEGLIGIBLE_SHARE * total or len(self._known) < _FEW
-            each = [self._measured(call, share >= _LARGE_SHARE, is_worth_it) for call in series.replayed]
-            left -= expected[series]
-            metrics = [one for one in each if not isinstance(one, str)]
-            if len(metrics) < len(each):
-                self.passed_over.setdefault(series.family.name, next(one for one in each if isinstance(one, str)))
-                continue
-            energy_j, time_s = (series.total([figure_of(one[name]) for one in metrics]) for name in ("energy", "time"))
-            found[series] = energy_j, time_s
-        return found
+            served[quick[series].replayed[-1].signature] += shares[series] / len(quick[series].replayed)
+        found: dict[Series, Totals | str] = {}
+        left = 1.0
+        for series in sorted(every, key=lambda one: -served[quick[one].replayed[-1].signature]):
+            is_worth_it = left > _NEGLIGIBLE_SHARE or len(self._known) < _FEW or (self._is_gpu and not series.is_small)
+            is_large = served[quick[series].replayed[-1].signature] >= _LARGE_SHARE
+            found[series], left = self._totals(quick[series], is_large, is_worth_it), left - shares[series]
+        for series in sorted(every, key=lambda one: -shares[one]):
+            if quick[series].borrows and (shares[series] >= _LARGE_SHARE or len(self._known) < _FEW):
+                own = self._totals(series, is_large=True, is_worth_it=True)
+                found[series] = found[series] if isinstance(own, str) else own
+        self.passed_over = {series.family.name: why for series, why in found.items() if isinstance(why, str)}
+        return {series: totals for series, totals in found.items() if isinstance(totals, Totals)}
+
+    def _totals(self, series: Series, is_large: bool, is_worth_it: bool) -> Totals | str:
+        each = []
+        for call in series.replayed:
+            if isinstance(metrics := self._measured(call, is_large, is_worth_it), str):
+                return metrics
+            each.append(metrics)
+        return Totals(*(series.total([figure_of(one[name]) for one in each]) for name in ("energy", "time")))
 
     def _expected(self, series: Series) -> float:
         """A GPU runs behind the host, so there the host's time says nothing."""
@@ -146,7 +163,7 @@ def _row(series: Series, energy_j: Figure, cycle: int) -> Operator:
     return Operator(
         name=series.family.name,
         module=series.family.module,
-        shapes=series.replayed[-1].shapes,
+        shapes=series.largest.shapes,
         calls=series.count / cycle,
         energy=_joules(energy_j.scaled(1 / cycle)),
         distinct_shapes=len({str(call.shapes) for call in series.calls}),

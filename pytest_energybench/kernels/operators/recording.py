@@ -121,8 +121,9 @@ class _ModulePaths:
     def watched(self) -> Iterator[None]:
         def enter(module: torch.nn.Module, _: object) -> None:
             if module not in self._paths:
-                self._paths[module] = type(module).__name__
-                self._name_children(module, "")
+                # One that is called from inside another, and is no child of it, counts as part of its caller.
+                self._paths[module] = self._stack[-1] if self._stack else type(module).__name__
+                self._name_children(module, f"{self._paths[module]}." * bool(self._stack))
             self._stack.append(self._paths[module])
 
         def leave(*_: object) -> None:
@@ -258,7 +259,7 @@ def _described(leaf: Any) -> Hashable:
 def _kind(leaf: Any) -> Hashable:
     """Dimensions of 1 are part of it, which keeps a decode step apart from a prefill."""
     if isinstance(leaf, torch.Tensor):
-        return tuple(size == 1 for size in leaf.shape), leaf.dtype, leaf.device
+        return tuple(size == 1 for size in leaf.shape), leaf.stride()[-1:] == (1,), leaf.dtype, leaf.device
     return leaf if isinstance(leaf, bool | str | torch.dtype | torch.device | torch.memory_format) else id(type(leaf))
 
 

@@ -6,18 +6,15 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from pytest_energybench import device as devices
-from pytest_energybench.clock import now_s
 from pytest_energybench.kernels import counting, launch, tensors
 from pytest_energybench.kernels.operators.recording import Call
 from pytest_energybench.measure.work import Work
 
-_GRAPH_S, _MOST_CALLS = 2e-3, 128
+_GRAPH_LAUNCHES = 96  # in the time of so many small kernels, the host has launched the graph again
 _MOST_COPIES = 64
 
 
@@ -43,17 +40,6 @@ def work_for(call: Call, device: torch.device, weights_are_cold: bool) -> Work:
     in_turn, wait = map(operator.call, itertools.cycle(calls)).__next__, devices.waiter(device)
     if device.type != "cuda":
         return Work(in_turn, wait)
-    call_s = _seconds(devices.capture_graph(in_turn, copies, device), wait) / copies
-    batch = copies * math.ceil(min(_GRAPH_S / call_s, _MOST_CALLS) / copies)
+    batch = copies * math.ceil(_GRAPH_LAUNCHES / call.size / copies)
     replay = devices.capture_graph(in_turn, batch, device)
     return Work(lambda: (calls, replay()), wait, batch=batch)  # a graph holds only the addresses of its inputs
-
-
-def _seconds(replay: Callable[[], Any], wait: Callable[[], object]) -> float:
-    def once() -> float:
-        began_s = now_s()
-        replay()
-        wait()
-        return now_s() - began_s
-
-    return min(once(), once())

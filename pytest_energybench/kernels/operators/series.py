@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,7 @@ from pytest_energybench.kernels.operators.recording import ALL_KEPT, SPACING, Ca
 
 _FEWEST_IN_A_SERIES = 3
 _ALIKE_SHARE = 0.01
+_SMALL_SIZE, _BORROWING_SHARE = 1.5, 0.15
 _BENDING_SHARE = 0.05  # of the rise between two replays: how far the truth may lie from the straight line
 
 
@@ -23,10 +25,21 @@ class Series:
     calls: Sequence[Call]
     replayed: Sequence[Call]
     """From the smallest to the largest."""
+    borrows: bool = False
+    """Whether those are other small calls of its operator, and not its own."""
+
+    @property
+    def largest(self) -> Call:
+        return max((call for call in self.calls if call.arguments), key=lambda call: call.size)
 
     @property
     def count(self) -> int:
         return sum(call.count for call in self.calls)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether each call costs little but its launch."""
+        return self.largest.size < _SMALL_SIZE
 
     def total(self, each: Sequence[Figure]) -> Figure:
         """The sum over all its calls, given the figure of one call of each that is replayed."""
@@ -37,6 +50,7 @@ class Series:
         value, low, high = (float(counts @ (column * scale)) for column in columns)
         gaps = np.abs(columns[0][:, None] - [one.value for one in each]).min(axis=1)
         doubt = float(counts @ (2 * _BENDING_SHARE * gaps + np.abs(scale - 1) * columns[0]))
+        doubt += _BORROWING_SHARE * value * self.borrows
         return Figure(value, low - doubt, high + doubt)
 
 
@@ -54,6 +68,25 @@ def series_of(family: Family) -> Iterator[Series]:
         yield from (Series(family, [call], [call]) for call in calls)
     else:
         yield Series(family, calls, replayed)
+
+
+def with_small_calls_pooled(every: Sequence[Series]) -> dict[Series, Series]:
+    """For each series, one that needs fewer replays.
+
+    Of an operator's small calls, the smallest and the largest stand for them all.
+    """
+    pools = collections.defaultdict(list)
+    for series in every:
+        if series.is_small and (call := series.largest).arguments:
+            pools[call.operator, tuple(one.dtype for one in call.arguments.tensors)].append(series)
+    pooled = {series: series for series in every}
+    for pool in pools.values():
+        least, *_, most = sorted([call for series in pool for call in series.replayed] * 2, key=lambda call: call.size)
+        ends = [least, most] if most.size > least.size * (1 + _ALIKE_SHARE) else [most]
+        for series in pool:
+            if not {call.signature for call in series.replayed} <= {call.signature for call in ends}:
+                pooled[series] = dataclasses.replace(series, replayed=ends, borrows=True)
+    return pooled
 
 
 def _grow_together(calls: Sequence[Call]) -> bool:

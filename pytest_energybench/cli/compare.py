@@ -31,7 +31,7 @@ def compare(baseline_name: str, current_name: str, storage: Path, policy: Policy
     uuids = {device.uuid for record in current.records.values() for device in record.meter.devices}
     is_one = len(candidates) == 1
     asked = [path for path in candidates if is_one or path != current_path]
-    lineage = Lineage(Path.cwd(), current.commit, current.branch)
+    lineage = Lineage(Path.cwd(), current.sha, current.branch)
     try:
         path, baseline = find_baseline(
             asked, [one for one in others if one.parent == asked[0].parent], uuids, lineage, is_one

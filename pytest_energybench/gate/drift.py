@@ -18,7 +18,7 @@ class Entry(NamedTuple):
     record: Record
 
     def __str__(self) -> str:
-        return f"{self.run.revision} ({self.run.name})" if self.run.commit else self.run.name
+        return f"{self.run.revision} ({self.run.name})" if self.run.sha else self.run.name
 
 
 class Move(NamedTuple):

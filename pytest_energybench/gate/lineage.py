@@ -33,7 +33,7 @@ class Lineage:
         return run.commit in self._distances and not is_another_branchs_draft
 
     def may_be_ancestor(self, run: Run) -> bool:
-        return self.is_ancestor(run) or not run.commit or (self._is_shallow and run.commit not in self._distances)
+        return self.is_ancestor(run) or not run.sha or (self._is_shallow and run.commit not in self._distances)
 
     def why_no_ancestor(self) -> str:
         if not self._distances:

@@ -52,13 +52,15 @@ def status_of(found: Divergence) -> Status:
     return "regressed" if found.low > found.threshold else "inconclusive"
 
 
+def extent(found: Divergence) -> str:
+    return f"at {found.share:.0%} of words ({found.low:.0%} to {found.high:.0%})"
+
+
 def described(found: Divergence, reference: Record, record: Record, whose: str) -> str:
-    text = f"quality: the replies diverge from {whose} at {found.share:.0%} of words"
-    text += f" ({found.low:.0%} to {found.high:.0%})"
-    if (status := status_of(found)) == "unchanged":
-        return f"{text}, within {found.threshold * 100:g}%."
-    verb = "is past" if status == "regressed" else "may be past"
-    text += f", which {verb} quality.max_divergence of {found.threshold * 100:g}%."
+    """A divergence that is past its threshold, with an example."""
+    verb = "is past" if status_of(found) == "regressed" else "may be past"
+    text = f"quality: the replies diverge from {whose} {extent(found)}, "
+    text += f"which {verb} quality.max_divergence of {found.threshold * 100:g}%."
     return " ".join([text, *_example(reference.quality, record.quality)])
 
 

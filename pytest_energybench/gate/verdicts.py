@@ -189,7 +189,7 @@ def _on_replies(baseline: Record, current: Record, found: Divergence | str | Non
     replies = [record.details.get("replies_sha256") for record in (baseline, current)]
     if isinstance(found, Divergence) and found.share:
         if quality.status_of(found) == "unchanged":
-            yield "the replies changed. " + quality.described(found, baseline, current, "the baseline's")
+            yield f"the replies changed from the baseline's {quality.extent(found)}, within {found.threshold * 100:g}%."
     elif all(replies) and replies[0] != replies[1]:
         why = f" Quality was not compared: {found}." if isinstance(found, str) else ""
         yield f"the replies changed from the baseline's: check that they are still good.{why}"

@@ -115,7 +115,7 @@ class CpuSampler:
         return chunk, joules
 
     def _metered(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
-        loop.work.gauge.joules_so_far = self.meter.peek
+        loop.work.gauge.joules_so_far = lambda: self.meter.peek()
         self.meter.resume()
         try:
             chunk = loop.run(calls * loop.work.cycle, with_setup=False)._replace(calls=calls)

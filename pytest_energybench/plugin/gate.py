@@ -54,7 +54,7 @@ class Gate:
         """Find what --benchmark-compare asks for this run. With nothing, a run that has thresholds cannot start."""
         run.note_commit(session.commit_info())
         try:
-            self.baseline = _baseline(session, self._asked, uuids, Lineage(Path.cwd(), run.commit, run.branch))
+            self.baseline = _baseline(session, self._asked, uuids, Lineage(Path.cwd(), run.sha, run.branch))
         except EnergybenchError as error:
             if self.policy.thresholds:
                 raise pytest.UsageError(str(error)) from None

@@ -245,5 +245,5 @@ def history_chart(nodeid: str, runs: Sequence[Run]) -> Json | None:
 
 
 def describe(run: Run) -> str:
-    parts = (run.name, run.datetime[:16].replace("T", " "), f"commit {run.commit[:10]}" * bool(run.commit))
+    parts = (run.name, run.datetime[:16].replace("T", " "), f"commit {run.commit[:10]}" * bool(run.sha))
     return ", ".join(filter(None, parts))

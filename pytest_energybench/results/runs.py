@@ -58,14 +58,18 @@ class Run:
 
     def note_commit(self, info: Mapping[str, Any]) -> None:
         """`info` is pytest-benchmark's `commit_info`."""
-        commit = str(info.get("id") or "")
-        self.commit, self.branch = "" if commit in _NO_COMMIT else commit, str(info.get("branch") or "")
-        self.is_dirty = bool(self.commit and info.get("dirty"))
+        self.commit, self.branch = str(info.get("id") or ""), str(info.get("branch") or "")
+        self.is_dirty = bool(self.sha and info.get("dirty"))
+
+    @property
+    def sha(self) -> str:
+        """Its commit, or nothing where pytest-benchmark has only a word for there being none."""
+        return "" if self.commit in _NO_COMMIT else self.commit
 
     @property
     def revision(self) -> str:
         """Its commit in words. Empty if it has none."""
-        return self.commit[:_SHORT_COMMIT] + " with uncommitted changes" * self.is_dirty
+        return self.sha[:_SHORT_COMMIT] + " with uncommitted changes" * self.is_dirty
 
     def note_group(self, nodeid: str, group: object) -> None:
         if group not in (None, ""):

@@ -275,7 +275,7 @@ def test_the_advice_to_accept_works_as_printed_and_is_not_given_again(run, basel
 
 
 def test_the_energy_table_comes_last_and_a_report_names_its_saved_run(run, pytester):
-    result = run(SAME, "--benchmark-save=head", "--energybench-report=run.csv")
+    result = run(SAME, "--benchmark-save=head", "--energybench-report=run.csv", "--benchmark-sort=name")
     result.stdout.fnmatch_lines(["*- benchmark: 2 tests -*", "*= energy =*"])
     row = next(csv.DictReader((pytester.path / "run.csv").read_text().splitlines()))
     assert (row["run"], row["commit"]) == ("0001_head", "unversioned")

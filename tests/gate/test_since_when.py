@@ -52,7 +52,7 @@ def test_a_branch_is_compared_with_its_ancestor_and_main_never_with_a_branch(run
     head = git.commit()
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
     monkeypatch.setenv("CUDA_TOKEN", "s3cret")
-    result = run(DEARER, *GATE, "--benchmark-autosave", "-n1", subprocess=True)
+    result = run(DEARER, *GATE, "--benchmark-autosave")
     result.assert_outcomes(passed=1, failed=1)
     why = [f"Commits: from {cheaper[:7]} to {head[:7]}.", "Differs: *env.CUDA_LAUNCH_BLOCKING changed from unset to 1*"]
     result.stdout.fnmatch_lines([*why, "Where: in time +*", "*against 0002_main: *"])
@@ -68,13 +68,13 @@ def test_with_no_git_or_no_ancestor_the_newest_run_serves_and_says_so(run, git, 
 
 
 def test_a_regression_names_settings_phases_and_clocks_in_every_report(tmp_path):
-    before = model(settings={"precision": "fp32", "options.x": "1"}, versions={"torch": "2.6"})
+    before = model(settings={"precision": "fp32", "x": "1"}, versions={"torch": "2.6"})
     after = model(800, 2.01, settings={"precision": "bf16"}, versions={"torch": "2.7"})
     for made, clock_mhz in zip((*before.values(), *after.values()), (1400, 1980), strict=True):
         made.meter.devices[0].sm_clock_mhz = clock_mhz
     run = gated(before, after)
     assert next(iter(run.records.values())).verdict.explanation[1:] == [
-        "Differs: torch changed from 2.6 to 2.7, precision changed from fp32 to bf16, options.x changed from 1 to unset.",
+        "Differs: torch changed from 2.6 to 2.7, precision changed from fp32 to bf16, x changed from 1 to unset.",
         "Where: in power +24.4%, with time +0.5%; prefill +40.0 J and decode +120 J for each pass.",
         "GPU: SM clock from 1,400 MHz to 1,980 MHz.",
     ]

@@ -38,7 +38,7 @@ def test_mlp(energybench):
 def brief_replays(monkeypatch):
     from pytest_energybench.kernels.operators import profile
 
-    monkeypatch.setattr(profile, "_LIMITS", dict.fromkeys(profile._LIMITS, profile.Limits(max_s=0.1)))
+    monkeypatch.setattr(profile, "_SECONDS", dict.fromkeys(profile._SECONDS, 0.15))
 
 
 def test_the_parts_add_up_are_reported_and_show_what_moved(pytester, saved):
@@ -99,8 +99,8 @@ def test_what_has_no_operators_or_no_time_says_so(pytester, saved):
         import torch
         def test_plain(energybench): energybench(sum, range(1000))
         def test_two(energybench):
-            x = torch.randn(256, 256)
-            energybench(lambda: (x @ x @ x).exp())
+            x = torch.randn(768, 768)
+            energybench(lambda: (x @ x @ x)[0].exp())
     """
     pytester.makepyfile(source)
     pytester.runpytest(*FLAGS, "--energybench-operators-time=0.01").assert_outcomes(passed=2)

@@ -19,7 +19,7 @@ import with_cuda
 EXACT = {"leak_w_per_k": 0, "load_leak_w_per_k": 0, "step_share": 0}
 LARGE_SHARE, MOST_ERROR, MOST_S = 0.02, 0.015, 60
 TEST = """
-import collections, json, re
+import collections, re
 import torch, transformers, cuda_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,7 +29,9 @@ class Charges(TorchDispatchMode):
         self.joules, self.modules, self.operator = collections.Counter(), [""], None
 
     def charge(self, device, cost):
-        self.joules[f"{self.operator} in {self.modules[-1]}"] += cost.joules
+        # At the power cap the rig stretches a kernel, and the card's idle power is paid for longer.
+        capped_j = LIMIT_W * (cost.joules - IDLE_W * cost.seconds) / (LIMIT_W - IDLE_W)
+        self.joules[f"{self.operator} in {self.modules[-1]}"] += max(cost.joules, capped_j)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.operator = func.overloadpacket
@@ -58,8 +60,9 @@ def test_generate(energybench, monkeypatch):
 
 def score(card):
     with tempfile.TemporaryDirectory() as made:
-        (Path(made) / "test_model.py").write_text(TEST)
-        found = with_cuda.start(Path(made), [dataclasses.replace(rig.all_cards()[card], **EXACT)])
+        exact = dataclasses.replace(rig.all_cards()[card], **EXACT)
+        (Path(made) / "test_model.py").write_text(f"IDLE_W, LIMIT_W = {exact.idle_w}, {exact.limit_w}{TEST}")
+        found = with_cuda.start(Path(made), [exact])
         paths = os.pathsep.join([str(rig.HERE), found["PYTHONPATH"]])
         flags = ("--energybench-operators", "--energybench-max-time=3")
         [info] = measure(Path(made), found | {"PYTHONPATH": paths, "XDG_CACHE_HOME": made}, *flags)

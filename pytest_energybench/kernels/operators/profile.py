@@ -29,7 +29,12 @@ __tracebackhide__ = True
 _LARGE_SHARE, _NEGLIGIBLE_SHARE = 0.01, 0.01  # of all the operators' expected cost: one's, and all that are left
 _FEW = 8  # so many are replayed however cheap they look
 _FEWEST_CALLS = 8
-_SECONDS = {("cuda", True): 0.8, ("cuda", False): 0.5, ("cpu", True): 0.6, ("cpu", False): 0.15}
+_LIMITS = {
+    ("cuda", True): Limits(max_s=1.4, min_s=0.7, precision_share=0.015),  # work at the power cap needs over 1.2 s
+    ("cuda", False): Limits(max_s=0.5),
+    ("cpu", True): Limits(max_s=0.6),
+    ("cpu", False): Limits(max_s=0.15),
+}
 """For one replay: by device, and by whether the operator is expected to be a large part."""
 _OUT_OF_TIME = f"there was no time left. Raise {option('operators_time')}"
 _TOO_SMALL = "they are the cheapest, at about 1% together"
@@ -129,9 +134,9 @@ class _Replays:
         if call.signature in self._known:
             return self._known[call.signature]
         device = self._device_of(call)
-        limits = Limits(
-            max(_SECONDS[device.type, is_large], _FEWEST_CALLS * call.seconds / call.count * (not self._is_gpu))
-        )
+        limits = _LIMITS[device.type, is_large]
+        if not self._is_gpu:
+            limits = Limits(max(limits.max_s, _FEWEST_CALLS * call.seconds / call.count))
         if not is_worth_it or (self._known and self.spent_s + limits.max_s > self._budget_s):
             return _OUT_OF_TIME if is_worth_it else _TOO_SMALL
         began_s = now_s()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pytest_energybench.errors import first_names
 from pytest_energybench.estimation.intervals import Figure, mean_of_known
 from pytest_energybench.gate.change import run_to_run_share
-from pytest_energybench.gate.operator_sums import by_name_and_module, figure_of
+from pytest_energybench.gate.operator_sums import by_name_and_module, figure_of, label
 from pytest_energybench.results.record import Change, Record
 from pytest_energybench.results.units import readable
 
@@ -18,6 +18,7 @@ _SETTINGS_IN_DETAILS = ("model", "batch_size", "concurrency")  # all that the fi
 _MOST_NAMED, _MOST_OPERATORS = 20, 5
 _MAINLY = 0.75
 _NOTABLE_SHARE = 0.005  # of the whole, for an operator's change
+_GREATEST_FALL = math.nextafter(-1, 0)  # a change that rounds to -100% has no logarithm
 _STATES = (
     ("SM clock", "sm_clock_mhz", "{:,.0f} MHz"),
     ("temperature", "temperature_c", "{:.0f} °C"),
@@ -63,7 +64,7 @@ def _power_or_time(current: Record, changes: Mapping[str, Change]) -> Iterator[s
     if "time" not in changes or "power" not in changes:
         return
     time, power = (changes[name].share for name in ("time", "power"))
-    by_time, by_power = math.log1p(time), math.log1p(power)
+    by_time, by_power = (math.log1p(max(share, _GREATEST_FALL)) for share in (time, power))
     share = by_time / (by_time + by_power) if by_time + by_power else 1 / 2
     both = f"time {time:+.1%}", f"power {power:+.1%}" + " (estimated, from the busy cores)" * current.meter.estimated
     if 1 - _MAINLY < share < _MAINLY:
@@ -102,20 +103,28 @@ def moved_operators(baseline: Record, current: Record) -> str | None:
     for figures, record in ((was, baseline), (now, current)):
         figures |= {"what is left over": figure_of(record.left_over.energy)} if record.left_over else {}
     spread, least_j = run_to_run_share("energy", baseline, current), _NOTABLE_SHARE * baseline.metrics["energy"].value
+    operator_of = {label(one): one.name for one in (*baseline.operators, *current.operators)}
     moved = []
     for name in {**now, **was}:
         before, after = (figures.get(name, Figure(0, 0, 0)) for figures in (was, now))
         gap = after.minus(before)
-        if abs(gap.value) > max(least_j, math.hypot(gap.high - gap.value, spread * before.value)):
-            how = (
-                "new"
-                if name not in was
-                else "gone"
-                if name not in now
-                else f"{gap.value / abs(before.value or 1):+.0%}"
-            )
+        noise_j = math.hypot(gap.high - gap.value, spread * before.value)
+        hidden_j = _most_hidden_j(baseline if gap.value > 0 else current, operator_of.get(name))
+        if abs(gap.value) > max(least_j, noise_j + hidden_j):
+            if name in was and name in now:
+                how = f"{gap.value / abs(before.value or 1):+.0%}"
+            else:
+                how = "replayed in one run only" if hidden_j else "new" if name in now else "gone"
             moved.append((-abs(gap.value), f"{name} {_signed(gap.value, current)} ({how})"))
     return f"Operators that moved: {first_names([text for _, text in sorted(moved)], _MOST_OPERATORS) or 'none'}."
+
+
+def _most_hidden_j(record: Record, operator: str | None) -> float:
+    """How much of an operator's energy may lie in what is left over, because some of its calls were not replayed."""
+    left = record.left_over
+    if not left or operator not in left.not_replayed:
+        return 0.0
+    return max(0.0, left.energy.high - (left.waiting.low if left.waiting else 0.0))
 
 
 def _signed(joules: float, record: Record) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import outside_data
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pytest_energybench import cli
@@ -135,6 +135,7 @@ records = st.builds(record, celsius, st.just(0), numbers, numbers, idle_by_tempe
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(records, records, st.lists(records, max_size=4))
+@example(record(None, 0, 1e-100, 1.0), record(None, 0, 1e100, 1e-100), [])
 def test_any_saved_runs_give_a_verdict_that_can_be_stored(before, after, earlier):
     found = verdict(before, after, earlier)
     assert all(change.low <= change.high for change in found.changes.values())

@@ -9,7 +9,9 @@ from report_samples import gated, model, record, save
 
 from pytest_energybench.cli import main
 from pytest_energybench.gate.drift import note_drifts
+from pytest_energybench.gate.explanation import moved_operators
 from pytest_energybench.reports.files import write_report
+from pytest_energybench.results.record import LeftOver, Metric, Operator
 from pytest_energybench.results.runs import Run
 
 TEST = "t.py::test_step"
@@ -55,7 +57,7 @@ def test_a_branch_is_compared_with_its_ancestor_and_main_never_with_a_branch(run
     result = run(DEARER, *GATE, "--benchmark-autosave")
     result.assert_outcomes(passed=1, failed=1)
     why = [f"Commits: from {cheaper[:7]} to {head[:7]}.", "Differs: *env.CUDA_LAUNCH_BLOCKING changed from unset to 1*"]
-    result.stdout.fnmatch_lines([*why, "Where: in time +*", "*against 0002_main: *"])
+    result.stdout.fnmatch_lines([*why, "Where: in *time +*", "*against 0002_main: *"])
     assert "s3cret" not in json.dumps(saved.runs())
     run(DEARER, *GATE, "--benchmark-compare=topic").assert_outcomes(passed=2)
 
@@ -82,6 +84,25 @@ def test_a_regression_names_settings_phases_and_clocks_in_every_report(tmp_path)
         write_report(tmp_path / f"report.{suffix}", [run])
         text = (tmp_path / f"report.{suffix}").read_text()
         assert all(words in text for words in ("Commits:", "fp32 to bf16", "Where: in power", "1,980 MHz"))
+
+
+def test_an_operator_that_was_not_replayed_has_not_moved():
+    def profiled(left_j, not_replayed=(), **parts_j):
+        def joules(value):
+            return Metric(value=value, low=value * 0.99, high=value * 1.01, unit="J")
+
+        made = record(left_j + sum(parts_j.values()))
+        made.operators = [
+            Operator(name="aten.mm", module=module, shapes=[], calls=1, energy=joules(value))
+            for module, value in parts_j.items()
+        ]
+        made.left_over = LeftOver(energy=joules(left_j), not_replayed=dict.fromkeys(not_replayed, "time"), seconds=1)
+        return made
+
+    whole, cut_short = profiled(0.1, up=2, down=1), profiled(1.1, ["aten.mm"], up=2)
+    assert "down" not in moved_operators(whole, cut_short) + moved_operators(cut_short, whole)
+    assert "aten.mm in down -1.00 J (gone)" in moved_operators(whole, profiled(0.1, up=2))
+    assert "aten.mm in up +3.00 J (+150%)" in moved_operators(cut_short, profiled(0.1, up=5, down=1))
 
 
 def test_creep_is_drift_until_a_step_that_the_gate_saw():

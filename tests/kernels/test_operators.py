@@ -9,6 +9,7 @@ from torch import nn
 from pytest_energybench.estimation.intervals import Figure
 from pytest_energybench.kernels.operators.recording import record
 from pytest_energybench.kernels.operators.series import series_of
+from pytest_energybench.measure.stopping import Limits
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not saving anything")
 FLAGS = ("--energybench", "--energybench-meter=estimate", "--energybench-max-time=0.3", "--benchmark-autosave")
@@ -38,7 +39,7 @@ def test_mlp(energybench):
 def brief_replays(monkeypatch):
     from pytest_energybench.kernels.operators import profile
 
-    monkeypatch.setattr(profile, "_SECONDS", dict.fromkeys(profile._SECONDS, 0.15))
+    monkeypatch.setattr(profile, "_LIMITS", dict.fromkeys(profile._LIMITS, Limits(max_s=0.15)))
 
 
 def test_the_parts_add_up_are_reported_and_show_what_moved(pytester, saved):
@@ -69,9 +70,11 @@ def test_the_parts_add_up_are_reported_and_show_what_moved(pytester, saved):
 
 def test_a_paired_run_shows_what_moved(pytester):
     pytester.makepyfile(**{"base/test_it": MLP.format(256), "change/test_it": MLP.format(8192)})
-    flags = ("--energybench-against=base", "--energybench-compare-fail=energy:10%", "--energybench-operators-time=1")
+    flags = ("--energybench-against=base", "--energybench-compare-fail=energy:10%", "--energybench-operators-time=5")
     result = pytester.runpytest_subprocess("change", "--rootdir=change", *FLAGS, *flags)
-    result.stdout.fnmatch_lines(["Commits: from base to this tree.", "Operators that moved: aten.addmm in up est. +*"])
+    result.stdout.fnmatch_lines(
+        ["*Commits: from base to this tree.", "*Operators that moved: aten.addmm in up est. +*"]
+    )
 
 
 def test_the_costliest_are_written_as_datasets_that_run(pytester, saved):

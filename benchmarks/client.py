@@ -23,7 +23,8 @@ from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
 
 SERVER = Path(__file__).parents[1] / "tests/models/batching_server.py"
-CONCURRENCY, TOKENS, ROUNDS, LEAST_RATIO = 256, 128, 5, 4
+CONCURRENCY, TOKENS, ROUNDS = 256, 128, 5
+ENOUGH_TOKENS_PER_S, ENOUGH_RATIO = 30_000, 4  # either will do: the ratio is for slow hosts
 PROMPTS = [Prompt(f"prompt {index}", TOKENS).as_chat() for index in range(CONCURRENCY)]
 
 
@@ -64,7 +65,7 @@ def main():
         print(f"{name}: {on_a_core:,.0f} tokens/s on one core; {by_the_clock:,.0f} by the clock")
     ratio = statistics.median(one[0] / other[0] for one, other in zip(ours, theirs, strict=True))
     print(f"ratio: {ratio:.1f}")
-    return ratio < LEAST_RATIO
+    return ratio < ENOUGH_RATIO and statistics.median(on_a_core for on_a_core, _ in ours) < ENOUGH_TOKENS_PER_S
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pytest_energybench import device
 from pytest_energybench.models.engines.pretrained import LoadedModel
 from pytest_energybench.models.engines.transformers_engine import TransformersEngine
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.metrics import Passes
+from pytest_energybench.models.passes import Passes
 
 MAX_RATIO = 1.03
 INPUT_LEN, OUTPUT_LEN = 32, 16

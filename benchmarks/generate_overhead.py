@@ -16,6 +16,7 @@ from pytest_energybench import device
 from pytest_energybench.models.engines.pretrained import LoadedModel
 from pytest_energybench.models.engines.transformers_engine import TransformersEngine
 from pytest_energybench.models.formats.model_config import ModelConfig
+from pytest_energybench.models.formats.prompts import Outline, Prompt
 from pytest_energybench.models.passes import Passes
 
 MAX_RATIO = 1.03
@@ -31,7 +32,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 def ratios(loaded: LoadedModel, config: ModelConfig, pairs: int) -> list[float]:
     engine = TransformersEngine(config, loaded)
-    prompts = engine.synthetic_prompts(INPUT_LEN)
+    prompts = engine.written([Prompt("", OUTPUT_LEN, outline=Outline(INPUT_LEN))] * int(config.n))
     ours = Passes(engine.prepare(prompts))
     batch = loaded.tokenizer.inner([prompt.text for prompt in prompts], return_tensors="pt").to(loaded.model.device)
 

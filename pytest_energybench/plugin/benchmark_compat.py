@@ -17,7 +17,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from pytest_benchmark.stats import Metadata, normalize_stats
 from pytest_benchmark.utils import safe_dumps
 
-from pytest_energybench.plugin.compare_fail import STOCK_FIELDS
+from pytest_energybench.plugin.options import STOCK_FIELDS
 
 BenchmarkRow = dict[str, Any]
 """One test's row as plain JSON, so that it can cross from an xdist worker and go into the journal."""

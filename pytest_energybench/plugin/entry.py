@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_energybench.plugin import compare_fail, options
+from pytest_energybench.plugin import options
 
 if TYPE_CHECKING:
     from pytest_energybench.plugin.fixtures import EnergyBench, EnergyMeter
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.add_options(parser)
-    pluginmanager.register(compare_fail.CompareFailParser(parser), "energybench-compare-fail")
+    pluginmanager.register(options.CompareFailParser(parser), "energybench-compare-fail")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "energybench(fail={metric: '3%'}, budget={metric: '40 mJ'}): this test's energy thresholds and budgets.",
     )
-    compare_fail.claim_energy_thresholds(config)
+    options.claim_energy_thresholds(config)
     if options.switch(config):
         from pytest_energybench.plugin.startup import register
 
@@ -44,7 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
     elif flag := options.gate_flag(config):
         raise pytest.UsageError(f"{flag} is given, but measuring is switched off. Add --energybench.")
     elif sign := options.sign_of_a_gate(config):
-        from pytest_energybench.plugin.unmeasured_limits import UnmeasuredLimits
+        from pytest_energybench.plugin.problem_item import UnmeasuredLimits
 
         config.pluginmanager.register(UnmeasuredLimits(sign, "measuring is switched off. Add --energybench."))
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
 import pytest
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.measure.task import Task, candidate_tasks, with_teardown
+from pytest_energybench.plugin import benchmark_compat
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +30,10 @@ BENCH: pytest.StashKey[GatedBench] = pytest.StashKey()
 """On an item that can be measured."""
 BENCHMARK: pytest.StashKey[Any] = pytest.StashKey()
 """pytest-benchmark's fixture, on an item that has asked for one of ours."""
+_CALLED_AGAIN = (
+    "It was timed without this error. --energybench-all then calls it many more times, so give it a `setup` "
+    "that lets it be repeated, or deselect the test."
+)
 
 
 class _NoMetrics(dict[str, Any]):
@@ -289,3 +295,29 @@ class EnergyMeter:
         with self._gated.bench.window(sync, lambda: window.units, fingerprint):
             yield window
         window._record = self._gated.bench.record
+
+
+class StockTests:
+    """With --energybench-all: measures what a test hands to pytest-benchmark's own fixture."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
+        __tracebackhide__ = True
+        value = yield
+        if request.fixturename == "benchmark" and benchmark_compat.is_stock_fixture(value):
+            benchmark_compat.follow_timing(value, functools.partial(_measure_stock_call, request.node, value))
+        return value
+
+
+def _measure_stock_call(item: pytest.Item, benchmark: Any, *arguments: Any, **keywords: Any) -> bool:
+    """A test that has asked for a fixture of ours keeps its one record for that."""
+    __tracebackhide__ = True
+    if BENCHMARK in item.stash or BENCH not in item.stash:
+        return False
+    item.stash[BENCHMARK] = benchmark
+    try:
+        EnergyBench(item.stash[BENCH], benchmark.extra_info, item).pedantic(*arguments, **keywords)
+    except Exception as error:
+        error.add_note(_CALLED_AGAIN)
+        raise
+    return True

@@ -21,8 +21,8 @@ from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.plugin import benchmark_compat, options
+from pytest_energybench.plugin.collect.selection import Selection, is_energy_test, may_measure
 from pytest_energybench.plugin.messages import BASELINE
-from pytest_energybench.plugin.selection import Selection, is_energy_test, may_measure
 from pytest_energybench.results.parameters import parameters_hash
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import Run

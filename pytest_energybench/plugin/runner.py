@@ -20,12 +20,12 @@ from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.plugin import benchmark_compat, options
 from pytest_energybench.plugin.collect.data_module import DataModule
-from pytest_energybench.plugin.cuda_faults import CudaFaults
+from pytest_energybench.plugin.collect.selection import is_energy_test
 from pytest_energybench.plugin.fixtures import BENCH, BENCHMARK
 from pytest_energybench.plugin.gate import Gate
+from pytest_energybench.plugin.isolation import CudaFaults
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.problem_item import GATE, ProblemItem
-from pytest_energybench.plugin.selection import is_energy_test
 from pytest_energybench.plugin.settings import Settings
 from pytest_energybench.reports.ticker import ticking
 from pytest_energybench.results.record import Record

@@ -12,22 +12,21 @@ from typing import Any
 
 import pytest
 
-from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.gate.drift import note_drifts
 from pytest_energybench.gate.quality import sweep_problems
 from pytest_energybench.gate.run_comparison import note_absent, unbudgeted
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.cpu import cpu_identity
 from pytest_energybench.plugin import benchmark_compat
+from pytest_energybench.plugin.collect.selection import Selection
 from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.messages import Attachment
-from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.settings import Settings
 from pytest_energybench.reports import files, terminal
 from pytest_energybench.reports.text import counted, printable
 from pytest_energybench.results import journal
 from pytest_energybench.results.record import Record
-from pytest_energybench.results.runs import KEY, Run, load_run
+from pytest_energybench.results.runs import KEY, Run
 from pytest_energybench.results.storage import save_run
 from pytest_energybench.writing import write_whole
 
@@ -133,7 +132,9 @@ class SessionResults:
         yield
         if self._journal:
             self._journal.close(keep=bool(self._faults))
-        self._write_reports()
+        if self._settings.reports:
+            run.note_commit(self._benchmarks.commit_info())
+            files.write_reports(self._settings.reports, run, self._history, self._messages.append, self._faults.append)
         if (self._faults or run.problems) and session.exitstatus in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             self._faults += run.problems
@@ -236,23 +237,6 @@ class SessionResults:
                 text = json.dumps(document | {KEY: Run(name, {}, partial=True).marks()}, indent=4)
                 path = save_run(folder, f"{name}_partial", text)
                 self._messages.append(f"stored the {len(latest)} results of a run that did not finish, in {path}")
-
-    def _write_reports(self) -> None:
-        if not self._settings.reports:
-            return
-        self._run.note_commit(self._benchmarks.commit_info())
-        history: list[Run] = []
-        for path in self._history if any(map(files.wants_history, self._settings.reports)) else ():
-            try:
-                history.append(load_run(path))
-            except InputError as error:
-                self._messages.append(f"left out of the report's history: {error}")
-        for path in self._settings.reports:
-            try:
-                files.write_report(path, [*history, self._run])
-                self._messages.append(f"wrote {path}")
-            except EnergybenchError as error:
-                self._faults.append(str(error))
 
     def _say(self, line: str) -> None:
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):

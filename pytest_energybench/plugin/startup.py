@@ -14,15 +14,15 @@ from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.models.kind import Models
 from pytest_energybench.plugin import benchmark_compat, options
 from pytest_energybench.plugin.collect import Collection
+from pytest_energybench.plugin.collect.selection import Selection
+from pytest_energybench.plugin.fixtures import StockTests
 from pytest_energybench.plugin.gate import Gate
-from pytest_energybench.plugin.isolation import Isolation
+from pytest_energybench.plugin.isolation import TorchSettings
 from pytest_energybench.plugin.messages import RIVALS
+from pytest_energybench.plugin.problem_item import UnmeasuredLimits
 from pytest_energybench.plugin.runner import WHY_NO_FORK, Runner, say
-from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.session_results import SessionResults
 from pytest_energybench.plugin.settings import Settings, read_settings, switched_off_by
-from pytest_energybench.plugin.stock_tests import StockTests
-from pytest_energybench.plugin.unmeasured_limits import UnmeasuredLimits
 from pytest_energybench.reports.files import check_path
 
 
@@ -54,7 +54,7 @@ def register(config: pytest.Config) -> None:
         if settings.measuring and not is_remote:
             meters = MeterPool(settings.choice)
             config.add_cleanup(meters.close)
-    plugins: dict[str, object] = {"collect": collection, "isolation": Isolation()}
+    plugins: dict[str, object] = {"collect": collection, "isolation": TorchSettings()}
     if not settings.measuring and (sign := options.sign_of_a_gate(config)):
         cause = f"{switched_off_by(config)} switches measuring off. Drop one of the two flags."
         plugins["unmeasured"] = UnmeasuredLimits(sign, cause)

@@ -9,9 +9,9 @@ from xdist.scheduler import LoadScheduling
 
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.collect.functions import collected_item
+from pytest_energybench.plugin.collect.selection import is_energy_test
 from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.messages import BASELINE, PINNED_GPU, RIVALS
-from pytest_energybench.plugin.selection import is_energy_test
 from pytest_energybench.plugin.settings import Settings
 
 # Runs on the worker before pytest starts there, since CUDA reads its mask only once.
@@ -34,7 +34,7 @@ class Workers:
         self._cards: dict[Any, str] = {}
         self._occupied: dict[Any, str] = {}
         """The cards of the workers that are still up."""
-        self._poisoners: set[str] = set()
+        self._faulted: set[str] = set()
         self._contests: dict[str, str] = {}
         """By test id, a name that it shares with the tests that it is ranked against."""
 
@@ -56,14 +56,14 @@ class Workers:
         self._occupied.pop(node, None)  # so that its replacement takes the same card
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if getattr(report, "energybench_poisoned", False) and report.when != "teardown":
-            self._poisoners.add(report.nodeid)
+        if getattr(report, "energybench_cuda_fault", False) and report.when != "teardown":
+            self._faulted.add(report.nodeid)
         else:
-            self._poisoners.discard(report.nodeid)
+            self._faulted.discard(report.nodeid)
 
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
-        """A test that poisoned its worker has failed already, and the worker left in place of its last report."""
-        if crashitem in self._poisoners:
+        """A test with a CUDA fault has failed already, and its worker left in place of its last report."""
+        if crashitem in self._faulted:
             report.when, report.outcome, report.longrepr = "teardown", "passed", None
 
     @pytest.hookimpl(tryfirst=True)

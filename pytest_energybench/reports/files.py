@@ -11,7 +11,7 @@ from pytest_energybench.errors import EnergybenchError, InputError, MissingExtra
 from pytest_energybench.formats.text import head
 from pytest_energybench.reports import exports, terminal
 from pytest_energybench.reports.markdown import as_markdown
-from pytest_energybench.results.runs import Run
+from pytest_energybench.results.runs import Run, load_run
 from pytest_energybench.writing import write_whole
 
 _TEXT_WIDTH = 120
@@ -73,6 +73,24 @@ def write_report(path: Path, runs: Sequence[Run]) -> None:
         write_whole(path, content)
     except OSError as error:
         raise _unwritable(path, error.strerror or str(error)) from None
+
+
+def write_reports(
+    paths: Sequence[Path], run: Run, earlier: Sequence[Path], say: Callable[[str], None], fail: Callable[[str], None]
+) -> None:
+    """Write a run's reports, with the `earlier` saved runs as their history. One bad file stops none of the others."""
+    history: list[Run] = []
+    for path in earlier if any(map(wants_history, paths)) else ():
+        try:
+            history.append(load_run(path))
+        except InputError as error:
+            say(f"left out of the report's history: {error}")
+    for path in paths:
+        try:
+            write_report(path, [*history, run])
+            say(f"wrote {path}")
+        except EnergybenchError as error:
+            fail(str(error))
 
 
 def _unwritable(path: Path, cause: str) -> EnergybenchError:

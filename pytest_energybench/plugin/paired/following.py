@@ -3,42 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import cast
 
 import pytest
 
 from pytest_energybench import device, janitor
+from pytest_energybench.against.following_bench import FollowingBench
 from pytest_energybench.against.messages import (
-    Conclude,
     Finished,
     ListedTest,
     Listing,
-    Prepare,
-    Ready,
     Release,
-    RunBlock,
     RunTest,
 )
 from pytest_energybench.against.redirect import Redirect
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.measure import tracers
 from pytest_energybench.measure.meter_pool import MeterPool
-from pytest_energybench.measure.pairing.rival import Rival
 from pytest_energybench.measure.stopping import Limits
-from pytest_energybench.measure.task import Task
 from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.plugin import isolation
+from pytest_energybench.plugin.collect.selection import Selection, is_energy_test, may_measure
 from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.messages import Attachment
-from pytest_energybench.plugin.paired import releasing
-from pytest_energybench.plugin.selection import Selection, is_energy_test, may_measure
-from pytest_energybench.results.record import MeterInfo, Record, Verdict
+from pytest_energybench.results.record import MeterInfo
 from pytest_energybench.results.runs import KEY
 
 # What selects, repeats, distributes or reports tests is the leader's business, in pytest and in common plugins.
@@ -87,7 +81,8 @@ class Following(Gate):
 
     def bench_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks, limits: Limits) -> GatedBench:
         unjudged = Expectation(item.nodeid, Policy(), self.baseline, self._parameters.get(item.nodeid))
-        return _FollowingBench(unjudged, meters, locks, limits, self._meter, self._exchange)
+        give_up = functools.partial(pytest.skip, "its turns were given up")
+        return FollowingBench(unjudged, meters, locks, limits, self._meter, self._exchange, give_up)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -108,7 +103,7 @@ class Following(Gate):
                 request = self._requests.recv()
                 self._finished = Finished()
                 if isinstance(request, Release):
-                    releasing.release_everything(session)
+                    isolation.release_everything(session)
                 elif request.nodeid in items:
                     self._run(request, items[request.nodeid], items.get(request.next_nodeid))
                 shared_code = self._redirect.shared_code()
@@ -135,7 +130,7 @@ class Following(Gate):
         self._finished, self.wants_operators = Finished(problem="it measures nothing."), request.wants_operators
         # The next test is only a guess. A parent in its place keeps all fixtures but the test's own.
         is_neighbour = next_item is not None and next_item is not item and next_item.parent is item.parent
-        releasing.keep_only_for(item.session, item)
+        isolation.keep_only_for(item.session, item)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=next_item if is_neighbour else item.parent)
 
     def _exchange(self, answer: object) -> object:
@@ -144,48 +139,6 @@ class Following(Gate):
             return self._requests.recv()
         except (EOFError, OSError):
             pytest.exit("the leading process has gone")
-
-
-class _FollowingBench(GatedBench):
-    def __init__(
-        self,
-        expected: Expectation,
-        meters: MeterPool,
-        locks: SensorLocks,
-        limits: Limits,
-        meter: MeterInfo | None,
-        exchange: Callable[[object], object],
-    ) -> None:
-        """With a `meter` it takes turns on the leader's. `exchange` sends an answer, and returns the next request."""
-        super().__init__(expected, meters, locks, limits)
-        self._meter, self._exchange, self.takes_turns = meter, exchange, meter is not None
-
-    def verdict(self, record: Record) -> Verdict | None:
-        return None
-
-    def _measure(self, task: Task, shown: Callable[[Record], Record]) -> object:
-        if (meter := self._meter) is None:
-            return super()._measure(task, shown)
-        rival = Rival(task, self._meters, self.bench.limits)
-        self.expected.vet(blank := rival.blank(meter))
-        answer: object
-        answer = ready = Ready(
-            json.dumps(blank.to_json()),
-            rival.runs_elsewhere(meter),
-            task.work.setup is not None,
-            list(task.parts),
-            rival.site.server_pid,
-        )
-        with tracers.paused():
-            while not isinstance(request := self._exchange(answer), Conclude):
-                if isinstance(request, Prepare):
-                    rival.prepare(request.part, meter.is_gpu)
-                answer = ready if isinstance(request, Prepare) else rival.block(*cast("RunBlock", request))
-        if not request.measurements:
-            pytest.skip("its turns were given up")
-        self.bench.record = record = shown(rival.record(meter, request.measurements))
-        record.parameters = blank.parameters
-        return rival.result
 
 
 def _has_thresholds(item: pytest.Item) -> bool:

@@ -2,53 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
-from pydantic import BaseModel
 
-from pytest_energybench.against.checkout import Checkout, check_out
 from pytest_energybench.against.follower import Follower, FollowerLostError
-from pytest_energybench.against.launch import Invocation, Launch, find_interpreter, launch_in
+from pytest_energybench.against.launch import Invocation
 from pytest_energybench.against.messages import ListedTest, Listing, RunTest
 from pytest_energybench.against.paired_bench import Counterpart, PairedBench, cannot_run_its_own
+from pytest_energybench.against.sides import Sides, prepare_sides, shared_flags
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.run_comparison import nothing_shared, uncompared
-from pytest_energybench.git import Repository
 from pytest_energybench.janitor import Scratch
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.plugin import benchmark_compat, options
+from pytest_energybench.plugin.collect.selection import Selection
 from pytest_energybench.plugin.gate import Gate
+from pytest_energybench.plugin.isolation import release_everything
 from pytest_energybench.plugin.messages import BASE
-from pytest_energybench.plugin.paired.releasing import release_everything
-from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.settings import Settings
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import Run
 from pytest_energybench.results.scope import enclosing
-from pytest_energybench.results.units import parse_amount
 
 _ADVICE = "For a rename, or for a project's first energy tests,"
-
-
-class _Sides(BaseModel):
-    """Made once for a run, and sent to xdist's workers."""
-
-    name: str
-    own_revision: str
-    base: Launch
-    twin: Launch
-    is_same_code: bool
 
 
 class Leading(Gate):
@@ -61,14 +47,12 @@ class Leading(Gate):
             raise EnergybenchError("--energybench-against needs its workers on this host. Use -n in place of --tx.")
         super().__init__(config, settings.policy, selection)
         self._config, self.is_asked = config, True
-        with _blamed_on(config, "against_timeout") as text:
-            timeout_s = parse_amount(text, "s") if text else None
         helpers = meters.helpers if meters else set()
         sent = getattr(config, "workerinput", {}).get(BASE)
-        self._sides = _Sides.model_validate_json(sent) if sent else _prepare(config, settings, helpers)
+        self._sides = Sides.model_validate_json(sent) if sent else _prepare(config, settings, helpers)
         self.baseline = Baseline(name=self._sides.name, own_revision=self._sides.own_revision)
-        self._base = Follower("the base", self._sides.base, helpers, timeout_s)
-        self._twin = Follower("the change's whole runs", self._sides.twin, helpers, timeout_s)
+        self._base = Follower("the base", self._sides.base, helpers, self._sides.timeout_s)
+        self._twin = Follower("the change's whole runs", self._sides.twin, helpers, self._sides.timeout_s)
         config.add_cleanup(self._close)
         self._tests: dict[str, ListedTest] = {}
         self._comparisons = 1
@@ -188,59 +172,24 @@ class Leading(Gate):
             self._base.close()
 
 
-@contextlib.contextmanager
-def _blamed_on(config: pytest.Config, name: str) -> Iterator[str | None]:
-    """Gives the option's text, and puts the option before any error."""
-    text = options.single(config, name)
-    try:
-        if not text and config.getoption(f"energybench_{name}") is not None:
-            raise EnergybenchError("it is empty, perhaps because a variable is not set.")
-        yield text
-    except EnergybenchError as error:
-        raise EnergybenchError(f"{options.flag(name)}={text or ''}: {error}") from None
+def _prepare(config: pytest.Config, settings: Settings, helpers: set[int]) -> Sides:
+    for name in ("against_timeout", "against_python", "against"):
+        if name not in settings.options.texts and config.getoption(f"energybench_{name}") is not None:
+            raise EnergybenchError(f"{options.flag(name)}=: it is empty, perhaps because a variable is not set.")
 
+    def new_scratch() -> Path:
+        config.add_cleanup((scratch := Scratch()).close)
+        helpers.add(scratch.janitor.pid)
+        return scratch.path
 
-def _prepare(config: pytest.Config, settings: Settings, helpers: set[int]) -> _Sides:
-    root, cwd = config.rootpath.resolve(), config.invocation_params.dir
-    with _blamed_on(config, "against_python") as text:
-        python = find_interpreter(text, cwd if "against_python" in settings.options.flagged else root) if text else None
-    with _blamed_on(config, "against") as text:
-        checkout = Checkout("", root, root, has_same_files=True)
-        if text:
-            config.add_cleanup((scratch := Scratch()).close)
-            helpers.add(scratch.janitor.pid)
-            checkout = check_out(text, root, cwd if "against" in settings.options.flagged else root, scratch.path)
+    cwd = config.invocation_params.dir
     invocation = Invocation(
-        arguments=[*_shared_flags(settings), *map(str, config.invocation_params.args)],
+        arguments=[*shared_flags(settings.options, bool(settings.operators)), *map(str, config.invocation_params.args)],
         positional=config.args,
         cwd=cwd,
-        root=root,
+        root=config.rootpath.resolve(),
         ini=config.inipath,
         has_cache=config.pluginmanager.has_plugin("cacheprovider"),
         imports_from_cwd=any(os.path.realpath(entry) == os.path.realpath(cwd) for entry in sys.path),
     )
-    with _blamed_on(config, "against_python" if python else "against"):
-        base = launch_in(checkout, python or sys.executable, invocation)
-    return _Sides(
-        name=" under ".join(filter(None, [checkout.name or "this tree", options.single(config, "against_python")])),
-        own_revision=_revision_of(root),
-        base=base,
-        twin=launch_in(Checkout("", root, root), sys.executable, invocation),
-        is_same_code=checkout.has_same_files and not python,
-    )
-
-
-def _revision_of(root: Path) -> str:
-    repository, run = Repository(root), Run("", {})
-    run.note_commit({"id": repository.commit_of("HEAD"), "dirty": repository.answer("status", "--porcelain", "-uno")})
-    return run.revision or "this tree"
-
-
-def _shared_flags(settings: Settings) -> list[str]:
-    """This run's ways of measuring, which hold for the base too, whatever its ini file says."""
-    texts = {"against": "."} | {name: text for name, text in settings.options.texts.items() if name != "data_root"}
-    flags = ["--energybench", *(f"{options.flag(name)}={text}" for name, text in texts.items())]
-    flags += [options.flag("operators")] * bool(settings.operators)
-    if "data_root" in settings.options.texts and "data_root" not in settings.options.flagged:
-        flags.append(f"{options.flag('data_root')}={settings.options.root / settings.options.texts['data_root']}")
-    return flags
+    return prepare_sides(settings.options, invocation, new_scratch)

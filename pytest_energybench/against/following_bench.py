@@ -1,0 +1,65 @@
+"""One test's measurement in a follower: it runs blocks of calls when the leader asks, and judges nothing."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import NoReturn, cast
+
+from pytest_energybench.against.messages import Conclude, Prepare, Ready, RunBlock
+from pytest_energybench.gate.expectation import Expectation
+from pytest_energybench.gate.gated_bench import GatedBench
+from pytest_energybench.measure import tracers
+from pytest_energybench.measure.meter_pool import MeterPool
+from pytest_energybench.measure.pairing.rival import Rival
+from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.measure.task import Task
+from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.results.record import MeterInfo, Record, Verdict
+
+
+class FollowingBench(GatedBench):
+    def __init__(
+        self,
+        expected: Expectation,
+        meters: MeterPool,
+        locks: SensorLocks,
+        limits: Limits,
+        meter: MeterInfo | None,
+        exchange: Callable[[object], object],
+        give_up: Callable[[], NoReturn],
+    ) -> None:
+        """With a `meter` it takes turns on the leader's.
+
+        `exchange` sends an answer and returns the next request. `give_up` ends a test whose turns were called off.
+        """
+        super().__init__(expected, meters, locks, limits)
+        self._meter, self._exchange, self.takes_turns = meter, exchange, meter is not None
+        self._give_up = give_up
+
+    def verdict(self, record: Record) -> Verdict | None:
+        return None
+
+    def _measure(self, task: Task, shown: Callable[[Record], Record]) -> object:
+        if (meter := self._meter) is None:
+            return super()._measure(task, shown)
+        rival = Rival(task, self._meters, self.bench.limits)
+        self.expected.vet(blank := rival.blank(meter))
+        answer: object
+        answer = ready = Ready(
+            json.dumps(blank.to_json()),
+            rival.runs_elsewhere(meter),
+            task.work.setup is not None,
+            list(task.parts),
+            rival.site.server_pid,
+        )
+        with tracers.paused():
+            while not isinstance(request := self._exchange(answer), Conclude):
+                if isinstance(request, Prepare):
+                    rival.prepare(request.part, meter.is_gpu)
+                answer = ready if isinstance(request, Prepare) else rival.block(*cast("RunBlock", request))
+        if not request.measurements:
+            self._give_up()
+        self.bench.record = record = shown(rival.record(meter, request.measurements))
+        record.parameters = blank.parameters
+        return rival.result

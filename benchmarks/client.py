@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from pytest_energybench.measure.work import Gauge
+from pytest_energybench.measure.work import MeterTap
 from pytest_energybench.models.engines.server_address import address_of
 from pytest_energybench.models.engines.server_client import Client, Manner
 from pytest_energybench.models.engines.server_reply import ReplyReader
@@ -53,7 +53,7 @@ def main():
     with subprocess.Popen([sys.executable, SERVER, "--step-ms=0"], stdout=subprocess.PIPE) as server:
         try:
             config = ModelConfig(base_url=f"http://127.0.0.1:{int(server.stdout.readline())}/v1")
-            client = Client(address_of(config), config, Gauge())
+            client = Client(address_of(config), config, MeterTap())
             ours, theirs = [], []
             for _ in range(ROUNDS):
                 ours.append(rates(lambda: client.complete(PROMPTS, Traffic(CONCURRENCY), Manner())))

@@ -46,6 +46,12 @@ def resolve(name: str | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
+def compute_capability(device: torch.device) -> tuple[int, int]:
+    import torch
+
+    return torch.cuda.get_device_capability(device)
+
+
 def uuid_of(device: torch.device) -> str:
     """A CUDA device's UUID without its GPU- or MIG- prefix, which torch does not know."""
     import torch

@@ -11,7 +11,7 @@ from multiprocessing import Pipe
 
 import psutil
 
-from pytest_energybench.against.launch import Launch, redirecting
+from pytest_energybench.against.launch import Command, redirecting
 from pytest_energybench.against.messages import Finished, Listing, RunBlock
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
@@ -20,7 +20,7 @@ from pytest_energybench.meters.lock import FOLDER_VARIABLE
 
 _LEAST_PATIENCE_S, _PATIENCE_MULTIPLE = 60, 20
 _ORDERLY_END_S, _INTERRUPTED_END_S = 30, 2
-_LONGEST_BUSY_S, _BUSY_GLANCE_S, _BUSY_SHARE = 600, 5, 0.1
+_LONGEST_BUSY_S, _BUSY_POLL_S, _BUSY_SHARE = 600, 5, 0.1
 _POLL_S = 0.5
 _LOG_LINES = 12
 _LEADERS_OWN = ("PYTEST_CURRENT_TEST", "COV_CORE_", "COVERAGE_PROCESS_")  # variables, by their start
@@ -33,7 +33,7 @@ class FollowerLostError(EnergybenchError):
 class Follower:
     """Starts its process when it is first needed, and again after it was lost."""
 
-    def __init__(self, name: str, launch: Launch, helpers: set[int], timeout_s: float | None) -> None:
+    def __init__(self, name: str, launch: Command, helpers: set[int], timeout_s: float | None) -> None:
         """`helpers` is given the ids of its processes. With no `timeout_s`, it is set by this side's own pace."""
         self._name, self._launch, self._helpers, self._timeout_s = name, launch, helpers, timeout_s
         self._environment = dict(os.environ)  # before any test has changed it
@@ -94,7 +94,7 @@ class Follower:
 
 
 class _Process:
-    def __init__(self, launch: Launch, environment: dict[str, str]) -> None:
+    def __init__(self, launch: Command, environment: dict[str, str]) -> None:
         self._scratch = Scratch()
         folder, self._log = self._scratch.path, self._scratch.path / "output.txt"
         environment = {name: text for name, text in environment.items() if not name.startswith(_LEADERS_OWN)}
@@ -138,7 +138,7 @@ class _Process:
 
         try:
             before_s = cpu_s()
-            return self._responses.poll(_BUSY_GLANCE_S) or cpu_s() - before_s > _BUSY_SHARE * _BUSY_GLANCE_S
+            return self._responses.poll(_BUSY_POLL_S) or cpu_s() - before_s > _BUSY_SHARE * _BUSY_POLL_S
         except psutil.Error:  # one has just ended
             return True
 

@@ -34,7 +34,7 @@ class Invocation(BaseModel):
     has_cache: bool
 
 
-class Launch(BaseModel):
+class Command(BaseModel):
     program: list[str]
     arguments: list[str]
     cwd: Path
@@ -53,7 +53,7 @@ def find_interpreter(text: str, cwd: Path) -> str:
     return os.path.abspath(found)
 
 
-def launch_in(checkout: Checkout, python: str, invocation: Invocation) -> Launch:
+def launch_in(checkout: Checkout, python: str, invocation: Invocation) -> Command:
     """Raises if that interpreter cannot run the plugin."""
     tree, base = checkout.tree, checkout.folder
 
@@ -86,7 +86,7 @@ def launch_in(checkout: Checkout, python: str, invocation: Invocation) -> Launch
     is_this_run = python == sys.executable and tree == base
     settings["copies"] = {} if is_this_run else _probe(python, tree, base, {os.path.realpath(one) for one in sys.path})
     program = [python, *["-P"] * (not invocation.imports_from_cwd), "-c", _MAIN]
-    return Launch(
+    return Command(
         program=program,
         arguments=arguments,
         cwd=cwd,
@@ -96,7 +96,7 @@ def launch_in(checkout: Checkout, python: str, invocation: Invocation) -> Launch
     )
 
 
-def redirecting(launch: Launch, folder: Path, python_path: str) -> dict[str, str]:
+def redirecting(launch: Command, folder: Path, python_path: str) -> dict[str, str]:
     """Write the redirection into a scratch folder, and return the variables that switch it on."""
     site, settings, log = folder / "site", folder / "redirect.json", folder / "shared-code.txt"
     site.mkdir()

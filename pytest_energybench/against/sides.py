@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from pytest_energybench.against.checkout import Checkout, check_out
-from pytest_energybench.against.launch import Invocation, Launch, find_interpreter, launch_in
+from pytest_energybench.against.launch import Command, Invocation, find_interpreter, launch_in
 from pytest_energybench.errors import EnergybenchError, option
 from pytest_energybench.git import Repository
 from pytest_energybench.items import Options
@@ -24,8 +24,8 @@ class Sides(BaseModel):
     name: str
     """The base's, as reports show it."""
     own_revision: str
-    base: Launch
-    twin: Launch
+    base: Command
+    twin: Command
     """A second process in the user's own tree, for work that must be measured in whole runs."""
     is_same_code: bool
     timeout_s: float | None

@@ -62,7 +62,7 @@ def _runs(storage: Path, all_branches: bool) -> list[Run]:
 
 
 def _of_test(
-    nodeid: str, metric: str, entries: Sequence[drift.Entry], threshold: float | None, left_out: int
+    nodeid: str, metric: str, entries: Sequence[drift.SavedResult], threshold: float | None, left_out: int
 ) -> Iterator[str]:
     moves = {id(move.after): move for move in drift.moves(entries, metric)}
     rows = [["run", "commit", "date", metric, "95%", "change", ""]]
@@ -85,6 +85,6 @@ def _of_test(
         yield f"  Left out: {counted(left_out, 'result')} that failed, or had another card, method or input."
 
 
-def _gated_at(entries: Sequence[drift.Entry], metric: str) -> float:
+def _gated_at(entries: Sequence[drift.SavedResult], metric: str) -> float:
     changes = (entry.record.verdict.changes.get(metric) for entry in reversed(entries) if entry.record.verdict)
     return next((one.threshold for one in changes if one and one.threshold is not None), _DEFAULT_THRESHOLD)

@@ -38,7 +38,7 @@ _DRIFT, _WALK_PER_ROOT_S = 0.02, 0.0015
 _DRIFT_DECAYS_S = (0.3, 1.0, 3.0)
 _PACE_PRIOR_MEAN, _PACE_PRIOR_SPREAD = 0.5, 0.4
 _LAG_S, _PLACED_LAG_S = 0.02, 0.002  # the most that a reading trails by: before pulses have placed it, and after
-_SHORT_STALL_S, _GAP_SIZE_DOUBT, _PEAK_QUANTILE = 0.0002, 0.3, 0.75
+_SHORT_STALL_S, _GAP_SIZE_UNCERTAINTY, _PEAK_QUANTILE = 0.0002, 0.3, 0.75
 _LEAST_BUSY_SHARE = 0.5
 _SOURCES_CORRELATION = 0.3  # both see the true power wander
 _MOST_ROWS, _MOST_STEPS = 120, 1100  # the cost is cubic in the first, and square in the second
@@ -183,7 +183,7 @@ def _gaps(steps: Steps, chunks: Sequence[Chunk], lag_s: float) -> tuple[Array, A
     chances = np.maximum(overlap_s, 0) / (until_s - from_s)
     expected = chances * gap_s / steps.width_s[:, None]
     squares = (expected * gap_s / steps.width_s[:, None]).sum(axis=1) * np.maximum(chances.sum(axis=0).max(), 1)
-    covariance = np.diag(squares) - (1 - _GAP_SIZE_DOUBT**2) * expected @ expected.T
+    covariance = np.diag(squares) - (1 - _GAP_SIZE_UNCERTAINTY**2) * expected @ expected.T
     return np.minimum(expected.sum(axis=1), 1 - _LEAST_BUSY_SHARE), covariance
 
 

@@ -67,7 +67,8 @@ class CalibratedSensors:
     def undecided(self) -> bool:
         """Whether a longer survey could change which sources are trusted."""
         return any(
-            abs(abs(gap.share) - calibration.AGREEMENT_SHARE) < gap.doubt_share for gap in self.disagreements.values()
+            abs(abs(gap.share) - calibration.AGREEMENT_SHARE) < gap.uncertainty_share
+            for gap in self.disagreements.values()
         )
 
     @property

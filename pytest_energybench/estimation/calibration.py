@@ -28,10 +28,10 @@ class Disagreement(NamedTuple):
     """How much more a source reads than the power reading does."""
 
     share: float
-    doubt_share: float
+    uncertainty_share: float
 
     def exceeds(self, limit_share: float) -> bool:
-        return abs(self.share) > limit_share + self.doubt_share
+        return abs(self.share) > limit_share + self.uncertainty_share
 
 
 def power_source(sensors: Mapping[str, Sensor]) -> str | None:
@@ -54,8 +54,8 @@ def disagreement(sensor: Sensor, steps: Steps, power: Steps) -> Disagreement | N
     if not len(steps) or not len(power):
         return None
     own, other = steady_watts(_firm(steps)), steady_watts(power)
-    doubt_share = math.hypot(own.half_width_share, other.half_width_share, sensor.scale_error_share)
-    return Disagreement(own.value / other.value - 1, doubt_share)
+    uncertainty_share = math.hypot(own.half_width_share, other.half_width_share, sensor.scale_error_share)
+    return Disagreement(own.value / other.value - 1, uncertainty_share)
 
 
 def _firm(steps: Steps) -> Steps:

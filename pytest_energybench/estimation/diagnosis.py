@@ -77,8 +77,8 @@ def distrusted_sources(card: SensorModel) -> Iterator[tuple[bool, str]]:
 
 def disagreement_under_load(figures: DeviceFigures, check: DeviceFigures) -> Iterator[str]:
     share = figures.power_w.value / check.power_w.value - 1
-    doubt_share = 2 * (figures.power_w.half_width_share + check.power_w.half_width_share)
-    if abs(share) > _USUAL_DISAGREEMENT_SHARE + doubt_share:
+    uncertainty_share = 2 * (figures.power_w.half_width_share + check.power_w.half_width_share)
+    if abs(share) > _USUAL_DISAGREEMENT_SHARE + uncertainty_share:
         yield (
             f"its sources disagree under this load: the {figures.source} shows {figures.power_w.value:.0f} W and "
             f"the power reading {check.power_w.value:.0f} W. Run `energybench doctor`."

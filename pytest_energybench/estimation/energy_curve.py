@@ -55,5 +55,5 @@ class EnergyCurve(NamedTuple):
         swing_w = float(np.std(np.diff(joules) / np.maximum(widths_s, 1e-6)))
         edges_j = _EDGE_SHARE * swing_w * min(float(widths_s.mean()), LAG_S)
         unseen_j = self.unseen_share * swing_w * seconds / math.sqrt(len(widths_s))
-        doubt_j = Z95 * math.hypot(edges_j, unseen_j, math.sqrt(2) * self.time_error_s * spent_j / seconds)
-        return float(at_s[0]), float(at_s[-1]), Figure(spent_j, spent_j - doubt_j, spent_j + doubt_j)
+        uncertainty_j = Z95 * math.hypot(edges_j, unseen_j, math.sqrt(2) * self.time_error_s * spent_j / seconds)
+        return float(at_s[0]), float(at_s[-1]), Figure(spent_j, spent_j - uncertainty_j, spent_j + uncertainty_j)

@@ -43,7 +43,7 @@ class Fit(NamedTuple):
     error_share: float
     """One standard deviation."""
     pace_share: float
-    """How much of a change in pace shows as a change in power: 1 if a slow spell is an idle one."""
+    """How much of a change in pace shows as a change in power: 1 if a slow period is an idle one."""
     settling: Settling
     """With what this fit has learned, as it stood when the work began."""
     evidence: float

@@ -62,5 +62,5 @@ class IdlePower:
             return None
         known_c, idle_w = min(self.clocks_up[::-1], key=lambda point: abs((point[0] or 0) - (temperature_c or 0)))
         warmer_k = temperature_c - known_c if temperature_c is not None and known_c is not None else 0.0
-        doubt_w = idle_w.high - idle_w.value + Z95 * abs(warmer_k) * leak_error_w_per_k
-        return Figure.around(idle_w.value + warmer_k * max(0.0, leak_w_per_k), doubt_w / idle_w.value)
+        uncertainty_w = idle_w.high - idle_w.value + Z95 * abs(warmer_k) * leak_error_w_per_k
+        return Figure.around(idle_w.value + warmer_k * max(0.0, leak_w_per_k), uncertainty_w / idle_w.value)

@@ -10,8 +10,8 @@ from pytest_energybench.estimation.intervals import Z95, Figure
 from pytest_energybench.estimation.steps import MISSED_PERIODS, Array, Sensor, Steps
 
 LAG_S = 0.03  # the most that a reading is known to trail the work by
-_OUTSIDE_DOUBT_SHARE = 0.05
-_READING_DOUBT_SHARE = 0.003
+_OUTSIDE_UNCERTAINTY_SHARE = 0.05
+_READING_UNCERTAINTY_SHARE = 0.003
 _FEW_SAMPLES = 30
 SEES_ALL_SHARE = 0.9  # a source that sees more of the time than this cannot alias much
 _LEAST_POWER_SHARE = 0.25  # of the lowest reading, since a board never draws nothing
@@ -49,23 +49,23 @@ def window_energy(
         beyond_w * steps.end_error_s[last - 1] * (1 + tail_share),
         beyond_w * steps.end_error_s[last] * tail_share,
     )
-    doubt_j = timing_j + _OUTSIDE_DOUBT_SHARE * abs(outside_j) + abs(beyond_w - before_w) * LAG_S
-    doubt_j += _READING_DOUBT_SHARE * abs(value_j)
+    uncertainty_j = timing_j + _OUTSIDE_UNCERTAINTY_SHARE * abs(outside_j) + abs(beyond_w - before_w) * LAG_S
+    uncertainty_j += _READING_UNCERTAINTY_SHARE * abs(value_j)
     floor_w = float(min(before_w, beyond_w, *watts))
     peak_w = float(max(before_w, beyond_w, *watts))
     swing_w = peak_w - floor_w
     # Where updates were missed, one reading stood for a long time. A counter misses nothing but a reset.
     covered_s = np.maximum(steps.width_s[first + 1 : last], MISSED_PERIODS * sensor.period_s)
     missed_s = np.maximum(widths_s - covered_s, 0).sum()
-    doubt_j += missed_s * swing_w
-    below_j = above_j = doubt_j
+    uncertainty_j += missed_s * swing_w
+    below_j = above_j = uncertainty_j
     if sensor.seen_share < SEES_ALL_SHARE:
         unseen_s = (1 - sensor.seen_share) * seconds
         if len(watts) < _FEW_SAMPLES:  # the unseen time may have held anything
             below_j += unseen_s * max(0.0, value_j / seconds - min(floor_w, idle_w)) + swing_w * sensor.period_s
             above_j += unseen_s * max(0.0, max(peak_w, limit_w) - value_j / seconds) + swing_w * sensor.period_s
         else:  # aliasing repeats its error, so the scatter is not divided by the number of samples
-            below_j = above_j = doubt_j + unseen_s * float(np.std(watts[2:-2])) + swing_w * sensor.period_s
+            below_j = above_j = uncertainty_j + unseen_s * float(np.std(watts[2:-2])) + swing_w * sensor.period_s
     least_j = _LEAST_POWER_SHARE * floor_w * seconds
-    value_j = max(value_j, floor_w * seconds * (1 - _OUTSIDE_DOUBT_SHARE))
+    value_j = max(value_j, floor_w * seconds * (1 - _OUTSIDE_UNCERTAINTY_SHARE))
     return Figure(value_j, float(max(least_j, value_j - below_j)), float(value_j + above_j))

@@ -93,7 +93,7 @@ class Measurement:
     """Spent on testing the sensors, which is done once a run."""
     one_off_s: float = 0.0
     curve: EnergyCurve | None = None
-    """On GPUs. A CPU's meter is read by the work itself, through its gauge."""
+    """On GPUs. A CPU's meter is read by the work itself, through its tap."""
 
     @property
     def is_idle(self) -> bool:

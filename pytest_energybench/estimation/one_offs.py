@@ -58,7 +58,7 @@ class FirstCalls:
         earlier = self._before(chunks)
         return max(0, self._steady_from([*earlier, *chunks]) - len(earlier))
 
-    def doubt_share(self, used: Sequence[Chunk]) -> float:
+    def uncertainty_share(self, used: Sequence[Chunk]) -> float:
         """The least half-width for a figure from so few chunks, given every call that was seen and is no one-off."""
         if len(used) >= _ENOUGH_CHUNKS:
             return 0.0

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pytest_energybench.estimation.observations import Chunk, without_stalls
 from pytest_energybench.meters.readings import Status
 
-_AT_LIMIT_SHARE = 0.97
+AT_LIMIT_SHARE = 0.97
 _SOME_OF_THE_TIME = 0.1
 _ROUND_S = 0.2
 _CYCLE_S = 1.2  # any hunting shows within this long
@@ -28,13 +28,13 @@ class Clock(NamedTuple):
     is_settled: bool = True
     since_s: float = -math.inf
     """The calls before this are warm-up."""
-    doubt_share: float = 0.0
+    uncertainty_share: float = 0.0
     """How far off the mean may be, where too little was seen for the calls' scatter to show it."""
 
 
 def capped_share(status: Sequence[Status], power_w: float, limit_w: float | None) -> float:
     """The share of the time at the power cap."""
-    if limit_w and power_w >= _AT_LIMIT_SHARE * limit_w:
+    if limit_w and power_w >= AT_LIMIT_SHARE * limit_w:
         return 1.0
     return statistics.fmean(one.says_capped for one in status) if status else 0.0
 
@@ -44,7 +44,7 @@ def clock(chunks: Sequence[Chunk], capped: float) -> Clock:
     if capped < _SOME_OF_THE_TIME:
         return Clock()
     if end_s - start_s < _CYCLE_S:
-        return Clock(False, doubt_share=capped * _UNSEEN_SWING_SHARE)
+        return Clock(False, uncertainty_share=capped * _UNSEEN_SWING_SHARE)
     calm_s = _calm_since_s(without_stalls(chunks))
     if calm_s is None:
         return Clock()

@@ -24,7 +24,7 @@ _WARM_DROP_S, _RESTED_DROP_S = 0.05, 0.25
 _RESTED_CLOCK_SHARE = 0.7
 _PAUSE_S = 0.001  # a gap between chunks that is longer than this was meant
 _MAX_STEPS = 400
-_STALL_DOUBT_SHARE = 0.5
+_STALL_UNCERTAINTY_SHARE = 0.5
 _IDLE_TAIL_S = 1.5  # after that, clocks drop and idle is another state
 _STATUS_LAG_S = 0.15
 _RESTED_SHARE = 0.5  # of the quickest decay still to come
@@ -106,9 +106,9 @@ class SensorModel(CalibratedSensors):
         wall_s, own_s = _wall_per_call(used), _wall_per_call(unstalled)
         stalled_s = wall_s.value - own_s.value
         value_j = fit.watts * wall_s.value - min(idle_w, fit.watts) * stalled_s
-        stall_share = _STALL_DOUBT_SHARE * idle_w * stalled_s / value_j
+        stall_share = _STALL_UNCERTAINTY_SHARE * idle_w * stalled_s / value_j
         pace_share = own_s.half_width_share * (1 - fit.pace_share)
-        energy_j = Figure.around(value_j, math.hypot(power_share, pace_share, stall_share, clock.doubt_share))
+        energy_j = Figure.around(value_j, math.hypot(power_share, pace_share, stall_share, clock.uncertainty_share))
         figures = self._figures(sensor, energy_j, Figure.around(value_j / own_s.value, power_share), from_s, end_s)
         is_clear = self._judge_activity(figures, steps, chunks)
         return Estimate(figures, unstalled, steps, fit, stalled_s / wall_s.value, clock.is_settled, is_clear)

@@ -54,9 +54,9 @@ class Settling:
         # Noise can make one fit see power falling as it settles. That is not held against the next.
         slow = np.append(False, ~_CLOCK_RAMP)
         mean = mean - slow * min(0.0, mean[slow].mean())
-        doubt = np.outer(mean, mean) * _SHARE_THAT_VARIES**2 + np.diag((_LEAST_SPREAD_SHARE * _VAGUE_SPREAD) ** 2)
-        doubt[0, 1:] = doubt[1:, 0] = 0
-        return dataclasses.replace(self, mean=mean, covariance=covariance + doubt)
+        uncertainty = np.outer(mean, mean) * _SHARE_THAT_VARIES**2 + np.diag((_LEAST_SPREAD_SHARE * _VAGUE_SPREAD) ** 2)
+        uncertainty[0, 1:] = uncertainty[1:, 0] = 0
+        return dataclasses.replace(self, mean=mean, covariance=covariance + uncertainty)
 
     def having_seen_leak(self, w_per_k: float, error_w_per_k: float) -> Settling:
         """This state, given the card's measured leakage.

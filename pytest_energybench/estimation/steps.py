@@ -98,9 +98,9 @@ class Steps:
 
     @property
     def least_watts(self) -> Array:
-        """The least that each step's power can have been, given the doubt in its times."""
-        doubt_s = 2 * (self.start_error_s + self.end_error_s)
-        least_w: Array = self.watts * self.width_s / (self.width_s + doubt_s)
+        """The least that each step's power can have been, given the uncertainty of its times."""
+        uncertainty_s = 2 * (self.start_error_s + self.end_error_s)
+        least_w: Array = self.watts * self.width_s / (self.width_s + uncertainty_s)
         return least_w
 
     def within(self, start_s: float, end_s: float) -> Steps:

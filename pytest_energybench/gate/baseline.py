@@ -43,7 +43,7 @@ class Baseline(BaseModel):
     """For each test's preferred result."""
     problem: str | None = None
     """Why there is none, though one was asked for."""
-    doubt: str | None = None
+    why_incomplete: str | None = None
     """Why a test that it lacks may not be new."""
     note: str | None = None
     """How its run was chosen, unless that is simply the newest and an ancestor."""
@@ -66,7 +66,7 @@ class Baseline(BaseModel):
         for run in reversed(own or ranked):
             baseline.expected = {one for one in baseline.expected if not run.has_dropped(one)} | set(run.passing())
         if ranked[0].partial:
-            baseline.doubt = f"{ranked[0].name} stopped early. Save a whole run, or name one."
+            baseline.why_incomplete = f"{ranked[0].name} stopped early. Save a whole run, or name one."
         return baseline
 
     @functools.cached_property
@@ -148,7 +148,7 @@ def find_baseline(
             f"{baseline.name} is the baseline, as the nearest saved ancestor. The newer {newest[0].name} is not."
         )
     if unreadable:
-        baseline.doubt = f"an earlier run cannot be read: {unreadable[0]} Restore or delete it."
+        baseline.why_incomplete = f"an earlier run cannot be read: {unreadable[0]} Restore or delete it."
     return next(path for path, run in sound.items() if run.name == baseline.name), baseline
 
 

@@ -13,7 +13,7 @@ from pytest_energybench.results.record import Change, Record
 from pytest_energybench.results.runs import Run, stands
 
 
-class Entry(NamedTuple):
+class SavedResult(NamedTuple):
     run: Run
     record: Record
 
@@ -22,8 +22,8 @@ class Entry(NamedTuple):
 
 
 class Move(NamedTuple):
-    before: Entry
-    after: Entry
+    before: SavedResult
+    after: SavedResult
     change: Change
     runs: int = 1
     """How many runs later."""
@@ -36,14 +36,14 @@ class Move(NamedTuple):
         )
 
 
-def series(nodeid: str, metric: str, runs: Sequence[Run]) -> list[Entry]:
+def series(nodeid: str, metric: str, runs: Sequence[Run]) -> list[SavedResult]:
     """The test's results that can be compared with its last. Runs are oldest first."""
-    entries = [Entry(run, record) for run in runs if (record := run.records.get(nodeid)) and stands(record)]
+    entries = [SavedResult(run, record) for run in runs if (record := run.records.get(nodeid)) and stands(record)]
     entries = [entry for entry in entries if metric in entry.record.metrics]
     return [entry for entry in entries if entry is entries[-1] or not obstacles(entry.record, entries[-1].record)]
 
 
-def moves(entries: Sequence[Entry], metric: str) -> list[Move]:
+def moves(entries: Sequence[SavedResult], metric: str) -> list[Move]:
     """From each result to the next. One that is beyond noise and heat has the status regressed or improved."""
     pairs = itertools.pairwise(entries)
     return [
@@ -51,7 +51,7 @@ def moves(entries: Sequence[Entry], metric: str) -> list[Move]:
     ]
 
 
-def drift(entries: Sequence[Entry], metric: str, threshold: float) -> Move | None:
+def drift(entries: Sequence[SavedResult], metric: str, threshold: float) -> Move | None:
     """The largest sure rise past the threshold up to the last result, since the last step that a gate would see."""
     since = 0
     for place, (one, other) in enumerate(itertools.pairwise(entries), start=1):

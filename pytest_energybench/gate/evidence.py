@@ -12,20 +12,22 @@ class Uncertain(NamedTuple):
     """A value and the half-width of its 95% interval."""
 
     value: float
-    doubt: float
+    half_width: float
 
     def times(self, other: Uncertain) -> Uncertain:
-        return Uncertain(self.value * other.value, math.hypot(self.doubt * other.value, other.doubt * self.value))
+        return Uncertain(
+            self.value * other.value, math.hypot(self.half_width * other.value, other.half_width * self.value)
+        )
 
     def scaled(self, factor: float) -> Uncertain:
-        return Uncertain(self.value * factor, self.doubt * abs(factor))
+        return Uncertain(self.value * factor, self.half_width * abs(factor))
 
     def with_evidence(self, other: Uncertain | None) -> Uncertain:
         """Combine two estimates, each weighed by its precision."""
-        if other is None or not (both := self.doubt**2 + other.doubt**2):
+        if other is None or not (both := self.half_width**2 + other.half_width**2):
             return self
-        weight = self.doubt**2 / both
-        return Uncertain(self.value + weight * (other.value - self.value), other.doubt * math.sqrt(weight))
+        weight = self.half_width**2 / both
+        return Uncertain(self.value + weight * (other.value - self.value), other.half_width * math.sqrt(weight))
 
 
 class Trend(BaseModel):

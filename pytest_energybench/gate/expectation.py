@@ -47,7 +47,14 @@ class Expectation:
     def verdict(self, record: Record) -> Verdict | None:
         baseline = self.baseline
         if not (result := self.result_for(record)):
-            return judge(self.nodeid, record, None, self.policy, baseline.name is not None, doubt=baseline.doubt)
+            return judge(
+                self.nodeid,
+                record,
+                None,
+                self.policy,
+                baseline.name is not None,
+                why_incomplete=baseline.why_incomplete,
+            )
         is_preferred = result is baseline.results[result.nodeid][0]
         history = baseline.histories.get(result.nodeid, NO_HISTORY) if is_preferred else NO_HISTORY
         verdict = judge(

@@ -12,15 +12,15 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeGuard
 
 from pytest_energybench.estimation.idle_power import LEAK_SPAN_K
+from pytest_energybench.estimation.power_cap import AT_LIMIT_SHARE
 from pytest_energybench.gate.evidence import History, Uncertain
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, is_metered
 from pytest_energybench.results.record import Device, Record
 
 ANY_CARD_W_PER_K = Uncertain(0.95, 1.1)  # under load, from an RTX 4090's nothing to a B200's 2.0
 _LOAD_OVER_IDLE_LEAK = Uncertain(1.5, 0.55)
-_IDLE_DOUBT_W, _IDLE_DOUBT_SHARE = 0.3, 0.01  # of one reading of idle power
-_LEAST_DOUBT_W_PER_K, _MOST_IDLE_W_PER_K = 0.12, 2.0
-_AT_LIMIT_SHARE = 0.97
+_IDLE_UNCERTAINTY_W, _IDLE_UNCERTAINTY_SHARE = 0.3, 0.01  # of one reading of idle power
+_LEAST_UNCERTAINTY_W_PER_K, _MOST_IDLE_W_PER_K = 0.12, 2.0
 _MOST_OF_POWER = 0.5
 _COLDEST_C, _HOTTEST_C, _MOST_W = -60, 200, 1e5  # a reading beyond these is a fault of the sensor or the file
 
@@ -63,7 +63,7 @@ def capped_share(record: Record) -> float:
     """The share of the time at the power cap. A record that does not say is judged by its power."""
     devices, power = record.meter.devices, record.metrics.get("power")
     limit_w = sum(device.power_limit_w or math.inf for device in devices)
-    if devices and power and power.value >= _AT_LIMIT_SHARE * limit_w:
+    if devices and power and power.value >= AT_LIMIT_SHARE * limit_w:
         return 1.0
     return min(1.0, max([0.0, *(device.capped_share or 0.0 for device in devices)]))
 
@@ -75,16 +75,18 @@ def leak_from_idle(points: Collection[tuple[float, float]]) -> Uncertain | None:
         return None
     line = Line.through(points)
     scatter_w = 2 * math.sqrt(line.misfit / max(1, len(points) - 2))
-    reading_w = max(scatter_w, _IDLE_DOUBT_W + _IDLE_DOUBT_SHARE * statistics.fmean(watts for _, watts in points))
-    idle = Uncertain(line.slope, math.hypot(reading_w / line.leverage, _LEAST_DOUBT_W_PER_K))
-    if not -idle.doubt < idle.value < _MOST_IDLE_W_PER_K:  # they were taken with the clocks in different states
+    reading_w = max(
+        scatter_w, _IDLE_UNCERTAINTY_W + _IDLE_UNCERTAINTY_SHARE * statistics.fmean(watts for _, watts in points)
+    )
+    idle = Uncertain(line.slope, math.hypot(reading_w / line.leverage, _LEAST_UNCERTAINTY_W_PER_K))
+    if not -idle.half_width < idle.value < _MOST_IDLE_W_PER_K:  # they were taken with the clocks in different states
         return None
     return idle.times(_LOAD_OVER_IDLE_LEAK)
 
 
 def surest(beliefs: Sequence[Uncertain | None]) -> Uncertain | None:
     """The most precise of estimates that rest on the same readings, and so cannot be combined."""
-    return min(filter(None, beliefs), key=lambda belief: belief.doubt, default=None)
+    return min(filter(None, beliefs), key=lambda belief: belief.half_width, default=None)
 
 
 def shift(metric: str, baseline: Record, current: Record, history: History) -> Uncertain:
@@ -98,16 +100,16 @@ def shift(metric: str, baseline: Record, current: Record, history: History) -> U
     leaks_w = [_leaked_w(before, after, history) for before, after in pairs]
     leaked_w = min(sum(one.value for one in leaks_w), _MOST_OF_POWER * power.value)
     without_w = power.value - leaked_w
-    leaked = Uncertain(math.log(power.value / without_w), sum(one.doubt for one in leaks_w) / without_w)
+    leaked = Uncertain(math.log(power.value / without_w), sum(one.half_width for one in leaks_w) / without_w)
     capped = max(capped_share(baseline), capped_share(current))
     expected = leaked.times(_response(metric, current, capped))
 
     trend = history.trends.get(metric)
     seen = trend.share_per_k.scaled(celsius[1] - celsius[0]) if trend and trend.share_per_k else None
-    if seen is None or not expected.doubt:
+    if seen is None or not expected.half_width:
         return expected
     # The card's leak was learned from the same runs, so the two together are no surer than the surer one.
-    return expected.with_evidence(seen)._replace(doubt=min(expected.doubt, seen.doubt))
+    return expected.with_evidence(seen)._replace(half_width=min(expected.half_width, seen.half_width))
 
 
 def _leaked_w(before: Device, after: Device, history: History) -> Uncertain:

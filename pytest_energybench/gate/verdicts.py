@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytest_energybench.errors import suggestion
 from pytest_energybench.gate import explanation, quality
-from pytest_energybench.gate.change import NO_HISTORY, change, is_scattered, machine_slowdown
+from pytest_energybench.gate.change import NO_HISTORY, change, is_threaded_on_a_vm, machine_slowdown
 from pytest_energybench.gate.comparability import IF_INTENDED, NEW_BASELINE, Reason, obstacles
 from pytest_energybench.gate.evidence import History
 from pytest_energybench.gate.policy import Policy, accept_flag
@@ -36,15 +36,15 @@ def judge(
     policy: Policy,
     compared: bool,
     history: History = NO_HISTORY,
-    doubt: str | None = None,
+    why_incomplete: str | None = None,
     paired: Mapping[str, Change] | None = None,
     barred: Reason | None = None,
     revisions: tuple[str, str] = ("", ""),
 ) -> Verdict | None:
     """The test's verdict. None when there is neither a comparison nor anything to enforce.
 
-    `compared` says that the run has a baseline, whether or not this test is in it. `doubt` is why a test that is not
-    in it cannot be taken for new. `paired` has the changes where the two records were measured in turns.
+    `compared` says that the run has a baseline, whether or not this test is in it. `why_incomplete` is why a test
+    that is not in it cannot be taken for new. `paired` has the changes where the two records were measured in turns.
     `barred` is why a base that should have been measured so could not be. `revisions` name the two commits.
     """
     findings: list[_Finding] = []
@@ -59,8 +59,8 @@ def judge(
         findings += _against_its_replies(current, baseline, policy, divergence)
     elif barred:
         findings.append(_Finding("not comparable", is_gated(current, policy), barred))
-    elif doubt and is_gated(current, policy):
-        problem = f"it has no result in the baseline, and {doubt}"
+    elif why_incomplete and is_gated(current, policy):
+        problem = f"it has no result in the baseline, and {why_incomplete}"
         findings.append(_Finding("not comparable", True, Reason(ReasonCode.NO_BASELINE, problem)))
     elif compared:
         findings.append(_Finding("new", False, Reason(ReasonCode.NO_BASELINE, "no passing result in the baseline.")))
@@ -230,7 +230,7 @@ def _circumstances(baseline: Record, current: Record, in_turns: bool) -> Iterato
     if in_turns:  # the machine and the card were the same for both
         yield from (f"the baseline had a warning: {text}" for text in baseline.warnings if text not in current.warnings)
         return
-    if is_scattered(baseline) and is_scattered(current):
+    if is_threaded_on_a_vm(baseline) and is_threaded_on_a_vm(current):
         yield "several threads on a virtual machine vary a lot between runs. OMP_NUM_THREADS=1 narrows the interval."
     elif not 1 / _NOTABLE_SLOWDOWN < (slowdown := machine_slowdown(baseline, current)) < _NOTABLE_SLOWDOWN:
         pace = "slower" if slowdown > 1 else "faster"

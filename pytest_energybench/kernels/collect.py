@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_energybench.errors import EnergybenchError, suggestion
 from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemSpec, PassedOver, SkipError, UserModule
 from pytest_energybench.kernels import calling, declare
-from pytest_energybench.kernels.contenders import Contenders, Source, declared_for
+from pytest_energybench.kernels.contenders import CollectedFile, Contenders, declared_for
 from pytest_energybench.kernels.formats.cases import (
     Case,
     Workload,
@@ -42,7 +42,7 @@ class Collector:
         """By dataset and workload that a test module runs, whether the module has the Definition."""
 
     def functions(self, file: DataFile, declared: Declared, warn: Callable[[str], None]) -> list[FunctionSpec[Job]]:
-        source, seen = Source(file.path, file.is_named, declared, warn), self._catalog.glimpse(file.path)
+        source, seen = CollectedFile(file.path, file.is_named, declared, warn), self._catalog.glimpse(file.path)
         if seen and seen.kind == "solution":
             name = self._contenders.note_solution(source).name
             if source.is_named:
@@ -54,7 +54,7 @@ class Collector:
         self, module: UserModule, declared: Declared, warn: Callable[[str], None]
     ) -> list[FunctionSpec[Job]]:
         """The tests of a module's own kernels, and of all the implementations of its own Definitions."""
-        source, kernels = Source(module.path, False, declared, warn), module.declared(declare.ATTRIBUTE)
+        source, kernels = CollectedFile(module.path, False, declared, warn), module.declared(declare.ATTRIBUTE)
         defined = source._replace(declared=module.declared).written()
         datasets = self._catalog.datasets_for(module.path, module.run_paths, module.is_ignored)
         known = list(dict.fromkeys([*source.written(), *datasets, *self._catalog.definition_names(module.path)]))
@@ -105,7 +105,7 @@ class Collector:
                 f"--energybench-sweep: every var axis needs values. To run {name}, add {_sweep_flags(axes)}"
             )
 
-    def _of_dataset(self, source: Source) -> list[FunctionSpec[Job]]:
+    def _of_dataset(self, source: CollectedFile) -> list[FunctionSpec[Job]]:
         path = source.path
         if not (entries := self._catalog.entries(path)):
             raise SkipError(f"{path.name} has no entries.")
@@ -116,7 +116,7 @@ class Collector:
         cases = cases_of(entries, source.written_workload, self._catalog, self._locator, source.warn)
         return _functions(self._jobs(cases, cases, lambda workload: self._contenders.of(source, workload)))
 
-    def _of_definition(self, source: Source) -> list[FunctionSpec[Job]]:
+    def _of_definition(self, source: CollectedFile) -> list[FunctionSpec[Job]]:
         """The tests of a Definition's file. A Definition has items of its own only in a sweep or a search."""
         workload = self._workload_in(source.path)
         cases, searched = self._swept(workload)
@@ -135,7 +135,7 @@ class Collector:
         is_sol = path.name == "definition.json" and path.with_name("workload.jsonl").exists()
         return Workload(definition.name, definition.as_sol() if is_sol else definition, path)
 
-    def _workload_named(self, name: str, source: Source) -> Workload | None:
+    def _workload_named(self, name: str, source: CollectedFile) -> Workload | None:
         if written := source.written_workload(name):
             return written
         return self._workload_in(path) if (path := self._catalog.find_definition(name, source.path)) else None
@@ -154,7 +154,7 @@ class Collector:
         template = Case("", Listed(Entry(axes={}, inputs={}), definition.name, path), workload, {})
         return [checked_case(listed, workload) for listed in entries], [template]
 
-    def _cases_in_module(self, source: Source, name: str, datasets: Sequence[Path]) -> list[Case]:
+    def _cases_in_module(self, source: CollectedFile, name: str, datasets: Sequence[Path]) -> list[Case]:
         cases: dict[str, Case] = {}
         for path in datasets:
             entries = [listed for listed in self._catalog.entries(path) if listed.workload in (name, None)]

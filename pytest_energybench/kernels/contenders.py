@@ -26,7 +26,7 @@ _MISSPELT_LIKENESS = 0.85
 _NAMES_SHOWN = 5
 
 
-class Source(NamedTuple):
+class CollectedFile(NamedTuple):
     """The file that is being collected."""
 
     path: Path
@@ -52,7 +52,7 @@ class Contenders:
         self._functions_used: dict[str, set[str]] = {}
         """For each workload that has items, the names of the declared functions that run on it."""
 
-    def of(self, source: Source, workload: Workload) -> list[Contender]:
+    def of(self, source: CollectedFile, workload: Workload) -> list[Contender]:
         functions = source.declared(declare.ATTRIBUTE)
         found = [Contender(REFERENCE)] if workload.has_reference else []
         found += declared_for(workload, functions)
@@ -70,7 +70,7 @@ class Contenders:
             Contender(REFERENCE, skip_reason=self._why_nothing_runs(source, workload))
         ]
 
-    def note_solution(self, source: Source) -> Solution:
+    def note_solution(self, source: CollectedFile) -> Solution:
         """Validate a Solution's file, which has no tests. A Solution's items are those of the datasets."""
         solution = self._catalog.solution(source.path)
         named = [solution.definition or solution.workload or ""]
@@ -120,7 +120,7 @@ class Contenders:
             return Contender(id_safe(name), problem=str(error))
         return Contender(id_safe(solution.name), solution=solution, skip_reason=languages.why_skipped(solution))
 
-    def _warn_if_misspelt(self, source: Source, who: str, named: Sequence[str], meant: Sequence[str]) -> None:
+    def _warn_if_misspelt(self, source: CollectedFile, who: str, named: Sequence[str], meant: Sequence[str]) -> None:
         """Warn of a workload's name that looks like a slip.
 
         An implementation of a workload that does not exist would otherwise never run, and nobody would know.
@@ -129,7 +129,7 @@ class Contenders:
             if (near := _nearly(name, meant)) and name not in self._definition_names(source):
                 source.warn(f"{who} is for the workload {name!r}, which has no Definition. Did you mean {near!r}?")
 
-    def _why_nothing_runs(self, source: Source, workload: Workload) -> str:
+    def _why_nothing_runs(self, source: CollectedFile, workload: Workload) -> str:
         lack = "its Definition has no reference" if workload.definition else "no Definition has that name"
         names = [] if workload.definition else self._definition_names(source)
         hint = f"Did you mean {near!r}?" if (near := _nearly(workload.name, names)) else ""
@@ -138,7 +138,7 @@ class Contenders:
             f'@kernel("{workload.name}") function. {hint}'.rstrip()
         )
 
-    def _definition_names(self, source: Source) -> list[str]:
+    def _definition_names(self, source: CollectedFile) -> list[str]:
         return [*source.written(), *self._catalog.definition_names(source.path)]
 
 

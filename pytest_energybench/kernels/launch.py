@@ -93,7 +93,7 @@ class Rotation:
                 causes.append(f"a call was seen to touch only about {sizes}, and enough copies of them do not fit")
             else:
                 causes.append(f"the inputs are so small that all {copies:,} copies fit in the cache")
-        causes += self._harness.cache_doubts
+        causes += self._harness.cache_caveats
         return MAYBE_WARM if causes else "cold", [f"the cache may be warm: {cause}." for cause in causes]
 
     def cycle(self, copies: int) -> Callable[[], Any]:

@@ -13,10 +13,10 @@ _NOTABLE_ONE_OFF_S = 0.25  # a busy host stalls for less
 
 
 def widen(measurement: Measurement, loop: Loop) -> None:
-    doubt_share = loop.first_calls.doubt_share(measurement.chunks)
+    uncertainty_share = loop.first_calls.uncertainty_share(measurement.chunks)
 
     def widened(figure: Figure) -> Figure:
-        least = Figure.around(figure.value, doubt_share)
+        least = Figure.around(figure.value, uncertainty_share)
         return Figure(figure.value, min(figure.low, least.low), max(figure.high, least.high))
 
     measurement.time_s = widened(measurement.time_s)

@@ -64,9 +64,9 @@ class CpuSampler:
             samples.append(_Sample(chunk, joules, max(before_s, after_s)))
             steady = samples[loop.first_calls.steady_from([one.chunk for one in samples]) :]
             before_s, elapsed_s, used = after_s, now_s() - steady[0].chunk.start_s, _warm_and_quiet(steady)
-            doubt_share = loop.first_calls.doubt_share([one.chunk for one in used])
+            uncertainty_share = loop.first_calls.uncertainty_share([one.chunk for one in used])
             waiting = self._speed.is_slowed(_reference_s(used)) and elapsed_s < _WAIT_FOR_QUIET_S
-            if not waiting and rule.is_met(elapsed_s, max(_per_call(used).half_width_share, doubt_share)):
+            if not waiting and rule.is_met(elapsed_s, max(_per_call(used).half_width_share, uncertainty_share)):
                 stopped_by = "precision"
                 break
         self._speed.note(_reference_s(used), waited=self._speed.is_slowed(_reference_s(used)) and not waiting)
@@ -115,12 +115,12 @@ class CpuSampler:
         return chunk, joules
 
     def _metered(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
-        loop.work.gauge.joules_so_far = lambda: self.meter.peek()
+        loop.work.tap.joules_so_far = lambda: self.meter.peek()
         self.meter.resume()
         try:
             chunk = loop.run(calls * loop.work.cycle, with_setup=False)._replace(calls=calls)
         finally:
-            loop.work.gauge.joules_so_far = None
+            loop.work.tap.joules_so_far = None
         return chunk, self.meter.pause()
 
     def _with_setup(self, loop: Loop) -> tuple[Chunk, float]:

@@ -1,4 +1,4 @@
-"""Pauses coverage tools, profilers and debuggers, which can make Python's work several times dearer."""
+"""Pauses coverage tools, profilers and debuggers, which can make Python's work several times costlier."""
 
 from __future__ import annotations
 

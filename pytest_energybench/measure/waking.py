@@ -19,7 +19,7 @@ _POLL_S = 0.05
 _WOKEN_POWER, _WOKEN_SHARE = 1.1, 0.02
 
 
-class _Glance(NamedTuple):
+class _Reading(NamedTuple):
     """One reading of a GPU's power and utilisation. 0 stands for a reading that the card does not give."""
 
     at_s: float
@@ -27,7 +27,7 @@ class _Glance(NamedTuple):
     busy_share: float
 
     @classmethod
-    def of(cls, gpu: Gpu) -> _Glance:
+    def of(cls, gpu: Gpu) -> _Reading:
         return cls(now_s(), watts_now(gpu) or 0.0, gpu.busy_share() or 0.0)
 
 
@@ -36,17 +36,17 @@ class Bystanders:
 
     def __init__(self, gpus: Sequence[Gpu], foreign: set[Gpu]) -> None:
         """`foreign` holds, for a whole run, the GPUs that other people's work keeps busy."""
-        self._before, self._foreign = {gpu: _Glance.of(gpu) for gpu in gpus}, foreign
-        foreign -= {gpu for gpu, glance in self._before.items() if glance.busy_share < _WOKEN_SHARE}
+        self._before, self._foreign = {gpu: _Reading.of(gpu) for gpu in gpus}, foreign
+        foreign -= {gpu for gpu, reading in self._before.items() if reading.busy_share < _WOKEN_SHARE}
 
     def stirred(self, metered_uuids: Collection[str]) -> list[Gpu]:
         """The unmetered GPUs that are busy, or that draw more than they did."""
-        now = {gpu: _Glance.of(gpu) for gpu in self._before if gpu.uuid not in metered_uuids}
+        now = {gpu: _Reading.of(gpu) for gpu in self._before if gpu.uuid not in metered_uuids}
         return [
             gpu
-            for gpu, glance in now.items()
+            for gpu, reading in now.items()
             if gpu not in self._foreign
-            and (glance.busy_share >= _WOKEN_SHARE or glance.watts > _WOKEN_POWER * self._before[gpu].watts)
+            and (reading.busy_share >= _WOKEN_SHARE or reading.watts > _WOKEN_POWER * self._before[gpu].watts)
         ]
 
     def were_quiet(self, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -57,7 +57,7 @@ class Bystanders:
 
         One that is busy all the same is not suspected again while it stays so.
         """
-        self._foreign |= {gpu for gpu in gpus if _Glance.of(gpu).busy_share >= _WOKEN_SHARE}
+        self._foreign |= {gpu for gpu in gpus if _Reading.of(gpu).busy_share >= _WOKEN_SHARE}
 
 
 def woken_by(work: Callable[[], object], gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -66,16 +66,16 @@ def woken_by(work: Callable[[], object], gpus: Sequence[Gpu]) -> list[Gpu]:
     Runs the work for a second or two. Work too light to show in power is found by a fresh utilisation.
     """
     time.sleep(_POWER_LAG_S)
-    before = {gpu: _Glance.of(gpu) for gpu in gpus}
-    during = _glances_during(work, before)
+    before = {gpu: _Reading.of(gpu) for gpu in gpus}
+    during = _readings_during(work, before)
     drew_w = {gpu: watts for gpu in gpus if (watts := _mean_watts(during[gpu])) > _WOKEN_POWER * before[gpu].watts}
     busy = {gpu: share for gpu in gpus if (share := _fresh_share(during[gpu], before[gpu].at_s)) >= _WOKEN_SHARE}
 
     def has_stopped(gpu: Gpu) -> bool:
-        glance = _Glance.of(gpu)
-        if gpu in drew_w and glance.watts < (drew_w[gpu] + before[gpu].watts) / 2:
+        reading = _Reading.of(gpu)
+        if gpu in drew_w and reading.watts < (drew_w[gpu] + before[gpu].watts) / 2:
             return True
-        return glance.busy_share < max(one.busy_share for one in during[gpu]) / 4 and gpu in busy
+        return reading.busy_share < max(one.busy_share for one in during[gpu]) / 4 and gpu in busy
 
     going_on, until_s = {*drew_w, *busy}, now_s() + UTILISATION_LAG_S
     while going_on and now_s() < until_s:
@@ -84,23 +84,23 @@ def woken_by(work: Callable[[], object], gpus: Sequence[Gpu]) -> list[Gpu]:
     return [gpu for gpu in gpus if gpu in {*drew_w, *busy} - going_on]
 
 
-def _mean_watts(glances: Sequence[_Glance]) -> float:
-    return statistics.fmean(one.watts for one in glances)
+def _mean_watts(readings: Sequence[_Reading]) -> float:
+    return statistics.fmean(one.watts for one in readings)
 
 
-def _fresh_share(glances: Sequence[_Glance], start_s: float) -> float:
-    return statistics.fmean([one.busy_share for one in glances if one.at_s > start_s + UTILISATION_LAG_S] or [0.0])
+def _fresh_share(readings: Sequence[_Reading], start_s: float) -> float:
+    return statistics.fmean([one.busy_share for one in readings if one.at_s > start_s + UTILISATION_LAG_S] or [0.0])
 
 
-def _glances_during(work: Callable[[], object], before: dict[Gpu, _Glance]) -> dict[Gpu, list[_Glance]]:
+def _readings_during(work: Callable[[], object], before: dict[Gpu, _Reading]) -> dict[Gpu, list[_Reading]]:
     """Runs the work until each GPU has drawn more, stayed unused, or given a fresh utilisation."""
-    during = {gpu: [_Glance.of(gpu)] for gpu in before}
+    during = {gpu: [_Reading.of(gpu)] for gpu in before}
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(_POLL_S):
-            for gpu, glances in during.items():
-                glances.append(_Glance.of(gpu))
+            for gpu, readings in during.items():
+                readings.append(_Reading.of(gpu))
 
     def is_decided(gpu: Gpu) -> bool:
         last = during[gpu][-1]

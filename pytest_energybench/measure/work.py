@@ -26,7 +26,7 @@ class Site:
     """That process, if known. Needed to estimate its energy on a CPU."""
 
 
-class Gauge:
+class MeterTap:
     """Lets a call read a CPU's meter as it goes, since no other process watches that meter."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Work:
     """Asked where `warm_up` stood in and one call was all that was made. If so, another is measured."""
     idles_by_design: bool = False
     """Its pauses are part of it, as a server's between requests are. It never settles, so its energy is integrated."""
-    gauge: Gauge = dataclasses.field(default_factory=Gauge)
+    tap: MeterTap = dataclasses.field(default_factory=MeterTap)
 
     @property
     def calls_in_one(self) -> int:

@@ -82,7 +82,7 @@ def open_backend() -> GpuBackend:
 
 
 def watts_now(gpu: Gpu) -> float | None:
-    """The promptest power reading, for a glance at a GPU that is not metered."""
+    """The promptest power reading, for a quick look at a GPU that is not metered."""
     for source in (INSTANT, USAGE):
         with contextlib.suppress(ReadError):
             return gpu.read(source)

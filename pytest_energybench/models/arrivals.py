@@ -13,12 +13,12 @@ from pathlib import Path
 from pytest_energybench.errors import InputError
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt, Timing
-from pytest_energybench.models.selection import Selection
+from pytest_energybench.models.selection import PromptSet
 
 _UNIX_SECONDS = (1e9, 4e9)  # as milliseconds, a trace would begin 12 days after its own start
 
 
-def due_times_s(config: ModelConfig, selection: Selection) -> list[float] | None:
+def due_times_s(config: ModelConfig, selection: PromptSet) -> list[float] | None:
     """For each prompt, the seconds from the start of a pass. None for a closed loop."""
     if config.replay and selection.path:
         return [at_s / config.replay_speed for at_s in _recorded_times_s(selection.prompts, selection.path)]

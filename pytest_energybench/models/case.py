@@ -9,7 +9,7 @@ from typing import Any
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.server_command import Command
 from pytest_energybench.models.formats.sweep import SweepPoint, identifier
-from pytest_energybench.models.selection import Selection
+from pytest_energybench.models.selection import PromptSet
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +18,7 @@ class ModelCase:
     implementation: str
     point: SweepPoint
     config: ModelConfig
-    selection: Selection
+    selection: PromptSet
     set_up: Callable[..., Any] | None = None
     """The user's `@engine`, if the item runs on one."""
     position: int = 0

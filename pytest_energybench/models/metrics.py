@@ -144,7 +144,7 @@ def add_steady_state(
         added.metrics["steady_energy_per_token"] = whole
         return
     spans = [(span, log.replies) for log in logs if (span := engine.steady_span(prompts, log.replies))]
-    curve = measured.curve or EnergyCurve(*np.array(engine.gauge.readings).reshape(-1, 2).T)
+    curve = measured.curve or EnergyCurve(*np.array(engine.tap.readings).reshape(-1, 2).T)
     rerun_share = Z95 * RERUN_SCATTER if measured.curve else whole.half_width_share
     if steady := steady_energy_per_token(spans, curve, rerun_share):
         added.metrics["steady_energy_per_token"] = steady

@@ -167,6 +167,6 @@ def _work(engine: Engine, prompts: Sequence[Prompt], site: Site | None) -> tuple
         site=site,
         had_one_off=lambda: first_pass.had_one_off(engine, prompts, passes.last),
         idles_by_design=engine.config.is_open_loop,
-        gauge=engine.gauge,
+        tap=engine.tap,
     )
     return work, passes

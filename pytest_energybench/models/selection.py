@@ -29,7 +29,7 @@ NOTES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
+class PromptSet:
     label: str
     prompts: Sequence[Prompt] = ()
     """Empty for synthetic prompts, which wait for the model's tokenizer."""
@@ -46,17 +46,17 @@ class Selector:
     def __init__(self, config_path: Path, working_directory: Path) -> None:
         self._config_path = config_path
         self._folders = list(dict.fromkeys([working_directory, config_path.parent]))
-        self._read: dict[tuple[object, ...], Selection] = {}
+        self._read: dict[tuple[object, ...], PromptSet] = {}
 
-    def select(self, config: ModelConfig) -> Selection:
+    def select(self, config: ModelConfig) -> PromptSet:
         if config.synthetic:
-            return Selection("synthetic")
+            return PromptSet("synthetic")
         key = (config.dataset, config.n, config.max_new_tokens)
         if key not in self._read:
             self._read[key] = self._first_prompts(str(config.dataset), config)
         return self._read[key]
 
-    def with_replay_decided(self, config: ModelConfig, selection: Selection) -> ModelConfig:
+    def with_replay_decided(self, config: ModelConfig, selection: PromptSet) -> ModelConfig:
         if config.replay is None and selection.is_timed_trace and config.chosen_backend == "openai":
             has_other_load = bool(config.request_rate) or "concurrency" in config.model_fields_set
             config = config.model_copy(update={"replay": not has_other_load})
@@ -90,7 +90,7 @@ class Selector:
         candidates = (base / spelling for base in self._folders for spelling in spellings)
         return next(filter(os.path.isdir if folder else os.path.isfile, candidates), None)
 
-    def _first_prompts(self, name: str, config: ModelConfig) -> Selection:
+    def _first_prompts(self, name: str, config: ModelConfig) -> PromptSet:
         source: Iterable[Prompt]
         if name == "aienergyscore":
             path, source = None, (Prompt(text, config.max_new_tokens) for text in aienergyscore.built_in_texts())
@@ -107,8 +107,8 @@ class Selector:
             problem = f"{name} holds only {len(prompts)} prompts, fewer than the {asked}."
             raise self._error("n", f"{problem} Write `n: {len(prompts)}` or `n: all`.")
         if path is None:
-            return Selection(LENGTH_MATCHED, prompts)
-        return Selection(ORIGINAL if aienergyscore.is_original(path) else path.name, prompts, path)
+            return PromptSet(LENGTH_MATCHED, prompts)
+        return PromptSet(ORIGINAL if aienergyscore.is_original(path) else path.name, prompts, path)
 
     def _not_found(self, name: str) -> str:
         written = Path(name.replace("\\", "/"))

@@ -20,9 +20,9 @@ def steady_energy_per_token(
 ) -> Metric | None:
     """The energy in the passes' steady spans, over the tokens in them. None if they are too short for the meter.
 
-    `rerun_share` is the doubt in how another pass would differ, until there are passes enough to show it.
+    `rerun_share` is the uncertainty in how another pass would differ, until there are passes enough to show it.
     """
-    joules, tokens, doubts_j = [], [], []
+    joules, tokens, uncertainties_j = [], [], []
     for span, replies in passes:
         if inside := curve.inside(*span):
             start_s, end_s, spent_j = inside
@@ -32,12 +32,12 @@ def steady_energy_per_token(
                 pace_share = count / (end_s - start_s) / (in_span / (span[1] - span[0])) - 1
                 joules.append(spent_j.value)
                 tokens.append(float(count))
-                doubts_j.append(math.hypot(spent_j.high - spent_j.value, pace_share * spent_j.value))
+                uncertainties_j.append(math.hypot(spent_j.high - spent_j.value, pace_share * spent_j.value))
     if sum(joules) <= 0:
         return None
     found = ratio(joules, tokens, assumed_scatter=0)
-    doubt_share = max(found.half_width_share, math.hypot(math.hypot(*doubts_j) / sum(joules), rerun_share))
-    return Metric(**Figure.around(found.value, doubt_share)._asdict(), unit="J")
+    uncertainty_share = max(found.half_width_share, math.hypot(math.hypot(*uncertainties_j) / sum(joules), rerun_share))
+    return Metric(**Figure.around(found.value, uncertainty_share)._asdict(), unit="J")
 
 
 def _tokens_by(moments_s: Sequence[float], replies: Sequence[Reply]) -> np.typing.NDArray[np.float64]:

@@ -89,8 +89,8 @@ def against_reference(row: Row) -> str:
     saved = f"{row.energy_saved:.1%}" if row.energy_saved > 0.99 else f"{abs(row.energy_saved):.0%}"
     speed = readable(row.speed_up, "").strip()
     mark, direction = ESTIMATE_MARK * row.record.meter.estimated, "less" if row.energy_saved >= 0 else "more"
-    doubt = "" if row.differs_from_reference else " (within noise)"
-    return f"{mark}{saved} {direction} energy{doubt}, {speed}x speed"
+    caveat = "" if row.differs_from_reference else " (within noise)"
+    return f"{mark}{saved} {direction} energy{caveat}, {speed}x speed"
 
 
 def ranking(row: Row) -> str:

@@ -130,7 +130,7 @@ def short_names(nodeids: list[str]) -> dict[str, str]:
 
 
 def groups(run: Run) -> list[Group]:
-    """The rows in groups, each from its cheapest to its dearest.
+    """The rows in groups, each from its cheapest to its most expensive.
 
     Groups with a regression come first, then those with other failures and doubts, and the rest in the run's order.
     """

@@ -42,4 +42,4 @@ def test_a_late_upset_does_not_bring_the_warm_up_back():
 
 
 def test_a_glimpse_of_a_capped_card_claims_no_precision():
-    assert power_cap.clock([Chunk(0, 0.4, 200)], 1.0).doubt_share > 0.05
+    assert power_cap.clock([Chunk(0, 0.4, 200)], 1.0).uncertainty_share > 0.05

@@ -11,7 +11,7 @@ from pytest_energybench.kernels import tensors
 from pytest_energybench.kernels.checking.compare import difference
 from pytest_energybench.kernels.checking.outputs import WrongAnswerError
 from pytest_energybench.kernels.checking.reference import Answer
-from pytest_energybench.kernels.checking.verify import Comparison
+from pytest_energybench.kernels.checking.verify import Verifier
 from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.from_python.call import Arguments
 from pytest_energybench.kernels.from_python.held import Held
@@ -24,7 +24,7 @@ FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
 def passes(kernel, reference, *inputs):
     arguments = Arguments(kernel, inputs, {})
     problem = CallProblem(arguments, Held(None, {}, inputs), None, lambda output_bytes: None)
-    comparison = Comparison(problem, Tolerance(), lambda values: Answer({"y": reference(*values.values())}, {}))
+    comparison = Verifier(problem, Tolerance(), lambda values: Answer({"y": reference(*values.values())}, {}))
     try:
         comparison.judge({"y": kernel(*inputs)}, {"y": reference(*inputs)}, dict(enumerate(inputs)))
     except WrongAnswerError:

@@ -14,7 +14,7 @@ from pytest_energybench.models.arrivals import at_rate_s, due_times_s
 from pytest_energybench.models.engines.http_stream import BrokenResponseError, Response
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import read_prompts
-from pytest_energybench.models.selection import Selection
+from pytest_energybench.models.selection import PromptSet
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
@@ -30,7 +30,7 @@ def test_gaps_have_the_rate_and_the_burstiness(burstiness, variation):
 
 def replayed(tmp_path, *rows):
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return due_times_s(ModelConfig(replay=True), Selection("", list(read_prompts(path, 8)), path))
+    return due_times_s(ModelConfig(replay=True), PromptSet("", list(read_prompts(path, 8)), path))
 
 
 @pytest.mark.parametrize(

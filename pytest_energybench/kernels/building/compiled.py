@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pytest_energybench.device import compute_capability
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels.building import bindings, languages
 from pytest_energybench.kernels.building.cache import BuildCache, BuildError
@@ -33,7 +34,7 @@ class Compiled:
         if solution.path not in self._outcomes:
             try:
                 languages.check_can_run(solution, device.type == "cpu")
-                capability = torch.cuda.get_device_capability(device) if languages.uses_cuda(solution) else None
+                capability = compute_capability(device) if languages.uses_cuda(solution) else None
                 recipe = recipe_for(solution, self._tools, capability)
                 library = self._cache.library(solution.name, recipe, self._tools.search_path)
                 self._outcomes[solution.path] = library, recipe

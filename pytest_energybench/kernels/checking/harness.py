@@ -48,7 +48,7 @@ class Harness:
         self.reference, self.tolerance = reference, tolerance
         self.device, self.wait = device, devices.waiter(device)
         self._declared = implementation.declaration
-        self._comparison = verify.Comparison(problem, tolerance, self._answer)
+        self._comparison = verify.Verifier(problem, tolerance, self._answer)
         self._expected: Answer | None = None
         self.warnings = problem.warnings
         self.originals = problem.load()
@@ -85,11 +85,11 @@ class Harness:
         return {name: tensor for name, tensor in tensors.tensors_in(self.live).items() if name in takes}
 
     @property
-    def cache_doubts(self) -> list[str]:
+    def cache_caveats(self) -> list[str]:
         held = [name for name in tensors.tensors_in(self.live) if name in self.prepared_with]
         held = [name for name in held if name not in self.caller.takes]
-        doubts = [f"the factory holds {', '.join(held)}, which is not rotated"] if held else []
-        return [*doubts, *self.problem.cache_doubts]
+        caveats = [f"the factory holds {', '.join(held)}, which is not rotated"] if held else []
+        return [*caveats, *self.problem.cache_caveats]
 
     @property
     def _destinations(self) -> Values:

@@ -30,7 +30,7 @@ class Problem(abc.ABC):
     """As far as is known before a call."""
     saved_bytes = 0
     """What each bound call keeps beside its inputs: for a backward pass, what its forward pass saved."""
-    cache_doubts: Sequence[str] = ()
+    cache_caveats: Sequence[str] = ()
     """Why rotating the inputs may leave the cache warm."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.tensors import Values
 
 
-class Comparison:
+class Verifier:
     """Checks outputs against the reference, within a tolerance. `answer` runs the reference on other inputs."""
 
     def __init__(self, problem: Problem, tolerance: Tolerance, answer: Callable[[Values], Answer]) -> None:

@@ -29,7 +29,7 @@ def _inside_the_folder(written: str) -> str:
     return path.as_posix()
 
 
-class Source(OpenModel):
+class SourceFile(OpenModel):
     path: Annotated[Name, AfterValidator(_inside_the_folder)]
     content: str = ""
     """Left out, it is read from the file of that path beside the Solution."""
@@ -74,7 +74,7 @@ class Solution(OpenModel):
     workload: Name | None = None
     """The Definition's name in the first generation, whose functions are called by keyword."""
     spec: BuildSpec
-    sources: list[Source] = Field(min_length=1)
+    sources: list[SourceFile] = Field(min_length=1)
     _path: Path = PrivateAttr()
 
     @property

@@ -36,7 +36,7 @@ class CallProblem(Problem):
         self.input_names = [*self._passed, *held.originals]
         self.may_change = self.constant_names = list(held.originals)
         if fixed := [name for name in held.everything if name not in held.originals]:
-            self.cache_doubts = [f"{_some(fixed)} cannot be rotated, as they share memory"]
+            self.cache_caveats = [f"{_some(fixed)} cannot be rotated, as they share memory"]
 
     def load(self) -> Values:
         return self._passed | self._held.originals

@@ -96,7 +96,7 @@ class _GradientProblem(Problem):
         self._targets = {**{name: forward.originals[name] for name in ours.wrt}, **self.parameters}
         self._reference_targets: list[str] = []
         self.warnings, self.drawn_scalars = posed.warnings, posed.drawn_scalars
-        self.entry, self.axes, self.cache_doubts = posed.entry, posed.axes, forward.cache_doubts
+        self.entry, self.axes, self.cache_caveats = posed.entry, posed.axes, forward.cache_caveats
         self.reference_origin = posed.reference_origin
         self.why_unchecked = "gradients need a reference" if forward.is_checked else posed.why_unchecked
         self.input_names = self.may_change = list(dict.fromkeys([*self._values, *posed.input_names]))

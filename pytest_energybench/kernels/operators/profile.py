@@ -16,7 +16,7 @@ from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation.intervals import Figure
 from pytest_energybench.gate.operator_sums import figure_of
 from pytest_energybench.kernels.operators import export, replay
-from pytest_energybench.kernels.operators.recording import Call, Recording, record
+from pytest_energybench.kernels.operators.recording import Call, RecordedCall, record
 from pytest_energybench.kernels.operators.series import Series, series_of, with_small_calls_pooled
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.stopping import Limits
@@ -74,7 +74,7 @@ def profile(bench: Bench, work: Work, budget_s: float, folder: Path | None) -> N
         whole.notes.append(f"its costliest operators are in {folder}, as the datasets {', '.join(written)}.")
 
 
-def _recorded(work: Work, device_type: str) -> Recording:
+def _recorded(work: Work, device_type: str) -> RecordedCall:
     call = dataclasses.replace(work, setup=None).run_once
 
     def one_cycle() -> None:
@@ -88,7 +88,7 @@ def _recorded(work: Work, device_type: str) -> Recording:
 
 
 class _Replays:
-    def __init__(self, bench: Bench, recording: Recording, budget_s: float) -> None:
+    def __init__(self, bench: Bench, recording: RecordedCall, budget_s: float) -> None:
         self._bench, self._recording, self._budget_s = bench, recording, budget_s
         self._is_gpu = bool(bench.record and bench.record.meter.is_gpu)
         self._known: dict[Hashable, Mapping[str, Metric] | str] = {}

@@ -36,7 +36,7 @@ _LAUNCH_NOTHING = {
 
 
 @dataclasses.dataclass
-class Arguments:
+class OperatorInputs:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     are_old: list[bool]
@@ -46,12 +46,12 @@ class Arguments:
     def tensors(self) -> list[torch.Tensor]:
         return _tensors((self.args, self.kwargs))
 
-    def with_tensors(self, others: list[torch.Tensor]) -> Arguments:
+    def with_tensors(self, others: list[torch.Tensor]) -> OperatorInputs:
         given = iter(others)
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda _: next(given), (self.args, self.kwargs))
-        return Arguments(args, kwargs, self.are_old)
+        return OperatorInputs(args, kwargs, self.are_old)
 
-    def safe_for(self, operator: Any) -> Arguments:
+    def safe_for(self, operator: Any) -> OperatorInputs:
         """With a copy of each tensor that the operator would change."""
         written = _written_by(operator, self.args, self.kwargs)
         own = [tensors.copy_of(one) if any(one is other for other in written) else one for one in self.tensors]
@@ -73,7 +73,7 @@ class Call:
     count: int = 0
     seconds: float = 0.0
     """On the host, for all of them."""
-    arguments: Arguments | None = None
+    arguments: OperatorInputs | None = None
 
 
 @dataclasses.dataclass
@@ -89,16 +89,16 @@ class Family:
 
 
 @dataclasses.dataclass
-class Recording:
+class RecordedCall:
     families: list[Family]
     unrecorded: dict[str, str]
     """By operator, why."""
     touched_old_bytes: int
 
 
-def record(run: Callable[[], object], device_type: str) -> Recording:
+def record(run: Callable[[], object], device_type: str) -> RecordedCall:
     """Run the work once, and note its operators on that type of device."""
-    recorder, paths = _Recorder(device_type), _ModulePaths()
+    recorder, paths = _OperatorRecorder(device_type), _ModulePaths()
     recorder.module = paths.current
     with contextlib.ExitStack() as context:
         if "torch._dynamo" in sys.modules:
@@ -106,7 +106,7 @@ def record(run: Callable[[], object], device_type: str) -> Recording:
         context.enter_context(paths.watched())
         context.enter_context(recorder)
         run()
-    return Recording(list(recorder.families.values()), recorder.unrecorded, sum(recorder.old_bytes.values()))
+    return RecordedCall(list(recorder.families.values()), recorder.unrecorded, sum(recorder.old_bytes.values()))
 
 
 class _ModulePaths:
@@ -142,7 +142,7 @@ class _ModulePaths:
                 self._name_children(child, f"{self._paths[child]}.")
 
 
-class _Recorder(counting.Watcher):
+class _OperatorRecorder(counting.Watcher):
     """It keeps references to arguments, and copies one only if something is about to write to it."""
 
     def __init__(self, device_type: str) -> None:
@@ -180,7 +180,7 @@ class _Recorder(counting.Watcher):
         call, arguments = family.calls.get(signature), None
         if call is None:
             are_old = [counting.address(one) not in self._made for one in inputs]
-            arguments = Arguments(args, kwargs, are_old).safe_for(func)
+            arguments = OperatorInputs(args, kwargs, are_old).safe_for(func)
         began_s = now_s()
         result = func(*args, **kwargs)
         seconds, outputs = now_s() - began_s, list(structure.tensors_of(result))

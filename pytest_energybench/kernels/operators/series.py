@@ -49,9 +49,9 @@ class Series:
         scale = sizes / np.clip(sizes, known[0], known[-1])
         value, low, high = (float(counts @ (column * scale)) for column in columns)
         gaps = np.abs(columns[0][:, None] - [one.value for one in each]).min(axis=1)
-        doubt = float(counts @ (2 * _BENDING_SHARE * gaps + np.abs(scale - 1) * columns[0]))
-        doubt += _BORROWING_SHARE * value * self.borrows
-        return Figure(value, low - doubt, high + doubt)
+        uncertainty = float(counts @ (2 * _BENDING_SHARE * gaps + np.abs(scale - 1) * columns[0]))
+        uncertainty += _BORROWING_SHARE * value * self.borrows
+        return Figure(value, low - uncertainty, high + uncertainty)
 
 
 def series_of(family: Family) -> Iterator[Series]:

@@ -74,9 +74,11 @@ class FittedBlocks:
         found = []
         for card, power in zip(self._cards, self._powers, strict=True):
             joules = (power.watts[:, side] * seconds).tolist()
-            doubt_share = math.hypot(Z95 * power.errors[side], Z95 * card.sensor.scale_error_share, _UNSETTLED_SHARE)
+            uncertainty_share = math.hypot(
+                Z95 * power.errors[side], Z95 * card.sensor.scale_error_share, _UNSETTLED_SHARE
+            )
             energy_j, power_w = (
-                Figure.around(figure.value, math.hypot(figure.half_width_share, doubt_share))
+                Figure.around(figure.value, math.hypot(figure.half_width_share, uncertainty_share))
                 for figure in (ratio(joules, calls, RERUN_SCATTER), ratio(joules, seconds.tolist(), RERUN_SCATTER))
             )
             figures = card.figures_between(energy_j, power_w, *span_s(self.rounds))

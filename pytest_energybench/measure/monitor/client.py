@@ -19,7 +19,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 _ANSWER_S = 60.0
 
 
-Arguments = ParamSpec("Arguments")
+Parameters = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
 
 
@@ -53,30 +53,30 @@ class Monitor:
 
     def tell(
         self,
-        method: Callable[Concatenate[MonitorServer, Arguments], None],
+        method: Callable[Concatenate[MonitorServer, Parameters], None],
         /,
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
+        *args: Parameters.args,
+        **kwargs: Parameters.kwargs,
     ) -> None:
         """Call a method of the server, without waiting."""
         self._send(Request(None, method, args, kwargs, in_library_call.get()))
 
     def ask(
         self,
-        method: Callable[Concatenate[MonitorServer, Arguments], Answer],
+        method: Callable[Concatenate[MonitorServer, Parameters], Answer],
         /,
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
+        *args: Parameters.args,
+        **kwargs: Parameters.kwargs,
     ) -> Answer:
         """Call a method of the server, and return its answer."""
         return self.ask_ahead(method, *args, **kwargs)()
 
     def ask_ahead(
         self,
-        method: Callable[Concatenate[MonitorServer, Arguments], Answer],
+        method: Callable[Concatenate[MonitorServer, Parameters], Answer],
         /,
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
+        *args: Parameters.args,
+        **kwargs: Parameters.kwargs,
     ) -> Callable[[], Answer]:
         """Call a method of the server. The result waits for its answer, and must be used before the next request."""
         self._asked += 1

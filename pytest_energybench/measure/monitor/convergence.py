@@ -75,7 +75,7 @@ class Convergence:
         busy = [figures for figures in ready if not figures.is_idle] or ready
         half_width_share = Figure.total(figures.energy_j for figures in busy).half_width_share
         half_width_share = max(
-            half_width_share, *(self._first_calls.doubt_share(one.chunks) for one in estimates if one)
+            half_width_share, *(self._first_calls.uncertainty_share(one.chunks) for one in estimates if one)
         )
         if self._rule.is_met(elapsed_s, half_width_share, self._under_way_s()):
             self.is_done = all(_has_seen_enough(one, elapsed_s) for one in estimates if one)

@@ -114,14 +114,14 @@ class MonitorServer:
         estimates = [estimate for card in self._cards() if (estimate := card.estimate(chunks))]
         if len(estimates) < len(self._gpus):
             return None
-        doubts = []
+        own_warnings = []
         for card, estimate in zip(self._cards(), estimates, strict=True):
             power = calibration.power_source(card.sensors)
             check = card.estimate(chunks, power) if power and power != card.sensor.source else None
             disagreements = diagnosis.disagreement_under_load(estimate.figures, check.figures) if check else ()
-            doubts.append([*disagreements, *diagnosis.busy_host(estimate.stalled_share)])
+            own_warnings.append([*disagreements, *diagnosis.busy_host(estimate.stalled_share)])
             card.note_work(chunks, None if estimate.figures.is_idle else estimate.fit.settling)
-        measurement = self._measurement([one.figures for one in estimates], doubts, chunks, estimates[0].chunks)
+        measurement = self._measurement([one.figures for one in estimates], own_warnings, chunks, estimates[0].chunks)
         seconds = chunks[-1].end_s - chunks[0].start_s
         for live, estimate in zip(self._gpus, estimates, strict=True):
             if not estimate.clock_is_settled and not convergence.is_done:
@@ -153,10 +153,10 @@ class MonitorServer:
         self._wait_for(has_passed_the_end)  # by another source, if the first has just failed
         figures = [one for live in self._gpus if (one := live.card.window(chunks, live.started_s))]
         seconds = chunks[-1].end_s - chunks[0].start_s
-        doubts = [list(diagnosis.window_limits(card, seconds)) for card in self._cards()]
+        own_warnings = [list(diagnosis.window_limits(card, seconds)) for card in self._cards()]
         for card in self._cards():
             card.note_work(chunks)
-        return self._measurement(figures, doubts, chunks, chunks)
+        return self._measurement(figures, own_warnings, chunks, chunks)
 
     def plan_blocks(self, call_s: float) -> BlockPlan:
         return blocks.plan(self._cards(), call_s)
@@ -208,14 +208,18 @@ class MonitorServer:
                 time.sleep(0.02)
 
     def _measurement(
-        self, figures: list[DeviceFigures], doubts: list[list[str]], chunks: Sequence[Chunk], used: Sequence[Chunk]
+        self,
+        figures: list[DeviceFigures],
+        own_warnings: list[list[str]],
+        chunks: Sequence[Chunk],
+        used: Sequence[Chunk],
     ) -> Measurement:
         start_s, end_s = chunks[0].start_s, chunks[-1].end_s
         measurement = Measurement([], time_per_call(used, RERUN_SCATTER), list(used))
         all_idle = all(device.is_idle for device in figures)
         trace: list[list[tuple[float, float]]] = []
         curves = []
-        for live, device, warnings in zip(self._gpus, figures, doubts, strict=True):
+        for live, device, warnings in zip(self._gpus, figures, own_warnings, strict=True):
             if device.is_idle and not all_idle:
                 measurement.notes.append(f"{live.gpu} was idle, and is not counted.")
                 continue

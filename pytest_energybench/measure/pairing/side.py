@@ -17,7 +17,7 @@ from pytest_energybench.measure.sampler import Sampler
 from pytest_energybench.meters.cpu import starved_s
 
 _CHUNKS_TO_PROVE_A_ONE_OFF = 4 * FIRST_CHUNKS
-_GLANCE_S, _LONGEST_SPIN_S, _QUIET_SHARE = 0.005, 0.4, 0.2
+_POLL_S, _LONGEST_SPIN_S, _QUIET_SHARE = 0.005, 0.4, 0.2
 
 
 class Side:
@@ -70,8 +70,8 @@ def _wait_for_threads() -> bool:
     until_s = now_s() + _LONGEST_SPIN_S
     while now_s() < until_s:
         before_s = _other_threads_s()
-        time.sleep(_GLANCE_S)
-        if _other_threads_s() - before_s < _QUIET_SHARE * _GLANCE_S:
+        time.sleep(_POLL_S)
+        if _other_threads_s() - before_s < _QUIET_SHARE * _POLL_S:
             return True
     return False
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.measure.work import Gauge
+from pytest_energybench.measure.work import MeterTap
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Outline, Prompt
 from pytest_energybench.models.lengths import CountTokens, block_len_of, cut_to_fit, room_for_prompt, synthetic_prompt
@@ -49,7 +49,7 @@ class Engine:
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.gauge = Gauge()
+        self.tap = MeterTap()
         self.context_length = config.context_length
         self.prompts_cut = 0
         # Each of these goes into the record under the same name.

@@ -35,7 +35,7 @@ class Poster:
         """The status, and the body of a refusal. Any other body goes to `feed`, with the time of each part."""
         loop = asyncio.get_running_loop()
         head = f"POST {self._path}/{endpoint}{self._after_path}Content-Length: {len(body)}\r\n\r\n"
-        response = Response(self._buffer, feed, loop.create_future())
+        response = ResponseReader(self._buffer, feed, loop.create_future())
         transport, _ = await loop.create_connection(
             lambda: response, self._address.host, self._address.port, ssl=self._tls
         )
@@ -47,7 +47,7 @@ class Poster:
         return response.status, response.refusal
 
 
-class Response(asyncio.BufferedProtocol):
+class ResponseReader(asyncio.BufferedProtocol):
     def __init__(self, buffer: memoryview, feed: Callable[[bytes, float], None], ended: asyncio.Future[None]) -> None:
         self.ended, self.status, self.refusal = ended, 0, b""
         self._buffer, self._feed = buffer, feed

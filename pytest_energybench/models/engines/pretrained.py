@@ -244,5 +244,5 @@ class ModelCache:
             del self._loaded.model  # a failed test's traceback may still hold its engine
             self._loaded = None
             gc.collect()
-            with contextlib.suppress(RuntimeError):  # a poisoned CUDA context is reported by its own test
+            with contextlib.suppress(RuntimeError):  # a CUDA fault is reported by its own test
                 devices.free_memory()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pytest_energybench import garbage
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MissingExtraError
-from pytest_energybench.measure.work import Gauge
+from pytest_energybench.measure.work import MeterTap
 from pytest_energybench.models.engines.base import Reply
 from pytest_energybench.models.engines.http_stream import BrokenResponseError, Poster
 from pytest_energybench.models.engines.server_address import Address
@@ -44,8 +44,8 @@ _HINTS = {
     404: "Check base_url, and that `model` is the name that the server uses.",
     429: "Lower the concurrency or the request_rate.",
 }
-_GAUGE_EVERY_S = 0.02
-_GLANCE_S = 5.0
+_TAP_EVERY_S = 0.02
+_QUERY_TIMEOUT_S = 5.0
 _NO_SUCH_PAGE = (404, 405, 501)
 _VERSIONS = {"version": "version", "props": "build_info", "server_info": "version", "get_server_info": "version"}
 """Where vLLM, llama.cpp and SGLang give their versions: a path, and a key of its JSON."""
@@ -65,7 +65,7 @@ def _plain_http(address: Address) -> httpx.Client:
     """For the requests that are not measured. With no proxy, as the server is on this machine."""
     verify = address.url.startswith("https")  # loading the certificates is slow
     return httpx.Client(
-        headers=address.headers, params=address.query, trust_env=False, verify=verify, timeout=_GLANCE_S
+        headers=address.headers, params=address.query, trust_env=False, verify=verify, timeout=_QUERY_TIMEOUT_S
     )
 
 
@@ -80,11 +80,11 @@ def is_ready(address: Address) -> bool:
 
 
 class Client:
-    def __init__(self, address: Address, config: ModelConfig, gauge: Gauge) -> None:
+    def __init__(self, address: Address, config: ModelConfig, tap: MeterTap) -> None:
         self.model = config.model
         self.extensions = [*_AGAINST_CACHING, *_WAYS_TO_HOLD_LENGTH[: config.ignore_eos]]
         self.chat_only = False
-        self._address, self._config, self._gauge = address, config, gauge
+        self._address, self._config, self._tap = address, config, tap
         self._has_negotiated = False
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         tls = httpx.create_ssl_context(trust_env=False) if address.url.startswith("https") else None
@@ -152,12 +152,12 @@ class Client:
                 break
 
     async def _all(self, prompts: Sequence[Prompt], traffic: Traffic, manner: Manner) -> list[Reply]:
-        async def read_gauge() -> None:
-            while self._gauge.joules_so_far:
-                self._gauge.read()
-                await asyncio.sleep(_GAUGE_EVERY_S)
+        async def read_tap() -> None:
+            while self._tap.joules_so_far:
+                self._tap.read()
+                await asyncio.sleep(_TAP_EVERY_S)
 
-        reading = asyncio.create_task(read_gauge())
+        reading = asyncio.create_task(read_tap())
         try:
             with garbage.collector_paused():  # a full collection would show as the server's latency
                 return await traffic.run(prompts, lambda prompt: self._one(prompt, self.extensions, manner))

@@ -33,7 +33,7 @@ class ServerEngine(Engine):
         """`pid` is the server's, if it is known. `due_s` is when an open loop sends each prompt."""
         super().__init__(config)
         self.pid, self._traffic = pid, Traffic(config.most_in_flight, due_s)
-        self._client = Client(address, config, self.gauge)
+        self._client = Client(address, config, self.tap)
         self._cache: PrefixCache | None = None
         try:
             served = self._served_model()

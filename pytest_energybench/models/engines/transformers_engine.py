@@ -142,7 +142,7 @@ class TransformersEngine(Engine):
     def _check(self, rows: Sequence[_Row]) -> None:
         """Raise for a token or a length that the model has no embedding for.
 
-        Either would index past an embedding table, which on a GPU poisons the CUDA context.
+        Either would index past an embedding table, which on a GPU leaves CUDA unusable.
         """
         if (largest := max(max(row.token_ids, default=0) for row in rows)) not in self._loaded.vocabulary:
             raise EnergybenchError(

@@ -26,9 +26,15 @@ def counted(number: int, noun: str) -> str:
 
 
 def cells(text: str) -> int:
+    """Its width on a terminal, where an accent takes no cell and an East Asian character two."""
     if text.isascii():
         return len(text)
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
+    spacing = (character for character in text if unicodedata.category(character) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in spacing)
+
+
+def _widest_character(text: str) -> int:
+    return max([1, *map(cells, set(text))])
 
 
 def padded(text: str, width: int, right: bool = False) -> str:
@@ -47,7 +53,7 @@ def wrapped(text: str, width: int, indent: str = "", hanging: str = "") -> list[
     text, hanging = printable(text), hanging or indent
     if len(indent) + cells(text) <= width:
         return [indent + text]
-    characters = width if cells(text) == len(text) else width // 2
+    characters = width // _widest_character(text)
     return textwrap.wrap(
         text,
         max(characters, len(hanging) + 1),
@@ -83,6 +89,6 @@ def _clashes(short: dict[str, str]) -> list[list[str]]:
 def _without_middle(name: str, width: int, lead: int = 0) -> str:
     if cells(name) <= width:
         return name
-    kept = max(2, (width - len(_GAP)) // (1 if cells(name) == len(name) else 2))
+    kept = max(2, (width - len(_GAP)) // _widest_character(name))
     head = min(kept - 1, (kept + lead) // 2)
     return name[:head] + _GAP + name[head - kept :]

@@ -174,7 +174,7 @@ def test_ten_thousand_rows_each_have_their_own_line():
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
-@given(st.sets(st.text("ab-[.漢", min_size=1, max_size=40), max_size=12), st.integers(6, 30))
+@given(st.sets(st.text("ab-[.漢\u0301", min_size=1, max_size=40), max_size=12), st.integers(6, 30))
 def test_shortening_never_makes_two_names_alike(names, width):
     short = shortened(names, width)
     assert len(set(short.values())) == len(names)
@@ -182,13 +182,20 @@ def test_shortening_never_makes_two_names_alike(names, width):
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.text(st.sampled_from("a 漢\x1b\r\n\t\x9b\u202e\udcff"), min_size=1, max_size=120), st.integers(32, 130))
+@given(st.text(st.sampled_from("a 漢\u0301\x1b\r\n\t\x9b\u202e\udcff"), min_size=1, max_size=120), st.integers(32, 130))
 def test_any_text_fits_the_width_and_stays_text(text, width):
     odd = {"meter": card(text, text), "warnings": [text]}
     records = kernel(text, 1, 1, launch=text, **odd) | model(precision=text) | {text: record(meter=cpu_estimate())}
     for line in render(gated(records, records), width, colour=False):
         assert line.isprintable()
         assert cells(line) <= width
+
+
+def test_a_name_lines_up_however_its_accents_are_encoded():
+    composed, decomposed = (
+        shown({f"t.py::test_{name}": record(), "t.py::test_b": record()}) for name in ("é", "e\u0301")
+    )
+    assert decomposed.replace("e\u0301", "é") == composed
 
 
 def test_a_launch_with_no_room_in_its_row_is_still_shown():

@@ -19,7 +19,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 _ANSWER_S = 60.0
 
 
-Parameters = ParamSpec("Arguments")
+Parameters = ParamSpec("Parameters")
 Answer = TypeVar("Answer")
 
 

@@ -1,12 +1,14 @@
 import contextlib
 import dataclasses
 import gc
+import importlib
 import json
 import os
 import shutil
 import signal
 import sys
 import textwrap
+import time
 import types
 
 import numpy  # noqa: F401 (its BLAS threads spin for a moment after import, which the first estimate would count)
@@ -21,6 +23,8 @@ from on_the_rig import NVML, PRELUDE
 with contextlib.suppress(ImportError):
     import importlib_metadata  # noqa: F401
 
+CLOCK_STEP_S = 2e-5
+ENGINE_MODULES = ("pytest_energybench.measure", "pytest_energybench.meters")
 collect_ignore = ["results/released"]
 UNRELATED_PLUGINS = ["anyio", "huggingface_hub", "hypothesispytest", "platformdirs"]
 
@@ -90,6 +94,27 @@ def _steady_machine(monkeypatch):
         "pytest_energybench.measure.cpu_speed.host_cache",
         types.SimpleNamespace(recall=lambda *_: "", remember=lambda *_: None),
     )
+
+
+@pytest.fixture
+def scripted_clock(monkeypatch):
+    """Makes work that spins on `time.thread_time` free: each reading moves that clock, and the plugin's, a step on.
+
+    Only in this process. A run in a new one spins in real time.
+    """
+    skipped = types.SimpleNamespace(seconds=0.0)
+
+    def thread_time():
+        skipped.seconds += CLOCK_STEP_S
+        return skipped.seconds
+
+    monkeypatch.setattr(time, "thread_time", thread_time)
+    importlib.import_module("pytest_energybench.plugin.startup")  # and with it, the engine
+    engine = [module for name, module in sys.modules.items() if name.startswith(ENGINE_MODULES)]
+    for name in ("now_s", "process_cpu_s"):
+        for module in engine:
+            if real := vars(module).get(name):
+                monkeypatch.setattr(module, name, lambda real=real: real() + skipped.seconds)
 
 
 @pytest.fixture(autouse=True)

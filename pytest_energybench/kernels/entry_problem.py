@@ -86,7 +86,8 @@ class EntryProblem(Problem):
         if not (self._case.is_generated or self._case.listed.is_sol):
             problem = f"the scalar {name!r} has no value here, and no default in the function."
             raise self._case.listed.error(f"{problem} Add the line {calling.scalar_line(name)}.", "inputs")
-        self.drawn_scalars[name] = self._inputs.drawn(name)
+        if name not in self.drawn_scalars:  # it is asked for again for each of thousands of copies of the inputs
+            self.drawn_scalars[name] = self._inputs.drawn(name)
         return self.drawn_scalars[name]
 
     def destination(self, name: str, device: torch.device) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A user's module of tests that burn a known amount of CPU time, and the flags that gate it."""
+"""A user's module of tests that burn a known amount of CPU time, on the scripted clock, and the flags that gate it."""
 
 QUICK = ("--energybench", "--energybench-meter=estimate", "--energybench-max-time=0.2")
 GATE = ("--benchmark-compare", "--energybench-compare-fail=energy_per_token:40%")

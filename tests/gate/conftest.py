@@ -5,7 +5,7 @@ from burning import MODULE, QUICK, SAME
 
 
 @pytest.fixture
-def run(pytester):
+def run(pytester, scripted_clock):
     def run(source, *flags, subprocess=False):
         pytester.makepyfile(test_cost=MODULE + source)
         return (pytester.runpytest_subprocess if subprocess else pytester.runpytest)(*QUICK, *flags)

@@ -8,6 +8,8 @@ from burning import QUICK
 from pytest_energybench import compare_energy
 from pytest_energybench.errors import EnergybenchError
 
+pytestmark = pytest.mark.usefixtures("scripted_clock")
+
 MODULE = """
 import time
 

@@ -92,6 +92,7 @@ def bundle(python_version: str = "3.12", machine: str = "x86_64") -> None:
         else:
             shutil.copy(ROOT / name, BUNDLE / name)
     shutil.copy(ROOT / "tests/gpu/validate.py", BUNDLE)
+    (BUNDLE / "python-version").write_text(".".join(python_version.split(".")[:2]))
     size_mb = sum(path.stat().st_size for path in BUNDLE.rglob("*")) / 1e6
     if size_mb > MOST_BUNDLED_MB:
         sys.exit(f"{BUNDLE} has grown to {size_mb:.0f} MB, past the {MOST_BUNDLED_MB} MB that it may be.")

@@ -22,16 +22,22 @@ def findings_path(config):
     return Path(os.environ.get(FILE_VARIABLE) or config.rootpath / FILE_NAME)
 
 
+def pytest_collection_modifyitems(config, items):
+    """Start from what validate.py left in the file: the host, and when it resumes, the tests that are done."""
+    if FILE_VARIABLE in os.environ:
+        FINDINGS.update(json.loads(findings_path(config).read_text()))
+        passed = {nodeid for nodeid, result in FINDINGS.get("tests", {}).items() if result["outcome"] == "passed"}
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
+        items[:] = [item for item in items if item.nodeid not in passed]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
     if item.get_closest_marker("gpu") and (report.when == "call" or report.failed):
-        path = findings_path(item.config)
-        if not FINDINGS.get("tests") and FILE_VARIABLE in os.environ:  # validate.py has described the host there
-            FINDINGS.update(json.loads(path.read_text()) | FINDINGS)
         result = {"outcome": report.outcome, "seconds": report.duration, "why": report.longreprtext}
         FINDINGS.setdefault("tests", {})[item.nodeid] = result
-        write_whole(path, json.dumps(FINDINGS))
+        write_whole(findings_path(item.config), json.dumps(FINDINGS))
     return report
 
 

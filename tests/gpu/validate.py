@@ -1,4 +1,4 @@
-"""Validates the plugin on this host's GPU in under nine minutes, and writes one file, even if it is cut short."""
+"""Validates the plugin on this host's GPU in runs of under nine minutes, and writes one file, even if cut short."""
 
 import argparse
 import contextlib
@@ -20,6 +20,9 @@ LIMIT_S = 525
 TESTS = ("test_raw_readings.py", "test_workloads.py", "test_graphs.py", "test_validation.py", "test_compiled.py")
 LIBRARIES = ("torch", "triton", "transformers", "pytest", "pytest-benchmark")
 LOG_CHARACTERS = 50_000
+PYTHON_FILE = "python-version"
+"""In a bundle: the version that its compiled packages are for."""
+NOTHING_COLLECTED = 5  # pytest's exit status
 
 
 def duration_share():
@@ -33,6 +36,22 @@ def host():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
+
+
+def check_python(root):
+    here = ".".join(platform.python_version_tuple()[:2])
+    if (root / PYTHON_FILE).exists() and (wanted := (root / PYTHON_FILE).read_text()) != here:
+        sys.exit(
+            f"{root} was made for Python {wanted}, and this is {here}. "
+            f"Run it with python{wanted}, or make another with `dev.py bundle {here}`."
+        )
+
+
+def earlier_findings(output):
+    try:
+        return dict(json.loads(output.read_text()))
+    except (OSError, ValueError, TypeError) as error:
+        sys.exit(f"{output} cannot be resumed: {error}. Name the earlier file with --output, or drop --resume.")
 
 
 def run_tests(root, output, limit_s, extra, log):
@@ -64,26 +83,30 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.")
     parser.add_argument("--output", type=Path, default=Path(FILE_NAME), help="Default: %(default)s.")
     parser.add_argument("--seconds", type=float, default=LIMIT_S, help="When to stop. Default: %(default)s.")
+    parser.add_argument("--resume", action="store_true", help="Add to that file, running only what has not passed.")
     options, extra = parser.parse_known_args()
     output = options.output.resolve()
     root = next(folder for folder in Path(__file__).resolve().parents if (folder / "pyproject.toml").exists())
+    check_python(root)
+    earlier = earlier_findings(output) if options.resume else {}
     for name in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(name, signal.default_int_handler)
     try:
-        output.write_text(json.dumps({"host": host(), "complete": False}))
+        output.write_text(json.dumps(earlier | {"host": host(), "complete": False}))
     except OSError as error:
         sys.exit(f"{output} cannot be written: {error.strerror}. Pick another --output.")
 
     with tempfile.NamedTemporaryFile("w") as log:
         status = run_tests(root, output, options.seconds, extra, log)
-        said = Path(log.name).read_text(errors="replace")[-LOG_CHARACTERS:]
+        said = earlier.get("log", "") + Path(log.name).read_text(errors="replace")[-LOG_CHARACTERS:]
     found = json.loads(output.read_text())
     output.write_text(json.dumps(found | {"complete": status is not None, "log": said}))
     if status is None:
-        sys.exit(f"Cut short. What was found until then is in {output}.")
+        sys.exit(f"Cut short. What was found until then is in {output}. Add --resume to run the rest.")
     if not found.get("tests"):
-        sys.exit(f"Nothing ran: check that torch sees a GPU. The log is in {output}.")
-    sys.exit(status)
+        cause = f"pytest ended with status {status}, for the reason above" if status else "torch sees no GPU"
+        sys.exit(f"Nothing ran: {cause}. The log is in {output}.")
+    sys.exit(0 if status == NOTHING_COLLECTED else status)
 
 
 if __name__ == "__main__":

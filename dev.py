@@ -1,7 +1,8 @@
 """Runs the examples or the tests on a fresh clone, in an environment that it makes and fills on first use.
 
 python dev.py demo [pytest's arguments]    measure the examples in datasets/
-python dev.py test [pytest's arguments]    run the project's tests, three at a time unless -n says otherwise
+python dev.py test [pytest's arguments]    run the tests, three at a time unless -n says otherwise
+python dev.py test --all [arguments]       the same, with those marked `thorough`, as CI does
 python dev.py lint                         ruff, strict mypy and the import layers
 python dev.py setup                        only make .venv; setup-cuda only makes .venv-cuda
 python dev.py cuda [pytest's arguments]    run the gpu tests and the demo on simulated CUDA (.venv-cuda, 6 GB)
@@ -24,6 +25,7 @@ VENV, CUDA_VENV, BUNDLE = ROOT / ".venv", ROOT / ".venv-cuda", ROOT / ".bundle"
 PINS = {VENV: ("-c", ROOT / ".ci/constraints.txt"), CUDA_VENV: ("-r", ROOT / ".ci/cuda.txt")}
 EXTRAS = {"demo": "models", "test": "test", "lint": "test,lint", "setup": "test,lint"}
 IN_PARALLEL = ("-n3", "--maxschedchunk=1")  # one test at a time keeps the order that tests/conftest.py sets
+QUICK = ("-m", "not thorough")
 DEMO = ("datasets", "--energybench", "--benchmark-quiet")
 
 # A GPU host has torch, transformers, pytest and pytest-benchmark, and so all that they require.
@@ -108,7 +110,8 @@ def main(command: str = "", *arguments: str) -> None:
         run(VENV / "bin/pytest", *DEMO, *arguments)
     elif command == "test":
         cache_bytecode(VENV / "bin/python")
-        run(VENV / "bin/pytest", *IN_PARALLEL, *arguments, OMP_NUM_THREADS="1")  # idle threads would spin
+        chosen = [one for one in arguments if one != "--all"] if "--all" in arguments else [*QUICK, *arguments]
+        run(VENV / "bin/pytest", *IN_PARALLEL, *chosen, OMP_NUM_THREADS="1")  # idle threads would spin
     elif command == "lint":
         run(VENV / "bin/ruff", "check")
         run(VENV / "bin/ruff", "format", "--check")

@@ -44,6 +44,7 @@ def test_the_guide_to_benchmarks(pytester):
     gated.assert_outcomes(failed=1)
 
 
+@pytest.mark.thorough
 def test_the_guide_to_serving_with_a_stand_in_for_vllm(pytester):
     config = yaml.safe_load(blocks("docs/guide-serving.md", "yaml")[0]) | {"n": 12, "max_new_tokens": 4}
     stand_in = [

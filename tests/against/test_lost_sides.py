@@ -48,6 +48,7 @@ def wait_for(condition):
 @pytest.mark.parametrize(
     ("fault", "said"), [("os.abort()", "killed by a signal"), ("time.sleep(600)", "no answer for")]
 )
+@pytest.mark.thorough
 def test_a_lost_base_fails_that_test_alone(project, faulty, fault, said):
     faulty(BASE, fault)
     project.run("--energybench-against-timeout=8").assert_outcomes(passed=2, failed=1)
@@ -69,6 +70,7 @@ def test_a_test_that_now_skips_fails_even_if_the_base_is_lost_on_it(project, fau
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.thorough
 def test_a_run_that_is_ended_while_the_base_hangs(project, faulty, ending):
     reached = faulty(BASE, "time.sleep(600)")
     command = [sys.executable, "-m", "pytest", *project.arguments("--benchmark-autosave")]
@@ -84,6 +86,7 @@ def test_a_run_that_is_ended_while_the_base_hangs(project, faulty, ending):
     assert row["extra_info"]["energybench"]["verdict"]["status"] == "unchanged"
 
 
+@pytest.mark.thorough
 def test_a_worker_that_crashes_takes_its_base_with_it(project, faulty):
     faulty(CHANGE, "os._exit(1)")
     project.pytester.runpytest_subprocess(*project.arguments("-n1")).assert_outcomes(passed=2, failed=1)

@@ -16,6 +16,7 @@ def test_time(energybench): measure(energybench, lambda: gpu.launch(300, 0.002 *
 """
 
 
+@pytest.mark.thorough
 def test_power_and_time_are_told_apart_while_the_card_warms(project, gpus):
     gpus("h100", leak_w_per_k=0.2)
     project.work(1)
@@ -32,6 +33,7 @@ def test_power_and_time_are_told_apart_while_the_card_warms(project, gpus):
 
 
 @pytest.mark.parametrize("on_the_gpu", [1, 2], ids=["the base", "the change"])
+@pytest.mark.thorough
 def test_work_that_moved_to_another_device_is_not_comparable(project, gpus, on_the_gpu):
     gpus("h100")
     project.work(1)

@@ -59,6 +59,7 @@ def test_each_kind_of_difference_between_the_sides(project, flags):
     assert "against main (" in (project.path.parent / "report.md").read_text()
 
 
+@pytest.mark.thorough
 def test_a_window_alternates_in_whole_runs(project):
     project.work(1)
     project.tests("""
@@ -80,6 +81,7 @@ def test_a_window_alternates_in_whole_runs(project):
     assert order.read_text().startswith("3" + "1331")
 
 
+@pytest.mark.thorough
 def test_what_cannot_be_held_twice_alternates_in_whole_runs(project, monkeypatch):
     monkeypatch.setenv("CARD", str(project.path.parent / "card"))
     project.work(1)
@@ -142,6 +144,7 @@ def test_a_paired_run_is_saved_and_serves_as_a_baseline(dearer):
 
 
 @pytest.mark.parametrize("against", ["main", "../clone"])
+@pytest.mark.thorough
 def test_kernels_share_a_tensor_file_that_git_does_not_track(project, against):
     import safetensors.torch
     import torch
@@ -195,6 +198,7 @@ def test_an_engines_tokens_and_phases_are_compared(project):
 
 
 @pytest.mark.parametrize("is_shared", [False, True], ids=["a server each", "one for both"])
+@pytest.mark.thorough
 def test_servers(project, is_shared, monkeypatch):
     script = (Path(__file__).parents[1] / "models/scripted_server.py").read_text()
     project.write("server.py", script)

@@ -114,6 +114,7 @@ def test_both_sides_are_in_one_session_as_linux_shares_the_cores_out_by_session(
     assert project.statuses() == {"test_it": "unchanged"}
 
 
+@pytest.mark.thorough
 def test_another_interpreter_on_the_same_tree(project, monkeypatch):
     for name, cost in (("old", 1), ("new", 2)):
         shutil.move(project.work(cost), environment(project.path / name))
@@ -140,6 +141,7 @@ sys.meta_path.append(Finder())
 
 
 @pytest.mark.parametrize("route", ["PYTHONPATH", "pth", "finder", "copy", "stale copy"])
+@pytest.mark.thorough
 def test_however_the_package_is_installed_the_base_runs_its_own(project, monkeypatch, route):
     project.write(".gitignore", "env\n_version.py")
     project.write("src/work/__init__.py", "from . import _version\nfrom work.inner import *")
@@ -186,6 +188,7 @@ def test_however_the_package_is_installed_the_base_runs_its_own(project, monkeyp
     ids=["extension with a fallback", "generated module", "library by its path"],
 )
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.thorough
 def test_what_only_the_change_has_built_fails_by_name(project, monkeypatch, loading, named):
     monkeypatch.setenv("TREE", str(project.path))
     project.write(".gitignore", "*.so\ngenerated.py")

@@ -1,5 +1,6 @@
 """A virtual machine whose cores the hypervisor takes away."""
 
+import pytest
 from on_the_rig import JOULES, NVML, PRELUDE, warnings
 
 STEALING = """
@@ -26,6 +27,8 @@ def test_undisturbed(energybench, stealing):
 """
 
 
+@pytest.mark.rig
+@pytest.mark.thorough
 def test_stolen_time_widens_the_interval_only_of_calls_that_it_held_up(pytester, gpus, saved):
     gpus("h100")
     pytester.makepyfile(PRELUDE + STEALING)

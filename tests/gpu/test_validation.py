@@ -131,6 +131,7 @@ def test_an_illegal_access_is_blamed_on_its_own_test(pytester):
 
 
 @pytest.mark.rig
+@pytest.mark.thorough
 def test_the_comparison_with_the_counter_works_on_a_simulated_card(gpus, measure, monkeypatch):
     gpus("h100", leak_w_per_k=0)
     monkeypatch.setenv(DURATION_VARIABLE, "0.15")

@@ -157,6 +157,7 @@ def test_a_search_finds_a_shape_whose_gradient_is_wrong(repo):
 
 
 @pytest.mark.parametrize("mode", ["backward", "full"])
+@pytest.mark.thorough
 def test_torch_compile_has_finished_before_measuring(repo, mode):
     source = f"""
         def test_it(energybench):

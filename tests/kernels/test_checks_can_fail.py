@@ -9,6 +9,7 @@ from kernel_files import RANDOM, definition, entry, file, solution, tensor
 from safetensors.torch import save_file
 
 
+@pytest.mark.thorough
 def test_no_kernel_of_the_table_gets_the_wrong_verdict_in_bfloat16(pytester):
     table = Path(__file__).parents[2] / "benchmarks/kernel_checks"
     result = pytester.run(sys.executable, table, "--dtypes", "bfloat16", "--rows=64")

@@ -105,6 +105,7 @@ def cache(tmp_path, monkeypatch):
 
 @needs_toolchain
 @pytest.mark.parametrize(("binding", "source"), [("tvm-ffi", TVM_FFI), ("torch", TORCH)], ids=["tvm-ffi", "torch"])
+@pytest.mark.thorough
 def test_cpp_is_built_once_checked_and_measured(repo, capsys, binding, source):
     repo.simple(body="x * by", inputs={"x": tensor("n", "d"), "by": scalar()})
     repo.write("data.json", dataset(entry(x=RANDOM, by={"type": "scalar", "value": 3})))
@@ -204,6 +205,7 @@ def test_a_build_that_fails_is_tried_once_and_fails_that_solution_alone(repo, ca
 
 
 @needs_toolchain
+@pytest.mark.thorough
 def test_workers_share_their_builds_and_their_failures(repo, monkeypatch):
     write(repo.simple("", entry(4), entry(8)), cpp("good"), cpp("typo", "int x = undeclared;"))
     repo.write("conftest.py", LATE_WORKER)

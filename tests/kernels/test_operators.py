@@ -68,6 +68,7 @@ def test_the_parts_add_up_are_reported_and_show_what_moved(pytester, saved):
     assert next(row["module"] for row in rows if row["metric"] == "operator_energy") == "up"
 
 
+@pytest.mark.thorough
 def test_a_paired_run_shows_what_moved(pytester):
     pytester.makepyfile(**{"base/test_it": MLP.format(256), "change/test_it": MLP.format(8192)})
     flags = ("--energybench-against=base", "--energybench-compare-fail=energy:10%", "--energybench-operators-time=5")

@@ -5,7 +5,7 @@ import sys
 import pytest
 from on_the_rig import JOULES, energy, warnings
 
-pytestmark = pytest.mark.rig
+pytestmark = [pytest.mark.rig, pytest.mark.thorough]
 
 FLAT = {"leak_w_per_k": 0, "load_leak_w_per_k": 0, "step_share": 0, "creep_share": 0}
 AUTO = ("--energybench", "--benchmark-autosave")

@@ -81,6 +81,7 @@ def test_frozen_and_lost_cards_are_errors_and_never_figures(gpus, run, saved):
 
 
 @pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.thorough
 def test_throttling_and_neighbours_are_named(gpus, run, saved, hidden):
     gpus("a100", hides_processes=hidden)
     result = run(
@@ -105,6 +106,7 @@ def test_throttling_and_neighbours_are_named(gpus, run, saved, hidden):
     result.stdout.fnmatch_lines(["*--energybench-strict fails on a warning*thermal*"])
 
 
+@pytest.mark.thorough
 def test_sources_that_disagree_are_reported(gpus, run, saved):
     gpus("v100", counter_gain=0.9, leak_w_per_k=0)
     run().assert_outcomes(passed=1)
@@ -113,6 +115,7 @@ def test_sources_that_disagree_are_reported(gpus, run, saved):
     assert energy(record) == pytest.approx(JOULES, rel=0.03)
 
 
+@pytest.mark.thorough
 def test_another_monitor_that_polls_the_card_does_not_spoil_the_figure(gpus, run, saved):
     gpus("rtx4090", leak_w_per_k=0)
     poll = "import pynvml as n, time\nn.nvmlInit()\nwhile time.sleep(0.02) or n.nvmlDeviceGetTotalEnergyConsumption(n.nvmlDeviceGetHandleByIndex(0)): pass"  # noqa: E501
@@ -123,6 +126,7 @@ def test_another_monitor_that_polls_the_card_does_not_spoil_the_figure(gpus, run
     assert "loses energy when it is polled" in saved()["test_first"]["notes"][0]
 
 
+@pytest.mark.thorough
 def test_a_card_keeps_its_source_from_run_to_run(gpus, run, saved):
     gpus("v100", counter_gain=0.9)
     run("", "--energybench-max-time=0.2")
@@ -143,6 +147,7 @@ def test_a_gpu_that_is_not_there_is_a_usage_error_that_lists_the_others(gpus, ru
     run("", "--energybench-gpus=3").stderr.fnmatch_lines(["*'3' matches no GPUs. Choose from: 0 (GPU-*"])
 
 
+@pytest.mark.thorough
 def test_windows_and_awkward_loops(gpus, run, saved):
     gpus("h100", leak_w_per_k=0, creep_share=0)
     result = run(
@@ -180,6 +185,7 @@ def test_windows_and_awkward_loops(gpus, run, saved):
     assert energy(long_call) == pytest.approx(800, rel=0.03)
 
 
+@pytest.mark.thorough
 def test_busy_gpus_are_summed_and_kept_apart_and_idle_ones_are_not_counted(gpus, run, saved):
     gpus("a100", "a100", "a100", leak_w_per_k=0)
     run(
@@ -198,6 +204,7 @@ def test_busy_gpus_are_summed_and_kept_apart_and_idle_ones_are_not_counted(gpus,
     assert any("GPU 1" in note and "not counted" in note for note in two["notes"])
 
 
+@pytest.mark.thorough
 def test_auto_finds_the_gpu_that_unplaced_work_wakes_and_never_estimates_it(gpus, run, saved):
     gpus("v100", "a100", leak_w_per_k=0)
     source = """

@@ -67,6 +67,7 @@ def test_the_example_has_ai_energy_scores_settings():
 
 
 @pytest.mark.hub
+@pytest.mark.thorough
 def test_the_shipped_configs_on_a_real_model(project):
     shutil.copytree(ROOT / "datasets/models", project.path / "datasets")
     run = project.run()
@@ -78,6 +79,7 @@ def test_the_shipped_configs_on_a_real_model(project):
 
 
 @pytest.mark.hub
+@pytest.mark.thorough
 def test_a_real_encoder_decoder_from_the_hub_and_then_offline(project, monkeypatch):
     dataset = {"synthetic": {"n": 2, "input_len": 33, "output_len": 4}}
     counts = project.run(model="google-t5/t5-small", dataset=dataset, batch_size=2).record["counts"]

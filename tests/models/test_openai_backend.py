@@ -50,6 +50,7 @@ def test_the_estimate_is_of_the_servers_process(project, server, served):
 
 
 @pytest.mark.rig
+@pytest.mark.thorough
 def test_the_gpu_that_the_warm_up_wakes_is_metered_and_an_idle_one_never(project, served, server_on_second_gpu):
     project.config(**served | {"base_url": server_on_second_gpu.url}, split_phases=False)
     flags = ["--energybench-meter=auto", "--energybench-max-time=1.5"]

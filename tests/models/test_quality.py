@@ -101,6 +101,7 @@ def test_a_sweeps_garbage_fails_the_run_where_a_threshold_is_set(project):
 
 
 @pytest.mark.hub
+@pytest.mark.thorough
 def test_a_real_model_in_bf16_passes_and_with_one_layer_fails(project):
     settings = {"model": "distilbert/distilgpt2", "dataset": {"synthetic": {"n": 1, "input_len": 4, "output_len": 2}}}
     project.run("--benchmark-save=main", **settings, split_phases=False)

@@ -105,6 +105,7 @@ def test_a_pass_uses_the_prefix_cache_and_never_that_of_the_last(project, cache)
     assert record["details"].get("prefix_cache_hit_rate") == (None if cache == "unreported" else 34 / 57)
 
 
+@pytest.mark.thorough
 def test_a_sweep_marks_the_cheapest_good_point_within_the_slo(project):
     """More slots cost less. The slow steps break the SLO, and the wrong tokens are garbage."""
     ways = [
@@ -255,6 +256,7 @@ def test_a_client_that_is_the_limit_is_warned_of(project, monkeypatch):
 
 @pytest.mark.rig
 @pytest.mark.parametrize("load", [{"requests": 100, "concurrency": 16}, {"requests": 50, "request_rate": 20}], ids=str)
+@pytest.mark.thorough
 def test_steady_state_is_that_of_a_perfect_meter(project, gpus, load):
     gpus("h100")
     served_truth.write_config(project.path, **load)

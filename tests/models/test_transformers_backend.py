@@ -239,6 +239,7 @@ def test_what_code_ran_is_stored_and_a_change_of_it_is_shown(project, tiny):
     assert "attention changed from sdpa to eager." in run.record["verdict"]["notes"]
 
 
+@pytest.mark.thorough
 def test_a_cached_model_asks_the_hub_for_none_of_its_files(project, tiny, monkeypatch):
     cached = project.path / "hub/models--someone--tiny"
     shutil.copytree(tiny["causal"], cached / "snapshots" / ("0" * 40))

@@ -217,6 +217,7 @@ def test_a_second_run_waits_for_the_sensor_and_a_killed_holder_leaves_no_lock(py
 
 @pytest.mark.rig
 @pytest.mark.parametrize(("death", "flags"), [(signal.SIGKILL, ()), (signal.SIGINT, ()), (signal.SIGKILL, ("-n1",))])
+@pytest.mark.thorough
 def test_the_monitor_process_never_outlives_pytest(pytester, gpus, death, flags):
     gpus("a100")
     pytester.makepyfile("""

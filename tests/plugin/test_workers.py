@@ -25,6 +25,7 @@ def cards(records):
     return {name: record["meter"]["devices"][0]["uuid"] for name, record in records.items()}
 
 
+@pytest.mark.thorough
 def test_one_worker_on_each_gpu_and_a_gated_test_goes_to_its_baselines_card(pytester, gpus, saved):
     gpus("a100", "a100", leak_w_per_k=0)
     pytester.makepyfile(ON_ITS_OWN_CARD.format(numbers=[0, 1, 2, 3]))
@@ -54,6 +55,7 @@ def test_the_tests_of_one_group_stay_on_one_card(pytester, gpus, saved):
     assert first == second != third == fourth
 
 
+@pytest.mark.thorough
 def test_workers_that_share_a_gpu_take_turns(pytester, gpus, saved):
     gpus("a100")
     pytester.makepyfile(ON_ITS_OWN_CARD.format(numbers=[0, 1]))
@@ -72,6 +74,7 @@ def test_work_that_asks_a_worker_for_a_second_gpu_is_told_why_there_is_none(pyte
     refused.stderr.fnmatch_lines(["*cuda:1 cannot be used with xdist*--energybench-gpus*"])
 
 
+@pytest.mark.thorough
 def test_a_worker_behind_a_socket_gateway_is_pinned_and_saved_here(pytester, gpus, saved, monkeypatch):
     gpus("h100")
     pytester.makepyfile(ON_ITS_OWN_CARD.format(numbers=[0]))

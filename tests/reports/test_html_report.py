@@ -95,6 +95,7 @@ def test_history_keeps_cards_apart_and_leaves_out_wrong_results(tmp_path):
 
 
 @needs_chromium
+@pytest.mark.thorough
 def test_chromium_draws_every_chart_offline_and_follows_the_chooser(tmp_path):
     choose_last = "chooser.selectedIndex = tests.length - 1; chooser.dispatchEvent(new Event('change'))"
     page = drawn(tmp_path, history(), choose_last)
@@ -118,6 +119,7 @@ def test_chromium_shows_names_as_text(tmp_path):
 
 
 @needs_chromium
+@pytest.mark.thorough
 def test_chromium_sorts_and_filters_the_groups_and_draws_a_rows_operators(tmp_path):
     runs = history(2)
     [chosen] = (made for nodeid, made in runs[-1].records.items() if "size256-hidden4096-3fa9-fused" in nodeid)

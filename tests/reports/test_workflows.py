@@ -123,6 +123,7 @@ def runner(tmp_path):
     return Runner(tmp_path)
 
 
+@pytest.mark.thorough
 def test_the_action_fails_a_regression_until_it_is_labelled(runner):
     runner.pull_request(0.012)
     passed, summary = runner.run(PAIRED, "pull_request", folder=runner.shallow_clone())
@@ -135,6 +136,7 @@ def test_the_action_fails_a_regression_until_it_is_labelled(runner):
     assert re.search(r"against origin/main \(\w{7}\): 1 accepted", summary)
 
 
+@pytest.mark.thorough
 def test_one_runner_needs_main_first_and_then_accepts_a_labelled_change(runner):
     assert runner.run(ONE_RUNNER, "pull_request") == (False, "No energy report. See the log.\n")
     assert runner.run(ONE_RUNNER, "push")[0]

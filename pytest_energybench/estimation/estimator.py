@@ -36,6 +36,7 @@ _MOST_PHASE_ERROR_SHARE = 0.13  # of a call
 # The priors of the first three unknowns: mean power, pace, and the sensor's step response. Settling's follow.
 _PRIOR_MEAN, _PRIOR_SPREAD = (1.0, 0.5, 0.0), (1.0, 0.4, 0.03)
 _SETTLING = slice(len(_PRIOR_MEAN), None)
+_LEAST_VARIANCE = 1e-7  # keeps the covariance positive definite
 
 
 class Fit(NamedTuple):
@@ -180,5 +181,5 @@ def pattern_covariance(steps: Steps, first: Array, last: Array, call_s: float) -
     smooth = (of_integrals(last, last) + of_integrals(first, first) - across - across.T) / np.outer(calls, calls)
     # Where a call stood at a step's ends is known only roughly.
     blur = 2 * (min(_PHASE_ERROR_S, _MOST_PHASE_ERROR_SHARE * call_s) / steps.width_s) ** 2
-    covariance: Array = smooth + np.diag(blur + 1e-7)
+    covariance: Array = smooth + np.diag(blur + _LEAST_VARIANCE)
     return covariance

@@ -17,7 +17,7 @@ from pytest_energybench.estimation.intervals import Z95, Figure, mean_of_known, 
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, without_stalls
 from pytest_energybench.estimation.settling import Settling
 from pytest_energybench.estimation.steps import Array, Sensor, Steps
-from pytest_energybench.meters.readings import UTILISATION_LAG_S, Identity, Readings
+from pytest_energybench.meters.readings import STATUS_INTERVAL_S, UTILISATION_LAG_S, Identity, Readings
 
 RERUN_SCATTER = 0.01  # taken for a GPU call's time when there are too few calls to measure it
 _WARM_DROP_S, _RESTED_DROP_S = 0.05, 0.25
@@ -175,7 +175,7 @@ class SensorModel(CalibratedSensors):
 
     def _warming_k(self, steps: Steps, start_s: float, end_s: float) -> Array:
         """Temperatures come in whole degrees, so a smooth curve is drawn through them."""
-        status = self.readings.status_between(start_s - 0.1, end_s)
+        status = self.readings.status_between(start_s - STATUS_INTERVAL_S, end_s)
         points = [(one.at_s, one.temperature_c) for one in status if one.temperature_c is not None]
         if len(points) < _FEWEST_TEMPERATURES:
             return np.zeros(len(steps))

@@ -28,6 +28,8 @@ _MOST_PERIODS_TRIED = 2000
 _LEAST_TICK_ERROR_S = 0.0005
 _GRID_SLACK_S = 0.004  # most updates must have come this near their ticks for the grid to be kept
 _LATENESS_SEEN_S = 0.003  # the least that shows as extra energy in a counter's update
+_EARLY_TICK_PERIODS = 0.35  # an update this far before its usual phase still belongs to that tick
+_SHORTEST_STEP_S = 1e-4
 
 
 class Grid(NamedTuple):
@@ -172,7 +174,7 @@ def _number_ticks(seen_s: Array, period_s: float, search_share: float) -> Array:
     periods_s = period_s * (1 + np.linspace(-search_share, search_share, tries))
     combs = np.exp(2j * np.pi * elapsed_s / periods_s[:, None]).sum(axis=1)
     best = np.argmax(np.abs(combs))
-    ticks: Array = np.floor(elapsed_s / periods_s[best] - np.angle(combs[best]) / (2 * np.pi) + 0.35)
+    ticks: Array = np.floor(elapsed_s / periods_s[best] - np.angle(combs[best]) / (2 * np.pi) + _EARLY_TICK_PERIODS)
     return ticks
 
 
@@ -220,7 +222,7 @@ def _counter_steps(sensor: Sensor, after_s: Array, seen_s: Array, at_s: Array, j
         error_s = np.where(seen_s - after_s > sensor.period_s, sensor.period_s / 2, error_s)
     width_s, step_j = np.diff(at_s), np.diff(joules)
     steps = Steps(at_s[:-1], at_s[1:], step_j / np.maximum(width_s, 1e-6), error_s[:-1], error_s[1:])
-    return steps[(step_j > 0) & (width_s > 1e-4)]  # a counter that falls was reset, and that step is lost
+    return steps[(step_j > 0) & (width_s > _SHORTEST_STEP_S)]  # a counter that falls was reset: that step is lost
 
 
 def _on_time(ticks_s: Array, joules: Array, surely: npt.NDArray[np.bool_]) -> npt.NDArray[np.bool_]:

@@ -11,6 +11,7 @@ import torch
 from pytest_energybench.kernels import tensors
 
 _RADIANS_PER_E_FOLD = 30  # so that neighbours get unlike factors, and values that differ by a rounding do not
+_SUM_TOLERANCE = 0.02  # a row this near to a sum of 1 is taken for probabilities
 
 
 def seed_of(*parts: object) -> int:
@@ -46,7 +47,7 @@ def _rescaled(tensor: torch.Tensor, seed: int) -> torch.Tensor:
         old = old.double()
         waves = old.abs().log_().mul_(_RADIANS_PER_E_FOLD).add_(phase).sin_().nan_to_num_(0)
         scaled = waves.div_(4).add_(0.75).mul_(old)
-        if old.numel() > 1 and bool((old >= 0).all() and ((old.sum(-1) - 1).abs() < 0.02).all()):
+        if old.numel() > 1 and bool((old >= 0).all() and ((old.sum(-1) - 1).abs() < _SUM_TOLERANCE).all()):
             scaled /= scaled.sum(-1, keepdim=True)
         target.copy_(scaled)
     return new

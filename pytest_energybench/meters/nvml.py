@@ -16,6 +16,7 @@ from pytest_energybench.meters.readings import COUNTER, INSTANT, RING, USAGE, Id
 _VALUE_FIELDS = {0: "dVal", 1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5: "siVal"}  # by nvmlValueType_t
 _MASK = "CUDA_VISIBLE_DEVICES"
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, pynvml.NVML_ERROR_NO_PERMISSION)
+_INDEX_DIGITS = 3  # more digits are the start of a UUID
 
 
 def _read_error(error: Any) -> ReadError:
@@ -172,7 +173,7 @@ class Nvml:
 
     def find(self, name: str) -> NvmlGpu:
         """Find a card by NVML index, or by UUID or the start of one. A MIG slice gives the card that holds it."""
-        if name.isdecimal() and len(name) < 4:
+        if name.isdecimal() and len(name) <= _INDEX_DIGITS:
             found = [gpu for gpu in self.gpus if gpu.index == int(name)]
         else:
             found = [

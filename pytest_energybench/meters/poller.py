@@ -7,12 +7,12 @@ from collections.abc import Mapping
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.meters.gpu import Gpu, ReadError
-from pytest_energybench.meters.readings import RING, Readings, Update
+from pytest_energybench.meters.readings import RING, STATUS_INTERVAL_S, Readings, Update
 from pytest_energybench.meters.ring import RingClock
 
-_STATUS_INTERVAL_S = 0.1
 _RING_INTERVAL_S = 0.013  # out of step with the usual 20 ms, so that some reads come just after a sample
 _RETRY_S = 0.005
+_NEWEST_READ_WEIGHT = 0.1  # in the moving mean of what a read costs
 
 
 class Poller:
@@ -45,7 +45,7 @@ class Poller:
             raise self.gpu.lost()
 
     def _poll_status(self, stopped: threading.Event) -> None:
-        while not stopped.wait(_STATUS_INTERVAL_S):
+        while not stopped.wait(STATUS_INTERVAL_S):
             self.readings.status.append(self.gpu.status())
 
     def _poll(self, source: str, interval_s: float, stopped: threading.Event) -> None:
@@ -71,7 +71,8 @@ class Poller:
                     readings.updates[source].append(Update(last[0], seen_s, value))
                 last = (seen_s, value)
             readings.errors.pop(source, None)
-            readings.read_s[source] = 0.9 * readings.read_s.get(source, seen_s - began_s) + 0.1 * (seen_s - began_s)
+            mean_s = readings.read_s.get(source, seen_s - began_s)
+            readings.read_s[source] = mean_s + _NEWEST_READ_WEIGHT * (seen_s - began_s - mean_s)
             stopped.wait(max(0.0, interval_s - (seen_s - began_s)))
 
     def _drain_ring(self) -> None:

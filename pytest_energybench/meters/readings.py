@@ -11,6 +11,7 @@ CPU_METERS = ("rapl", "estimate")
 
 RING, COUNTER, INSTANT, USAGE = "ring", "counter", "instant", "usage"
 """The sources: the driver's sample ring, the energy counter, instant power, and plain power on older drivers."""
+STATUS_INTERVAL_S = 0.1
 UTILISATION_LAG_S = 2.1
 """How old the work in a utilisation reading can be. It is the mean of the last whole period, of up to a second."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ _STEADY_CALL_S = 0.038  # divides no usual period, so such a sensor comes to see
 _PHASE_S = 2.5
 _TIME_FOR_ALL_S = 45.0
 _TIME_FOR_ONE_S = 10.0
+_LONGEST_PERIOD_S, _UNEVEN_PERIODS = 0.15, (0.3, 1.2)  # uneven pulses last so many of the sensor's periods
 
 
 def doctor(
@@ -117,11 +119,12 @@ def record(gpu: Gpu, load: LoadFunction | None, write: Write) -> Recording:
             recording.unpolled_counter_w = live.unpolled_counter_watts()
         if load and live.card.trusted:
             live.poll_all()
-            period_s, uneven = min(0.15, max(one.period_s for one in live.card.sensors.values())), random.Random(0)
+            period_s = min(_LONGEST_PERIOD_S, max(one.period_s for one in live.card.sensors.values()))
+            uneven = functools.partial(random.Random(0).uniform, *_UNEVEN_PERIODS)
             recording.steady = _phase(lambda: _pulse(load, _STEADY_CALL_S))
             time.sleep(max(map(falling_edge.quiet_s, live.card.sensors.values())))
             recording.pulsed = _phase(lambda: _square_period(load))
-            recording.uneven = _phase(lambda: _pulse(load, *(period_s * uneven.uniform(0.3, 1.2) for _ in range(2))))
+            recording.uneven = _phase(lambda: _pulse(load, period_s * uneven(), period_s * uneven()))
         live.poller.check()
     return recording
 

@@ -16,6 +16,7 @@ from pytest_energybench.kernels.checking.sizes import ENOUGH_TO_AVERAGE
 from pytest_energybench.kernels.formats.fields import Tolerance
 
 _MASK_VALUE = 0.99e9  # this large, a value is a stand-in for infinity, and says nothing of its neighbours' size
+_MASK_SHARE = 0.99  # the same, as a share of the largest value of a narrow dtype
 _NEXT_TO_NOTHING = 1e-30
 _NOISE_PER_ELEMENT, _NOISE_OVERALL = 6.0, 1.5
 
@@ -102,7 +103,7 @@ def _add(
         got, want = got.to(wide), want.to(wide)
         error = (got - want).masked_fill_(got == want, 0).abs_().nan_to_num_(math.inf, math.inf)
         size = want.abs()
-        ordinary = size < min(_MASK_VALUE, torch.finfo(dtype).max * 0.99)
+        ordinary = size < min(_MASK_VALUE, torch.finfo(dtype).max * _MASK_SHARE)
         size.nan_to_num_(0, 0)
         groups = sizes.populations(size, ordinary)
         typical = sizes.typical(size, groups)

@@ -48,7 +48,7 @@ class Harness:
         self.reference, self.tolerance = reference, tolerance
         self.device, self.wait = device, devices.waiter(device)
         self._declared = implementation.declaration
-        self._comparison = verify.Verifier(problem, tolerance, self._answer)
+        self._verifier = verify.Verifier(problem, tolerance, self._answer)
         self._expected: Answer | None = None
         self.warnings = problem.warnings
         self.originals = problem.load()
@@ -197,7 +197,7 @@ class Harness:
                 not tensors.identical(one, self.originals[name]) for name, one in tensors.tensors_in(values).items()
             ):
                 self._try_cheap_answer(expected, "the answer for other inputs")
-            self._comparison.forget_probes()  # they are as large as the outputs
+            self._verifier.forget_probes()  # they are as large as the outputs
 
     def check_not_memoised(self) -> None:
         """Check that unseen values take no longer than seen ones.
@@ -313,7 +313,7 @@ class Harness:
 
     def _blame_a_random_reference(self, expected: Answer, values: Values) -> None:
         try:
-            self._comparison.judge(self._answer(values).outputs, expected.outputs, values)
+            self._verifier.judge(self._answer(values).outputs, expected.outputs, values)
         except WrongAnswerError:
             raise FaultyReferenceError(
                 self.problem,
@@ -323,11 +323,11 @@ class Harness:
 
     def _try_cheap_answer(self, cheap: Answer, what: str) -> None:
         if self._expected and not self._declared.check:
-            self.warnings += self._comparison.blind_spots(cheap, what, self._expected, self.originals)
+            self.warnings += self._verifier.blind_spots(cheap, what, self._expected, self.originals)
 
     def _compare(self, got: Values, expected: Answer, values: Values) -> None:
-        self._comparison.judge(got, expected.outputs, values)
-        self._comparison.judge(self.live, expected.changed_inputs, values, changed_inputs=True)
+        self._verifier.judge(got, expected.outputs, values)
+        self._verifier.judge(self.live, expected.changed_inputs, values, changed_inputs=True)
 
     def _matches_with_tf32(self, got: Values, values: Values) -> bool:
         """Whether the outputs match the reference when that may use TF32.
@@ -351,7 +351,7 @@ class Harness:
         got = self._outputs(result)
         for answer in (new, old):
             with contextlib.suppress(WrongAnswerError):
-                self._comparison.judge(got, answer.outputs, values)
+                self._verifier.judge(got, answer.outputs, values)
                 break
         else:
             return
@@ -363,7 +363,7 @@ class Harness:
         return self.problem.outputs(result, self._destinations, changed)
 
     def _warn_of_form(self, result: Any) -> None:
-        """Warn of outputs whose form is not the Definition's. With no answer to go by, a doubt is no failure."""
+        """Warn of outputs whose form is not the Definition's. With no answer to go by, that is no failure."""
         try:
             self.problem.hold_to_form(got := self._outputs(result))
             if any(map(tensors.has_nan, structure.tensors_of(got))):

@@ -24,6 +24,7 @@ MAX_DIMENSIONS = 64
 
 ExpressionText = Annotated[str, AfterValidator(lambda text: parse(text).text)]
 Dimension = Annotated[Name, AfterValidator(lambda text: re.sub(r"^(\d+)\.0+$", r"\1", text))]
+_INT64_DIGITS = 19
 
 
 class Axis(OpenModel):
@@ -161,7 +162,7 @@ def _unknown_name(definition: Definition) -> tuple[Location, str] | None:
     for group, specs in (("inputs", definition.inputs), ("outputs", definition.outputs)):
         for name, spec in specs.items():
             for key, written in (("shape", spec.shape), ("strides", spec.strides)):
-                sizes = {size for size in written or () if not (size.isdecimal() and len(size) < 19)}
+                sizes = {size for size in written or () if not (size.isdecimal() and len(size) < _INT64_DIGITS)}
                 uses.append(((group, name, key), sizes, axes))
     for name, axis in definition.axes.items():
         if axis.expression:

@@ -24,6 +24,10 @@ _SAME_TIME_SHARE = 0.02  # a warm-up call this near the others in time counts as
 _JUDGE_EVERY_SHARE = 0.02  # of the time so far: judging costs more as the data grows, and matters less
 _TILING_SHARE = 0.015  # windows this near their period tile the time
 _SHORTEST_PAUSE_S, _PAUSE_WINDOWS = 0.0015, 0.31  # no simple fraction, so that the phases do not repeat
+_PAUSE_PHASE_SHARE = 0.8 * WIDEST_PHASE_GAP  # of a call, so that the pauses leave no part of it unseen
+_CLEAR_REACHES = 1.5  # between pauses, so that some reading is touched by neither
+_OVERLAPPING_PERIODS = 1.5  # readings that reach further back overlap, and so miss nothing
+_DRIFT_GAP_PAUSES = 1.5  # phases that fall this close by themselves need no pauses
 
 
 class Advice(NamedTuple):
@@ -92,7 +96,7 @@ class Convergence:
         for card in self._cards:
             sensor = card.sensor
             pause_s = phase_shift_s(sensor, (last.end_s - last.start_s) / last.calls)
-            spacing_s = max(pause_s / _PAUSED_SHARE, sensor.period_s + 1.5 * sensor.reach_s)
+            spacing_s = max(pause_s / _PAUSED_SHARE, sensor.period_s + _CLEAR_REACHES * sensor.reach_s)
             if pause_s and last.end_s - self._paused_s > spacing_s:
                 self._paused_s = last.end_s
                 return pause_s
@@ -111,9 +115,9 @@ def phase_shift_s(sensor: Sensor, call_s: float) -> float:
     Short pauses walk the calls past it, and the readings that a pause touches are left out.
     """
     window_s = sensor.window_s or sensor.seen_share * sensor.period_s
-    if abs(window_s / sensor.period_s - 1) < _TILING_SHARE or sensor.reach_s > 1.5 * sensor.period_s:
+    if abs(window_s / sensor.period_s - 1) < _TILING_SHARE or sensor.reach_s > _OVERLAPPING_PERIODS * sensor.period_s:
         return 0.0
-    pause_s = max(_SHORTEST_PAUSE_S, min(_PAUSE_WINDOWS * window_s, 0.8 * WIDEST_PHASE_GAP * call_s))
+    pause_s = max(_SHORTEST_PAUSE_S, min(_PAUSE_WINDOWS * window_s, _PAUSE_PHASE_SHARE * call_s))
     phases_s = np.sort(np.arange(0, _DRIFT_S, sensor.period_s) % call_s)
-    drifts_by_itself = np.diff(phases_s, append=call_s).max() < 1.5 * pause_s
+    drifts_by_itself = np.diff(phases_s, append=call_s).max() < _DRIFT_GAP_PAUSES * pause_s
     return 0.0 if drifts_by_itself or call_s > _DRIFT_S / 3 else pause_s

@@ -14,7 +14,7 @@ from pytest_energybench.estimation.sensor_model import SensorModel
 from pytest_energybench.measure import host_cache
 from pytest_energybench.meters.gpu import Gpu, ReadError
 from pytest_energybench.meters.poller import Poller
-from pytest_energybench.meters.readings import COUNTER, INSTANT, USAGE, UTILISATION_LAG_S, Status
+from pytest_energybench.meters.readings import COUNTER, INSTANT, STATUS_INTERVAL_S, USAGE, UTILISATION_LAG_S, Status
 
 _FAST_POLL_S = 0.001
 _SURVEY_S, _LONGEST_SURVEY_S = 0.85, 2.2
@@ -27,6 +27,8 @@ _POLLS_PER_UPDATE, _CHECK_POLLS_PER_UPDATE = 50, 8
 _FEWEST_UPDATES = 4
 _SILENT_PERIODS, _RESERVE_SILENT_SHARE = 5, 0.6
 _IDLE_WAIT_S, _IDLE_WAIT_PERIODS = 0.15, 2.5
+_SURVEY_NAP_S, _STATUS_NAP_S = 0.05, 0.01
+_FIRST_READ_LEAD_S = 0.05  # the least time before a read that is aimed between two ticks
 
 
 class LiveGpu:
@@ -77,7 +79,7 @@ class LiveGpu:
         time.sleep(_SURVEY_S)
         while fewest_updates() < _FEWEST_UPDATES and now_s() - start_s < _LONGEST_SURVEY_S:
             self.poller.check()
-            time.sleep(0.05)
+            time.sleep(_SURVEY_NAP_S)
         self.poller.check()
         return start_s, now_s()
 
@@ -115,7 +117,7 @@ class LiveGpu:
         if grid is None:
             return None
         updates = max(1, round(_UNPOLLED_S / grid.period_s))
-        first = math.ceil((now_s() + 0.05 - grid.tick_s) / grid.period_s - 0.5) + 0.5
+        first = math.ceil((now_s() + _FIRST_READ_LEAD_S - grid.tick_s) / grid.period_s - 0.5) + 0.5
         joules = []
         with contextlib.suppress(ReadError):
             for tick in (first, first + updates):
@@ -149,7 +151,7 @@ class LiveGpu:
     ) -> tuple[list[str], list[str]]:
         """Warnings and notes on work that has just ended. Also brings `figures.idle_w` up to date."""
         card = self.card
-        status = card.readings.status_between(start_s, end_s + 0.1)
+        status = card.readings.status_between(start_s, end_s + STATUS_INTERVAL_S)
         warnings = [*self._fallbacks, *diagnosis.throttling(status), *diagnosis.counter_resets(card, start_s)]
         notes: list[str] = []
         for doubtful, text in diagnosis.distrusted_sources(card):
@@ -191,7 +193,7 @@ class LiveGpu:
                 return not _is_unused(status) if status.busy_share is not None else bool(idle_w) and not is_at_idle
             if (is_at_idle and is_listed_alone) or (_is_unused(status) and (is_at_idle or not idle_w)):
                 return False
-            time.sleep(0.01)
+            time.sleep(_STATUS_NAP_S)
         return False
 
     def _refresh_idle(self, figures: DeviceFigures, work_end_s: float) -> None:

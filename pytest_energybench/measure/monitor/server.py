@@ -27,6 +27,8 @@ _TRACE_BEFORE_S, _TRACE_AFTER_S = 1, 0.2
 _SHORTEST_FIT_PERIODS = 3.5
 _RESERVE_WAIT_PERIODS = 3
 _PATIENCE_S, _PATIENCE_PERIODS = 3, 6  # together, after which a source that shows nothing new is frozen
+_FIRST_CALL_END_S = 0.01  # of a first call, only its end is sure to have been on the GPU
+_NAP_S = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,7 @@ class MonitorServer:
             list(pool.map(lambda live: live.survey(sources.get(live.gpu.uuid), work), gpus))
         if work:
             for live in gpus:
-                live.card.note_work([work._replace(start_s=max(work.start_s, work.end_s - 0.01))])
+                live.card.note_work([work._replace(start_s=max(work.start_s, work.end_s - _FIRST_CALL_END_S))])
         return {card.identity.uuid: card.sensor.source for card in self._cards()}
 
     def learn_windows(self, chunks: Sequence[Chunk], pulses: int) -> None:
@@ -205,7 +207,7 @@ class MonitorServer:
                 live.check()
                 if now_s() > deadline_s:
                     raise live.card.silent()
-                time.sleep(0.02)
+                time.sleep(_NAP_S)
 
     def _measurement(
         self,

@@ -19,6 +19,7 @@ from pytest_energybench.models.formats.settings import without_credentials
 URL_VARIABLE = "OPENAI_BASE_URL"
 # These only pass bytes on, so their CPU time says nothing of the server's.
 _RELAYS = ("docker-proxy", "rootlessport", "rootlesskit", "slirp4netns", "pasta", "socat", "ssh", "nginx")
+_SHORT_SECRET = 6  # characters; a shorter one is hidden only as a whole word, as it may be part of others
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,9 @@ class Address:
     def scrubbed(self, text: str) -> str:
         """The text without the secrets. Servers echo a wrong key in their errors."""
         for secret in sorted(self.secrets, key=len, reverse=True):
-            text = re.sub(rf"\b{re.escape(secret)}\b" if len(secret) < 6 else re.escape(secret), "***", text)
+            text = re.sub(
+                rf"\b{re.escape(secret)}\b" if len(secret) < _SHORT_SECRET else re.escape(secret), "***", text
+            )
         return text
 
 

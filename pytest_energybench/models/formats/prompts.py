@@ -53,6 +53,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipyth
 _ROLE_SPELLINGS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _TOKEN_COUNT: TypeAdapter[int] = TypeAdapter(TokenCount)
 _MILLISECONDS: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, le=1e9), NUMERIC])
+_LIKE_PROMPT, _LIKE_MAX_NEW_TOKENS = 0.7, 0.85  # how alike a key must be to be taken for a misspelling
 
 
 class Outline(NamedTuple):
@@ -235,7 +236,7 @@ def _plain_text(fields: dict[str, Any]) -> str:
     keys = [key for key in _WHOLE_TEXT_KEYS if key in fields][:1] or [key for key in _PART_KEYS if key in fields]
     text = "\n\n".join([_text(fields[key], key) for key in keys] or _texts(fields.get("texts", [])))
     if not text.strip():
-        near = difflib.get_close_matches("prompt", fields, n=1, cutoff=0.7) if not keys else []
+        near = difflib.get_close_matches("prompt", fields, n=1, cutoff=_LIKE_PROMPT) if not keys else []
         way_out = f"Did you mean 'prompt' for {near[0]!r}?" if near else 'Write {"prompt": "..."}, or give "messages".'
         raise _RowError(f"the required key 'prompt' is missing or empty. {way_out}")
     return text
@@ -262,7 +263,7 @@ def _length(fields: dict[str, Any]) -> int | None:
     key = next((key for key in _LENGTH_KEYS if key in fields), None)
     if key is None:
         # Other keys are the user's own business, but a misspelt length would change the work in silence.
-        if near := difflib.get_close_matches("max_new_tokens", fields, n=1, cutoff=0.85):
+        if near := difflib.get_close_matches("max_new_tokens", fields, n=1, cutoff=_LIKE_MAX_NEW_TOKENS):
             raise _RowError(f"unknown key {near[0]!r}. Did you mean 'max_new_tokens'?")
         return None
     return _token_count(fields, key)

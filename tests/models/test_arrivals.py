@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pytest_energybench.errors import InputError
 from pytest_energybench.models.arrivals import at_rate_s, due_times_s
-from pytest_energybench.models.engines.http_stream import BrokenResponseError, Response
+from pytest_energybench.models.engines.http_stream import BrokenResponseError, ResponseReader
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import read_prompts
 from pytest_energybench.models.selection import PromptSet
@@ -97,7 +97,7 @@ def test_a_response_in_any_pieces_gives_its_body_unless_it_is_cut(parts, is_chun
             else b"content-length:%d\r\n\r\n" % len(body) + body
         )
         sent, fed = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n" + rest, []
-        response = Response(buffer, lambda data, _: fed.append(data), asyncio.get_running_loop().create_future())
+        response = ResponseReader(buffer, lambda data, _: fed.append(data), asyncio.get_running_loop().create_future())
         for start in range(0, len(sent := sent[: len(sent) - is_cut]), size):
             piece = sent[start : start + size]
             buffer[: len(piece)] = piece

@@ -24,6 +24,7 @@ from pytest_energybench.meters.readings import Identity, MeterKind
 
 _RERUN_SCATTER = 0.05  # taken for work on a CPU when there are too few calls to measure it
 _WARM_UP_SHARE = 0.2
+_WAIT_FOR_QUIET_S = 2.5
 _FEWEST_SAMPLES = 4
 _RESOLUTION_S = 0.01  # of other processes' CPU time; RAPL's is finer
 _SHORTEST_WINDOW_S = 10 * _RESOLUTION_S
@@ -41,8 +42,8 @@ class _Sample(NamedTuple):
 class CpuSampler:
     is_gpu = False
 
-    def __init__(self, meter: CpuMeter) -> None:
-        self.meter = meter
+    def __init__(self, meter: CpuMeter, speed: cpu_speed.CpuSpeed) -> None:
+        self.meter, self._speed = meter, speed
         self.kind: MeterKind = meter.kind
         self.identities: Sequence[Identity] = [cpu_identity()]
 
@@ -64,9 +65,11 @@ class CpuSampler:
             steady = samples[loop.first_calls.steady_from([one.chunk for one in samples]) :]
             before_s, elapsed_s, used = after_s, now_s() - steady[0].chunk.start_s, _warm_and_quiet(steady)
             uncertainty_share = loop.first_calls.uncertainty_share([one.chunk for one in used])
-            if rule.is_met(elapsed_s, max(_per_call(used).half_width_share, uncertainty_share)):
+            waiting = self._speed.is_slowed(_reference_s(used)) and elapsed_s < _WAIT_FOR_QUIET_S
+            if not waiting and rule.is_met(elapsed_s, max(_per_call(used).half_width_share, uncertainty_share)):
                 stopped_by = "precision"
                 break
+        self._speed.note(_reference_s(used), waited=self._speed.is_slowed(_reference_s(used)) and not waiting)
         measurement = self._measurement([one.chunk for one in used], _per_call(used), _reference_s(used))
         measurement.trace = _trace(samples)
         return dataclasses.replace(measurement, stopped_by=stopped_by, seconds=now_s() - began_s)

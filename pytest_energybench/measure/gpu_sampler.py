@@ -13,7 +13,7 @@ from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation import diagnosis, steal
 from pytest_energybench.estimation.observations import Chunk, Measurement, Round
 from pytest_energybench.estimation.round_energies import RoundEnergies
-from pytest_energybench.measure import source_cache
+from pytest_energybench.measure import host_cache
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.monitor.client import Monitor
 from pytest_energybench.measure.monitor.convergence import LONG_CALL_S
@@ -32,6 +32,11 @@ _ADVICE_WAIT_S = 0.05
 _NEGLIGIBLE_SETUP_SHARE = 0.002
 
 
+def remembered_source(uuid: str) -> str:
+    """The source that a card was first read by, so that every run reads the same one."""
+    return host_cache.recall("sources", uuid)
+
+
 class GpuSampler:
     is_gpu = True
 
@@ -46,7 +51,7 @@ class GpuSampler:
 
     def begin(self, sources: Mapping[str, str]) -> None:
         uuids = [identity.uuid for identity in self.identities]
-        self._sources = {uuid: sources.get(uuid) or source_cache.recall(uuid) for uuid in uuids}
+        self._sources = {uuid: sources.get(uuid) or remembered_source(uuid) for uuid in uuids}
         self._facts = self._monitor.ask(MonitorServer.begin, uuids, self._sources, self._external)
 
     def end(self) -> None:
@@ -93,8 +98,8 @@ class GpuSampler:
         began_s, owed = now_s(), not self._facts.surveyed
         if owed:
             for uuid, source in self._monitor.ask(MonitorServer.survey, warm_up, self._sources).items():
-                if not source_cache.recall(uuid):
-                    source_cache.remember(uuid, source)
+                if not remembered_source(uuid):
+                    host_cache.remember("sources", uuid, source)
             self.begin(self._sources)
         period_s = self._facts.pulse_period_s or 0.0
         if loop and not loop.work.warm_up and loop.call_s < period_s < _LONGEST_PULSING_S / _FEWEST_PULSE_UPDATES:

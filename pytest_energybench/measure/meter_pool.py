@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError, MeterError, option, suggestion, under_pytest
 from pytest_energybench.measure.cpu_sampler import CpuSampler
+from pytest_energybench.measure.cpu_speed import CpuSpeed
 from pytest_energybench.measure.gpu_sampler import GpuSampler
 from pytest_energybench.measure.monitor.client import Monitor
 from pytest_energybench.measure.sampler import Sampler
@@ -55,6 +56,7 @@ class MeterPool:
         self.helpers: set[int] = set()
         """The ids of the plugin's own child processes."""
         self._monitor: Monitor | None = None
+        self._cpu_speed = CpuSpeed()
         self._cleanup = contextlib.ExitStack()
         self._woken: dict[Site, list[Gpu]] = {}
         self._foreign: set[Gpu] = set()
@@ -154,13 +156,13 @@ class MeterPool:
 
     def cpu_sampler(self, site: Site) -> CpuSampler:
         if self.choice.meter == "rapl":
-            return CpuSampler(self._rapl)
+            return CpuSampler(self._rapl, self._cpu_speed)
         if self.choice.meter == "auto":
             with contextlib.suppress(MeterError):
-                return CpuSampler(self._rapl)
+                return CpuSampler(self._rapl, self._cpu_speed)
         if site.external and site.server_pid is None:
             raise MeterError(
                 "the server woke no GPU, RAPL is not readable, and the server's process was not found, so there "
                 f"is nothing to meter. Name its GPUs with {option('gpus')}, or run the server as this user."
             )
-        return CpuSampler(CpuTimeEstimate(self.choice.watts_per_core, site.server_pid, self.helpers))
+        return CpuSampler(CpuTimeEstimate(self.choice.watts_per_core, site.server_pid, self.helpers), self._cpu_speed)

@@ -6,6 +6,7 @@ import pytest
 
 from pytest_energybench.errors import MeterError
 from pytest_energybench.measure.cpu_sampler import CpuSampler
+from pytest_energybench.measure.cpu_speed import CpuSpeed
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
 from pytest_energybench.measure.work import Work
@@ -37,6 +38,8 @@ def measure(monkeypatch):
     for module in ("loop", "cpu_sampler"):
         monkeypatch.setattr(f"pytest_energybench.measure.{module}.now_s", lambda: clock.now_s)
         monkeypatch.setattr(f"pytest_energybench.measure.{module}.starved_s", lambda: 0.0)
+    speed = CpuSpeed()
+    speed.note(1.0, waited=False)
 
     def measure(cost=lambda _: 1, slowdown=lambda _: 1, watts=WATTS, **limits):
         def call():
@@ -51,7 +54,7 @@ def measure(monkeypatch):
             pause=lambda: watts * (clock.now_s - clock.resumed_s),
         )
         loop = Loop(Work(call), sync=lambda: None)
-        return CpuSampler(meter).measure(loop, Limits(**limits), loop.warm_up())
+        return CpuSampler(meter, speed).measure(loop, Limits(**limits), loop.warm_up())
 
     return measure
 
@@ -87,10 +90,9 @@ def test_moments_when_the_machine_is_slowed_are_left_out(measure):
     assert found.energy_j.value == pytest.approx(WATTS * CALL_S)
 
 
-def test_a_machine_that_stays_slow_is_recorded_as_such_whatever_was_measured_before(measure):
-    measure()
-    found = measure(slowdown=lambda _: 2)
-    assert (found.seconds, found.devices[0].reference_s) == (pytest.approx(0.6, abs=0.05), 2)
+def test_a_machine_that_stays_slow_is_waited_for_only_once(measure):
+    seconds = [measure(slowdown=lambda _: 2).seconds for _ in range(2)]
+    assert seconds == pytest.approx([2.5, 0.6], abs=0.05)
 
 
 def test_a_frozen_meter_is_an_error(measure):

@@ -15,7 +15,7 @@ from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError, MeterError
 from pytest_energybench.estimation import falling_edge
 from pytest_energybench.estimation.observations import Chunk
-from pytest_energybench.measure import source_cache
+from pytest_energybench.measure.gpu_sampler import remembered_source
 from pytest_energybench.measure.monitor.live_gpu import LiveGpu
 from pytest_energybench.meters.cpu import DEFAULT_WATTS_PER_CORE
 from pytest_energybench.meters.gpu import Gpu, open_backend
@@ -83,7 +83,7 @@ def _report(title: str, recorded: Callable[[], Recording], write: Write, live: b
     write(f"\n{title}")
     try:
         recording = recorded()
-        card = replayed(recording, source_cache.recall(recording.identity.uuid) if live else None)
+        card = replayed(recording, remembered_source(recording.identity.uuid) if live else None)
     except EnergybenchError as error:
         write(f"  Cannot be measured: {error}")
         return 1

@@ -11,7 +11,7 @@ from pytest_energybench.estimation import activity, calibration, diagnosis, fall
 from pytest_energybench.estimation.idle_power import LEAK_SPAN_K
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures
 from pytest_energybench.estimation.sensor_model import SensorModel
-from pytest_energybench.measure import source_cache
+from pytest_energybench.measure import host_cache
 from pytest_energybench.meters.gpu import Gpu, ReadError
 from pytest_energybench.meters.poller import Poller
 from pytest_energybench.meters.readings import COUNTER, INSTANT, STATUS_INTERVAL_S, USAGE, UTILISATION_LAG_S, Status
@@ -107,7 +107,7 @@ class LiveGpu:
             source = card.sensor.source
             card.note_falling_edge(work_end_s, now_s())
             if source in card.trailing:
-                source_cache.remember(self.gpu.uuid, card.sensor.source)
+                host_cache.remember("sources", self.gpu.uuid, card.sensor.source)
                 card.note_idle(work_end_s, now_s())
 
     def unpolled_counter_watts(self) -> float | None:

@@ -4,10 +4,8 @@ Prints, for each form, the time for 10,000 rows over the time for 1,000. Linear 
 Then, with Chromium on the PATH, how long a page of 2,000 tests takes to write, load, sort and filter.
 """
 
-import os
 import re
-import shutil
-import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -17,8 +15,10 @@ from pytest_energybench.reports.files import write_report
 from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Subject, Trace
 from pytest_energybench.results.runs import Run
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from headless import CHROMIUM, dump_dom
+
 PAGE_TESTS, TRACE_POINTS = 2_000, 120
-QUIET = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
 # Reading a height makes the browser lay the page out, which is most of each step's time.
 TIMING_SCRIPT = """<script>
   const seconds = (step, since = performance.now()) => {
@@ -54,16 +54,14 @@ def cpu_seconds(path: Path, run: Run) -> float:
     return min(timeit.repeat(lambda: write_report(path, [run]), timer=time.process_time, number=1, repeat=3))
 
 
-def time_the_page(path: Path, chromium: str) -> None:
+def time_the_page(path: Path) -> None:
     times_s = [point / 50 for point in range(TRACE_POINTS)]
     trace = Trace(time_s=times_s, power_w=[300.5 + point % 7 for point in range(TRACE_POINTS)], span_s=(0.5, 1.9))
     write_s = cpu_seconds(path, run_of(PAGE_TESTS, trace))
     with path.open("a") as file:
         file.write(TIMING_SCRIPT)
-    flags = ["--headless", "--disable-gpu", *QUIET.split(), *["--no-sandbox"] * (os.geteuid() == 0)]
-    flags += [f"--user-data-dir={path.parent / 'profile'}", "--dump-dom"]
-    page = subprocess.run([chromium, *flags, path.as_uri()], capture_output=True, text=True, check=True).stdout
-    timings = re.findall("<title>(loads.*?)</title>", page)[0]
+    (done := dump_dom(path)).check_returncode()
+    timings = re.findall("<title>(loads.*?)</title>", done.stdout)[0]
     print(f"{PAGE_TESTS:,} tests: {path.stat().st_size / 1e6:.0f} MB, written in {write_s:.2f} s; it {timings}")
 
 
@@ -74,5 +72,5 @@ if __name__ == "__main__":
             path = Path(folder, f"report.{suffix}")
             small_s, large_s = cpu_seconds(path, small), cpu_seconds(path, large)
             print(f".{suffix:<9} {large_s / small_s:4.1f}x  ({large_s:.2f} s for 10,000 rows)")
-        if chromium := shutil.which("chromium"):
-            time_the_page(Path(folder, "page.html"), chromium)
+        if CHROMIUM:
+            time_the_page(Path(folder, "page.html"))

@@ -1,11 +1,9 @@
 import html
 import json
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
+from headless import CHROMIUM, dump_dom
 from plotly.graph_objects import Figure
 from report_samples import AWKWARD_NAMES, card, history, kernel, metric, record
 
@@ -13,8 +11,6 @@ from pytest_energybench.reports.files import write_report
 from pytest_energybench.results.record import Operator
 from pytest_energybench.results.runs import Run
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-QUIET = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 
 
@@ -33,9 +29,7 @@ def drawn(tmp_path, runs, then=""):
     write_report(path, runs)
     with path.open("a") as file:
         file.write(f"<script>{then}</script>")
-    flags = ["--headless", "--disable-gpu", *QUIET.split(), *["--no-sandbox"] * (os.geteuid() == 0)]
-    flags += [f"--user-data-dir={tmp_path / 'profile'}", "--enable-logging=stderr", "--virtual-time-budget=3000"]
-    done = subprocess.run([CHROMIUM, *flags, "--dump-dom", path.as_uri()], capture_output=True, text=True, timeout=120)
+    done = dump_dom(path, "--enable-logging=stderr", "--virtual-time-budget=3000")
     assert done.returncode == 0
     # A script's error is logged here, and so is any request, since the page's policy forbids them all.
     assert [line for line in done.stderr.splitlines() if ":CONSOLE" in line] == []

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_energybench.errors import EnergybenchError, in_library_call
+from pytest_energybench.errors import EnergybenchError, MeterError, in_library_call
 from pytest_energybench.gate.candidates import Comparison, compare
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterChoice, MeterPool
@@ -54,7 +54,10 @@ def measure_energy(
             "Pass the function itself, as in measure_energy(step, args=(batch,))."
         )
     with _bench(meter, gpus, max_time, min_time, precision, watts_per_core, powercap) as (bench, _):
-        return bench.measure(Task.of_function(function, args, kwargs, setup, sync, units, fingerprint, cycle))
+        record = bench.measure(Task.of_function(function, args, kwargs, setup, sync, units, fingerprint, cycle))
+    if record.faults:
+        raise MeterError(f"the figures may be wrong, so there are none: {' '.join(record.faults)}")
+    return record
 
 
 def compare_energy(

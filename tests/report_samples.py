@@ -4,7 +4,7 @@ import json
 
 from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.run_comparison import compare_runs
+from pytest_energybench.gate.run_comparison import judge_saved_run
 from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Subject, Trace
 from pytest_energybench.results.runs import Run
 
@@ -18,8 +18,8 @@ AWKWARD_NAMES = [
 ]
 
 
-def card(uuid="GPU-1111", name="NVIDIA H100"):
-    return MeterInfo(kind="nvml", source="counter", estimated=False, devices=[Device(name=name, uuid=uuid)])
+def card(uuid="GPU-1111", name="NVIDIA H100", **state):
+    return MeterInfo(kind="nvml", source="counter", estimated=False, devices=[Device(name=name, uuid=uuid, **state)])
 
 
 def cpu_estimate():
@@ -49,7 +49,7 @@ def model(joules=640.0, seconds=2.0, batch_size=8, precision="bf16", **fields):
     subject = Subject(kind="model", workload="chat", entry=entry, implementation="transformers", axes=axes)
     details = {"dataset": "aienergyscore", "wh_per_1000_queries": joules / 10 / 3.6}
     made = record(joules, seconds, subject=subject, details=details, **fields)
-    made.metrics |= {
+    more = {
         "energy_per_token": metric(joules / 3200, "J/token"),
         "energy_per_request": metric(joules / 10, "J/request"),
         "tokens_per_second": metric(3200 / seconds, "token/s"),
@@ -57,14 +57,13 @@ def model(joules=640.0, seconds=2.0, batch_size=8, precision="bf16", **fields):
         "prefill_energy": metric(joules / 4, "J"),
         "decode_energy": metric(joules * 3 / 4, "J"),
     }
-    return {f"datasets/chat.yaml::chat[{entry}]": made}
+    return {f"datasets/chat.yaml::chat[{entry}]": made.replaced(metrics=made.metrics | more)}
 
 
 def gated(before, after, *fail, **policy):
     limits = Policy.from_flags(fail or ["energy:5%"])
-    return compare_runs(
-        Baseline.of([Run("0001_main", before)]), Run("0002_head", after), Policy(limits.thresholds, **policy)
-    )
+    baseline = Baseline.of([Run("0001_main", before)])
+    return judge_saved_run(Run("0002_head", after), baseline, Policy(limits.thresholds, **policy))
 
 
 def history(count=6):
@@ -84,14 +83,15 @@ def history(count=6):
                     2400 * cost * drift / batch_size**0.7, 9 * cost / batch_size**0.8, batch_size, precision
                 )
         records["test_text.py::test_tokenise"] = record(0.05 * drift, 0.004, cpu_estimate())
-        for made in records.values():
+        for nodeid, made in records.items():
             watts = made.metrics["power"].value
             power_w = [watts * min(1, 0.3 + step / 8) * (1 + 0.01 * (step % 3 - 1)) for step in range(40)]
-            made.trace = Trace(time_s=[step / 10 for step in range(40)], power_w=power_w, span_s=(1.2, 3.8))
+            trace = Trace(time_s=[step / 10 for step in range(40)], power_w=power_w, span_s=(1.2, 3.8))
+            records[nodeid] = made.replaced(trace=trace)
         runs.append(
             Run(f"{number:04}_main", records, datetime=f"2025-03-{number:02}T10:00:00", commit=f"{number}a" * 20)
         )
-    return [*runs[:-1], compare_runs(Baseline.of([runs[-2]]), runs[-1], Policy.from_flags(["energy:5%"]))]
+    return [*runs[:-1], judge_saved_run(runs[-1], Baseline.of([runs[-2]]), Policy.from_flags(["energy:5%"]))]
 
 
 def save(path, run):

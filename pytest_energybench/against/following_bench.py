@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn, cast
 
 from pytest_energybench.against.messages import Conclude, Prepare, Ready, RunBlock
+from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.measure import tracers
@@ -15,7 +16,7 @@ from pytest_energybench.measure.pairing.rival import Rival
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
 from pytest_energybench.meters.lock import SensorLocks
-from pytest_energybench.results.record import MeterInfo, Record, Verdict
+from pytest_energybench.results.record import MeterInfo, Record
 
 
 class FollowingBench(GatedBench):
@@ -37,17 +38,16 @@ class FollowingBench(GatedBench):
         self._meter, self._exchange, self.takes_turns = meter, exchange, meter is not None
         self._give_up = give_up
 
-    def verdict(self, record: Record) -> Verdict | None:
+    def gather_evidence(self, record: Record) -> Evidence | None:
         return None
 
-    def _measure(self, task: Task, shown: Callable[[Record], Record]) -> object:
+    def _measure(self, task: Task) -> object:
         if (meter := self._meter) is None:
-            return super()._measure(task, shown)
+            return super()._measure(task)
         rival = Rival(task, self._meters, self.bench.limits)
-        self.expected.vet(blank := rival.blank(meter))
         answer: object
         answer = ready = Ready(
-            json.dumps(blank.to_json()),
+            json.dumps(rival.blank(meter).to_json()),
             rival.runs_elsewhere(meter),
             task.work.setup is not None,
             list(task.parts),
@@ -60,6 +60,5 @@ class FollowingBench(GatedBench):
                 answer = ready if isinstance(request, Prepare) else rival.block(*cast("RunBlock", request))
         if not request.measurements:
             self._give_up()
-        self.bench.record = record = shown(rival.record(meter, request.measurements))
-        record.parameters = blank.parameters
+        self.record = self.expected.labelled(rival.record(meter, request.measurements))
         return rival.result

@@ -12,7 +12,7 @@ class ListedTest(NamedTuple):
     parameters: str | None
     has_thresholds: bool
     asks_for_a_fixture: bool
-    """False for a test that only might get one of ours as it runs."""
+    """False for a test that only might get one of ours as it runs, or that is marked to skip."""
 
 
 class Listing(NamedTuple):
@@ -20,7 +20,7 @@ class Listing(NamedTuple):
 
     tests: Mapping[str, ListedTest]
     errors: Mapping[str, str]
-    """Why each file or folder that could not be collected could not."""
+    """What became of each file or folder that gave no tests, as it failed or skipped."""
     shared_code: Sequence[str]
 
 
@@ -73,6 +73,8 @@ class Finished(NamedTuple):
     """Only of a test that passed."""
     problem: str = ""
     is_marked_to_skip: bool = False
+    has_no_figure_by_design: bool = False
+    """It skipped, or passed without measuring."""
     ran_out_of_memory: bool = False
     is_last: bool = False
     """The process can run no more tests."""

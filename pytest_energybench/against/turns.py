@@ -26,10 +26,6 @@ __tracebackhide__ = True
 
 CROWDED = "the two sides could not be held at once"
 _HAS_SETUP = "a GPU's sensor cannot tell a call from its setup"
-_SAME_SERVER = (
-    "both sides sent their requests to one server, so only a change in the requests can show. "
-    "To compare the server's code, start it in a fixture."
-)
 
 
 class _BaseEndedError(Exception):
@@ -108,9 +104,6 @@ class Turns:
             raise _HinderedError("the base left this GPU idle")
         self._measurements[part], self.looks[part] = theirs, outcome.looks[0]
         self.has_long_calls |= outcome.has_long_calls
-        site = loop.work.site
-        if site and site.external and site.server_pid and self._ready and self._ready.server_pid == site.server_pid:
-            ours.warnings.append(_SAME_SERVER)
         return ours
 
     def _ask(self, request: object, expected_s: float | None = None) -> object:

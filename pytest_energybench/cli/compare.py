@@ -8,13 +8,12 @@ from pathlib import Path
 from pytest_energybench.cli.report import show, write_reports
 from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.gate.baseline import find_baseline
-from pytest_energybench.gate.drift import note_drifts
 from pytest_energybench.gate.history import load_histories
 from pytest_energybench.gate.lineage import Lineage
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.run_comparison import compare_runs
+from pytest_energybench.gate.run_comparison import judge_saved_run
 from pytest_energybench.reports.files import check_path
-from pytest_energybench.results.runs import load_run, stands
+from pytest_energybench.results.runs import load_run
 from pytest_energybench.results.storage import paths_named, saved_beside
 
 
@@ -25,8 +24,6 @@ def compare(baseline_name: str, current_name: str, storage: Path, policy: Policy
     candidates = paths_named(baseline_name, storage)
     current_path = paths_named(current_name, storage)[-1]
     current = load_run(current_path)
-    for record in filter(stands, current.records.values()):
-        record.outcome = "passed"  # one that only its own run's gate failed is judged afresh
     others = [path for path in saved_beside(candidates[-1], storage) if not path.samefile(current_path)]
     uuids = {device.uuid for record in current.records.values() for device in record.meter.devices}
     is_one = len(candidates) == 1
@@ -43,8 +40,7 @@ def compare(baseline_name: str, current_name: str, storage: Path, policy: Policy
         raise InputError(baseline_name, None, problem) from None
     baseline.histories = load_histories(baseline.records, others)
     baseline.own_revision = current.revision
-    compared = compare_runs(baseline, current, policy)
-    note_drifts(baseline.runs, compared)
+    compared = judge_saved_run(current, baseline, policy)
     show(compared)
     write_reports(reports, [load_run(path), compared])
     return int(compared.failed)

@@ -7,11 +7,15 @@ from collections.abc import Iterator, Sequence
 from pytest_energybench.errors import option
 from pytest_energybench.estimation.calibration import AGREEMENT_SHARE
 from pytest_energybench.estimation.integrate import SEES_ALL_SHARE
-from pytest_energybench.estimation.observations import DeviceFigures
+from pytest_energybench.estimation.observations import DeviceFigures, Fault
 from pytest_energybench.estimation.sensor_model import SensorModel
 from pytest_energybench.meters.readings import COUNTER, UTILISATION_LAG_S, ClockEvent, Status
 
-MIG = "it is split by MIG, and only the whole card has a sensor, so the figures hold every tenant. Use a whole GPU."
+MIG = Fault(
+    "it is split by MIG, and only the whole card has a sensor, so the figures hold every tenant. Use a whole GPU."
+)
+NEIGHBOUR = Fault("another process is using it, and is in the figures. Stop that process, then rerun.", may_pass=True)
+VISITOR = Fault("another process came or went on it during the measurement. Rerun on a quiet GPU.", may_pass=True)
 # The ordinary power cap is normal under heavy load, so it is not here.
 _THROTTLES = {
     ClockEvent.HARDWARE_SLOWDOWN: "a hardware slowdown",
@@ -20,13 +24,18 @@ _THROTTLES = {
     ClockEvent.POWER_BRAKE: "the hardware power brake",
 }
 _USUAL_DISAGREEMENT_SHARE = 0.045  # healthy cards are known to differ by 4%
+_WIDER_SCOPE_SHARE = 0.2  # more than any error of gain
 _STALLED_SHARE = 0.05
 _RESOLVING_UPDATES = 8
 
 
-def stayed_idle(devices: Sequence[DeviceFigures]) -> str:
+def stayed_idle(devices: Sequence[DeviceFigures], are_named: bool) -> str:
     names = ", ".join(f"{device.identity.name} ({device.identity.uuid})" for device in devices)
-    return f"{names} stayed idle: the work runs elsewhere, or is so light that the GPU only waits for the host."
+    way_out = f"Check {option('gpus')}, or give" if are_named else "Give"
+    return (
+        f"{names} stayed idle: the work runs elsewhere, or is so light that the GPU only waits for the host. "
+        f"{way_out} each call more work on the GPU."
+    )
 
 
 def waiting_for_host(busy_share: float | None) -> str:
@@ -52,10 +61,11 @@ def may_wait_for_host(seconds: float) -> str:
     )
 
 
-def throttling(status: Sequence[Status]) -> Iterator[str]:
+def throttling(status: Sequence[Status]) -> Iterator[Fault]:
     causes = [cause for event, cause in _THROTTLES.items() if any(one.reports(event) for one in status)]
     if causes:
-        yield f"it was throttled by {' and '.join(causes)}. Check its cooling and power supply, then rerun."
+        text = f"it was throttled by {' and '.join(causes)}. Check its cooling and power supply, then rerun."
+        yield Fault(text, may_pass=True)
 
 
 def distrusted_sources(card: SensorModel) -> Iterator[tuple[bool, str]]:
@@ -69,6 +79,8 @@ def distrusted_sources(card: SensorModel) -> Iterator[tuple[bool, str]]:
         reads = f"{abs(gap.share):.1%} {'more' if gap.share > 0 else 'less'}"
         if source == COUNTER and card.counter_loses_when_polled:
             yield False, f"its counter loses energy when it is polled ({reads} than the power reading). {used}"
+        elif source == COUNTER and gap.share > _WIDER_SCOPE_SHARE:
+            yield False, f"its counter shows {reads} than the power reading, so it holds the whole module. {used}"
         else:
             cause = " Another monitor may be polling this GPU." if source == COUNTER and gap.share < 0 else ""
             text = f"its sources disagree: the {source} shows {reads} than the power reading.{cause} {used}"
@@ -81,7 +93,7 @@ def disagreement_under_load(figures: DeviceFigures, check: DeviceFigures) -> Ite
     if abs(share) > _USUAL_DISAGREEMENT_SHARE + uncertainty_share:
         yield (
             f"its sources disagree under this load: the {figures.source} shows {figures.power_w.value:.0f} W and "
-            f"the power reading {check.power_w.value:.0f} W. Run `energybench doctor`."
+            f"the power reading {check.power_w.value:.0f} W. The interval holds both. Run `energybench doctor`."
         )
 
 
@@ -89,7 +101,7 @@ def busy_host(stalled_share: float) -> Iterator[str]:
     if stalled_share > _STALLED_SHARE:
         yield (
             f"the host was too busy to feed it, and it stood idle for about {stalled_share:.0%} of the time. "
-            "That time is left out, but roughly. Free a core for the test."
+            "That time is left out, and the interval allows for it. Free a core for the test."
         )
 
 

@@ -35,6 +35,10 @@ class Figure(NamedTuple):
     def scaled(self, factor: float) -> Figure:
         return Figure(self.value * factor, self.low * factor, self.high * factor)
 
+    def holding(self, other: Figure) -> Figure:
+        """This value, with an interval that holds the other's too."""
+        return Figure(self.value, min(self.low, other.low), max(self.high, other.high))
+
     def minus(self, other: Figure) -> Figure:
         value = self.value - other.value
         below = math.hypot(self.value - self.low, other.high - other.value)

@@ -77,6 +77,14 @@ class DeviceFigures:
     reference_s: float | None = None
 
 
+class Fault(NamedTuple):
+    """Why the figures may be wrong, and the way out."""
+
+    text: str
+    may_pass: bool = False
+    """Whether a later measurement may be free of it."""
+
+
 @dataclasses.dataclass
 class Measurement:
     devices: list[DeviceFigures]
@@ -85,7 +93,9 @@ class Measurement:
     """Those that the figures come from."""
     trace: list[tuple[float, float]] = dataclasses.field(default_factory=list)
     """(time, watts), warm-up included."""
+    faults: list[Fault] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
+    blind_spots: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     stopped_by: str = "precision"
     seconds: float = 0.0

@@ -17,10 +17,10 @@ def fewest_samples(percent: float) -> int:
     return math.ceil(100 / (100 - percent))
 
 
-def share_of(count: float, total: float) -> Figure:
-    """The share of independent trials, with Wilson's interval."""
-    middle = (count + Z95**2 / 2) / (total + Z95**2)
-    reach = Z95 * math.sqrt(count * (total - count) / total + Z95**2 / 4) / (total + Z95**2)
+def share_of(count: float, total: float, z: float = Z95) -> Figure:
+    """The share of independent trials, with Wilson's interval of `z` standard deviations."""
+    middle = (count + z**2 / 2) / (total + z**2)
+    reach = z * math.sqrt(count * (total - count) / total + z**2 / 4) / (total + z**2)
     share = count / total
     return Figure(share, middle - reach if count else 0.0, middle + reach if count < total else 1.0)
 

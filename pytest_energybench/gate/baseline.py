@@ -11,11 +11,13 @@ from typing import Annotated
 from pydantic import BaseModel, Field, SkipValidation
 
 from pytest_energybench.errors import EnergybenchError, InputError
-from pytest_energybench.gate.comparability import obstacles
-from pytest_energybench.gate.evidence import History
+from pytest_energybench.gate.comparability import MEND_THE_BASE, Reason, obstacles
+from pytest_energybench.gate.heat import History
 from pytest_energybench.gate.lineage import Lineage
-from pytest_energybench.results.record import Record
+from pytest_energybench.gate.policy import Policy
+from pytest_energybench.results.record import ReasonCode, Record
 from pytest_energybench.results.runs import Run, load_run
+from pytest_energybench.results.scope import enclosing
 
 DRIFT_RUNS = 50
 _MOST_RESULTS = 8  # for one test, each under conditions of its own
@@ -39,6 +41,10 @@ class Baseline(BaseModel):
     """By test id, the preferred first. The others could not be compared with it."""
     expected: set[str] = set()
     """The tests that no later run has dropped, and which this one should therefore measure."""
+    without_result: dict[str, str] = {}
+    """The tests and files that it had and got no result from, each with what happened to it."""
+    with_thresholds: set[str] = set()
+    """The tests that have thresholds of their own, or may have: an earlier release did not store them."""
     histories: dict[str, History] = {}
     """For each test's preferred result."""
     problem: str | None = None
@@ -65,6 +71,11 @@ class Baseline(BaseModel):
             baseline._add(run, rank, barred=covered)
         for run in reversed(own or ranked):
             baseline.expected = {one for one in baseline.expected if not run.has_dropped(one)} | set(run.passing())
+            kept = {one: why for one, why in baseline.without_result.items() if not run.has_dropped(one)}
+            baseline.without_result = kept | {one: f"{why} in {run.name}" for one, why in run.without_result().items()}
+        baseline.with_thresholds = {
+            one for one, results in baseline.results.items() if results[0].record.thresholds != {}
+        }
         if ranked[0].partial:
             baseline.why_incomplete = f"{ranked[0].name} stopped early. Save a whole run, or name one."
         return baseline
@@ -86,6 +97,21 @@ class Baseline(BaseModel):
         same = sorted(self._by_parameters.get(parameters, ()), key=lambda one: (one.rank, one.nodeid != nodeid))
         return [*same, *(one for one in own if one.record.parameters not in all_parameters)]
 
+    def gates(self, nodeid: str, policy: Policy) -> bool:
+        """Whether a threshold holds this test of its own. A base that is measured in turns has no records to ask."""
+        record = self.records.get(nodeid)
+        is_held = any(metric in record.metrics for metric in policy.thresholds) if record else bool(policy.thresholds)
+        return is_held or nodeid in self.with_thresholds
+
+    def why_not_new(self, nodeid: str) -> Reason | None:
+        """Why a test that has no result here may have been here all the same."""
+        for place in sorted(enclosing(nodeid) & self.without_result.keys(), reverse=True):
+            text = f"it is not new, but has no result to compare with: {'it' if place == nodeid else place} "
+            return Reason(ReasonCode.NO_BASELINE, f"{text}{self.without_result[place]}.", MEND_THE_BASE)
+        if self.why_incomplete:
+            return Reason(ReasonCode.NO_BASELINE, f"it has no result in the baseline, and {self.why_incomplete}")
+        return None
+
     @functools.cached_property
     def _by_parameters(self) -> dict[str | None, list[Result]]:
         found = collections.defaultdict(list)
@@ -102,7 +128,7 @@ class Baseline(BaseModel):
                 and len(kept) < _MOST_RESULTS
                 and all(obstacles(one.record, record) for one in kept)
             ):
-                bare = record.model_copy(update={"trace": None})
+                bare = record.replaced(trace=None)
                 self.results[nodeid] = [
                     *kept,
                     Result(nodeid=nodeid, record=bare, run_name=run.name, revision=run.revision, rank=rank),

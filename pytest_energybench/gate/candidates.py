@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pytest_energybench.errors import EnergybenchError, option
+from pytest_energybench.errors import EnergybenchError, MeterError, option
 from pytest_energybench.estimation.observations import Measurement
 from pytest_energybench.gate.paired_change import PairedJudge
 from pytest_energybench.measure.bench import Bench, Opening
@@ -38,14 +38,15 @@ class Comparison:
         """By candidate but the first, the change in the energy of one call."""
         return {name: changes["energy"] for name, changes in self.metric_changes.items()}
 
-    def note_in(self, record: Record) -> None:
-        """Add the changes to a record of the first candidate, so that they are saved and reported with it."""
+    def noted_in(self, record: Record) -> Record:
+        """A record of the first candidate with the changes added, so that they are saved and reported with it."""
         first = next(iter(self.records))
-        record.details["comparison"] = {name: one.model_dump(exclude_none=True) for name, one in self.changes.items()}
-        record.notes += [
+        changes = {name: one.model_dump(exclude_none=True) for name, one in self.changes.items()}
+        notes = (
             f"the figures are those of {first}. Against it, {name}: {_described(change)}."
             for name, change in self.changes.items()
-        ]
+        )
+        return record.replaced(details=record.details | {"comparison": changes}).with_notes(*notes)
 
     def __repr__(self) -> str:
         width, lines = max(map(len, self.records)), []
@@ -90,6 +91,9 @@ def compare(bench: Bench, meters: MeterPool, tasks: Mapping[str, Task], threshol
         own = comparison.records[name] = rivals[name].record(record.meter, {WHOLE: measurement})
         comparison.metric_changes[name] = judge.changes(record, own, {WHOLE: look})
         comparison.results[name] = rivals[name].result
+    for name, own in comparison.records.items():
+        if own.faults:
+            raise MeterError(f"the figures of {name!r} may be wrong, so nothing is compared: {' '.join(own.faults)}")
     return comparison
 
 

@@ -6,14 +6,15 @@ import math
 
 from pytest_energybench.estimation.activity import WAITING_SHARE
 from pytest_energybench.gate import heat
-from pytest_energybench.gate.evidence import History
+from pytest_energybench.gate.heat import History
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, is_metered
 from pytest_energybench.results.record import Change, Heat, Record, Status
 
 # One process's samples do not show how much another process's differ. These are 95% half-widths. A GPU's is from real
 # A100s and H100s, whose power steps by 1.5% in some processes for no known reason.
 GPU_RUN_TO_RUN_SHARE, CPU_RUN_TO_RUN_SHARE = 0.017, 0.05
-THREADS_ON_A_VM_SHARE = 0.3
+# A virtual CPU's neighbours slow each kind of work by another amount, which the reference loop shows only in part.
+VM_RUN_TO_RUN_SHARE, THREADS_ON_A_VM_SHARE = 0.15, 0.6
 _SEVERAL_CORES = 1.3
 OTHER_CARD_SHARE = 0.10  # two cards of one model read this far apart
 OTHER_CARD_TIME_SHARE = 0.03
@@ -48,38 +49,39 @@ def change(
     low = ratio / by_heat / (1 + math.hypot(below, heat_uncertainty))
     high = ratio / by_heat * (1 + math.hypot(above, heat_uncertainty))
     if metric != "power":
-        # Work slows by anything up to what the reference did. The allowance for scatter covers part of that.
+        # Work slows by anything up to what the reference did. The allowance for a virtual CPU covers half its size.
         slowdown = machine_slowdown(baseline, current) ** (-1 if metric in HIGHER_IS_BETTER else 1)
-        covered = 1 + THREADS_ON_A_VM_SHARE * (is_threaded_on_a_vm(baseline) and is_threaded_on_a_vm(current))
+        covered = 1 + spread / 2 if is_on_a_vm(current) else 1
         low, high = low / max(1, slowdown / covered), high / min(1, slowdown * covered)
     if not is_same_card:
         apart = 1 + (OTHER_CARD_SHARE if is_metered(after.unit) else OTHER_CARD_TIME_SHARE)
         low, high = low / apart, high * apart
     if not math.isfinite(high):
         return None
-    found = Change(
+    warmth = Heat(
+        warmer_k=(heat.temperature_c(current) or 0) - (heat.temperature_c(baseline) or 0),
+        share=by_heat - 1,
+        low=by_heat / (1 + heat_uncertainty) - 1,
+        high=by_heat * (1 + heat_uncertainty) - 1,
+        matters=max(heat_uncertainty, abs(by_heat - 1)) > min(below, above) / 2,
+    )
+    return Change(
         baseline=before.value,
         share=ratio - 1,
         low=low - 1,
         high=high - 1,
         threshold=threshold,
         status=status_of(metric, low - 1, high - 1, threshold),
+        heat=warmth if heat_uncertainty else None,
     )
-    if heat_uncertainty:
-        found.heat = Heat(
-            warmer_k=(heat.temperature_c(current) or 0) - (heat.temperature_c(baseline) or 0),
-            share=by_heat - 1,
-            low=by_heat / (1 + heat_uncertainty) - 1,
-            high=by_heat * (1 + heat_uncertainty) - 1,
-            matters=max(heat_uncertainty, abs(by_heat - 1)) > min(below, above) / 2,
-        )
-    return found
 
 
 def run_to_run_share(metric: str, baseline: Record, current: Record) -> float:
     """How far apart two processes may be on unchanged code, until saved runs show better."""
     if is_threaded_on_a_vm(baseline) and is_threaded_on_a_vm(current):
         return THREADS_ON_A_VM_SHARE
+    if is_on_a_vm(current):
+        return VM_RUN_TO_RUN_SHARE
     busy = [one.busy_share for one in current.meter.devices if one.busy_share is not None]
     # A GPU that waits for the host takes as long as the CPU does, and a request's latency holds the host's time too.
     follows_the_host = metric in PERCENTILES or (metric != "power" and bool(busy) and max(busy) < WAITING_SHARE)
@@ -97,12 +99,17 @@ def status_of(metric: str, low: float, high: float, threshold: float | None) -> 
     return "unchanged" if threshold is None or most <= threshold else "inconclusive"
 
 
+def is_on_a_vm(record: Record) -> bool:
+    """Whether the work ran on a virtual CPU."""
+    return any(device.virtual for device in record.meter.devices)
+
+
 def is_threaded_on_a_vm(record: Record) -> bool:
     """Whether several threads ran on a virtual machine. Its host moves them between cores that are near or far
     from each other, which changes their CPU time by more than the one-thread reference can show."""
     watts_per_core, power = record.meter.watts_per_core, record.metrics.get("power")
     several = bool(watts_per_core and power and power.value > _SEVERAL_CORES * watts_per_core)
-    return several and any(device.virtual for device in record.meter.devices)
+    return several and is_on_a_vm(record)
 
 
 def machine_slowdown(baseline: Record, current: Record) -> float:

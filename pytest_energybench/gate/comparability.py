@@ -1,14 +1,19 @@
-"""Why two records cannot be compared."""
+"""Whether two records can be compared, for the gate and for every report."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 from pytest_energybench.results.record import ReasonCode, Record
 
-NEW_BASELINE = "Save a new baseline, or pass --energybench-accept=GLOB for an intended change."
-IF_INTENDED = "Pass --energybench-accept=GLOB for an intended change."
+ACCEPT_FLAG = "{accept}"
+"""In advice, stands for the flag that accepts the test."""
+NEW_BASELINE = f"Save a new baseline, or pass {ACCEPT_FLAG} for an intended change."
+IF_INTENDED = f"If that is intended, pass {ACCEPT_FLAG}."
+MEND_THE_BASE = f"Mend that and run again. If this change is what mends it, pass {ACCEPT_FLAG}."
+OF_THE_WORK = (ReasonCode.OTHER_INPUTS, ReasonCode.OTHER_COUNTS)
+"""The obstacles that lie in what was measured, and not in how."""
 _SAME_COUNT_SHARE, _OTHER_TOKENIZER_SHARE = 0.01, 0.25
 _COUNT_HINTS = {
     "input": "Check the context length and the chat template.",
@@ -16,14 +21,14 @@ _COUNT_HINTS = {
 }
 
 
+Key = TypeVar("Key")
+
+
 class Reason(NamedTuple):
     code: ReasonCode
     text: str
     unless_accepted: str = ""
     """Advice that an accepted test has no need of."""
-
-    def __str__(self) -> str:
-        return f"{self.text} {self.unless_accepted}".rstrip()
 
 
 def obstacles(baseline: Record, current: Record, other_card: bool = False) -> list[Reason]:
@@ -33,7 +38,7 @@ def obstacles(baseline: Record, current: Record, other_card: bool = False) -> li
         text = f"the baseline's meter was {was.kind} and this one is {now.kind}."
         return [Reason(ReasonCode.OTHER_METER, text, f"Use --energybench-meter={was.kind}.")]
     found = []
-    if now.source and was.source != now.source:
+    if now.source and not set(was.source.split("+")) <= set(now.source.split("+")):
         text = f"the baseline read the {was.source} source and this run the {now.source}."
         found.append(Reason(ReasonCode.OTHER_METER, text, "Save a new baseline."))
     if was.watts_per_core != now.watts_per_core:
@@ -42,15 +47,26 @@ def obstacles(baseline: Record, current: Record, other_card: bool = False) -> li
             f"Use --energybench-watts-per-core={was.watts_per_core}."
         )
         found.append(Reason(ReasonCode.OTHER_METER, text))
-    # Until it is measured, a run also lists the cards that will turn out idle.
-    if now.source or not {device.uuid for device in was.devices} < {device.uuid for device in now.devices}:
-        found += _device_obstacles(baseline, current, other_card)
+    found += _device_obstacles(baseline, current, other_card)
     for key in sorted({*baseline.method, *current.method}):
         before, after = baseline.method_asked.get(key, "unset"), current.method_asked.get(key, "unset")
         if before != after:
             text = f"the method differs: {key} was {before} and is {after}."
             found.append(Reason(ReasonCode.OTHER_METHOD, text, "Pin it, or save a new baseline."))
     return [*found, *_work_obstacles(baseline, current)]
+
+
+def comparable_sets(records: Mapping[Key, Record], ignoring: Collection[ReasonCode] = ()) -> list[dict[Key, Record]]:
+    """The records in sets, each of which can be compared with its first."""
+    sets: list[dict[Key, Record]] = []
+    for key, record in records.items():
+        for alike in sets:
+            if all(reason.code in ignoring for reason in obstacles(next(iter(alike.values())), record)):
+                alike[key] = record
+                break
+        else:
+            sets.append({key: record})
+    return sets
 
 
 def _work_obstacles(baseline: Record, current: Record) -> Iterator[Reason]:
@@ -71,6 +87,8 @@ def _work_obstacles(baseline: Record, current: Record) -> Iterator[Reason]:
 
 def _device_obstacles(baseline: Record, current: Record, other_card: bool) -> Iterator[Reason]:
     was, now = (sorted(record.meter.devices, key=lambda one: (one.name, one.uuid)) for record in (baseline, current))
+    if (earlier := {one.uuid for one in was}) < {one.uuid for one in now}:  # work that spreads is charged for it all
+        now = [one for one in now if one.uuid in earlier]
     thing = "card" if current.meter.is_gpu else "CPU"
     before, after = (", ".join(f"{one.name} ({one.uuid})" for one in devices) for devices in (was, now))
     # A card is known by its UUID, as some drivers garble its name. A CPU's UUID says little.

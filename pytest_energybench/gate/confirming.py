@@ -1,16 +1,19 @@
-"""Asks for more measurements until a verdict is sure. It reads no clock, so tests can script it."""
+"""Whether a test needs more evidence, and for how long to measure it. It reads no clock, and measures nothing."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Sequence
 
-from pytest_energybench.gate.change import machine_slowdown
+from pytest_energybench.gate.change import is_on_a_vm, machine_slowdown
+from pytest_energybench.gate.evidence import Evidence
+from pytest_energybench.gate.policy import Policy
+from pytest_energybench.gate.verdicts import judge
 from pytest_energybench.measure.cpu_speed import QUIET_SHARE
 from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.results.metrics import headline
 from pytest_energybench.results.record import Change, ReasonCode, Record, Verdict
-
-__tracebackhide__ = True
 
 _CONFIRMATIONS_ON_A_SHARED_CPU = 4
 _CONFIRMING_GROWTH, _UNCLEAR_GROWTH = 1.5, 2  # of the last measurement's time
@@ -18,36 +21,84 @@ _LAST_ATTEMPT_GROWTH = 5  # with less time left than this, one attempt takes it 
 _OWN_WIDTH_SHARE = 1 / 6
 """Once a record's half-width is this share of the change's interval, the rest is the baseline's, heat, or reruns'."""
 _SUSPICIOUS_THRESHOLDS = 2
+_WIDEST_BASELINE_SHARE = 0.1  # with a wider one, unchanged code could not show that it has not risen by much
+_OVERTIME_GROWTH, _OVERTIME_LIMITS, _OVERTIME_CALLS = 3, 12, 120
+"""Without evidence, a test goes on for up to this many time limits or this many calls, whichever is longer."""
+_FEWEST_CALLS = 5  # to show their own scatter, with one to spare for the warm-up
+_MOST_ATTEMPTS = 6  # each is another chance for a regression to slip through
 
 
-def measure_until_sure(
-    record: Record,
-    baseline: Record | None,
-    limits: Limits,
-    judge: Callable[[Record], Verdict | None],
-    measure_again: Callable[[Limits], Record],
-) -> Record:
-    """Confirm a regression, and give an unclear verdict more time while that can help. Returns the last record."""
-    spent_s, attempts, regressed_in_a_row = _seconds(record), 1, 0
-    while verdict := judge(record):
-        if verdict.codes == [ReasonCode.QUALITY]:  # the replies would be the same again
-            break
-        regressed_in_a_row = regressed_in_a_row + 1 if verdict.status == "regressed" and verdict.failed else 0
-        last_s, left_s = _seconds(record), limits.max_s - spent_s
-        if regressed_in_a_row == 1:
-            wanted_s = min(_CONFIRMING_GROWTH * last_s, limits.max_s)
-        elif left_s > last_s and (
-            _may_be_a_slow_period(record, regressed_in_a_row) or _more_time_helps(verdict, record, baseline, attempts)
-        ):
-            wanted_s = left_s if left_s < _LAST_ATTEMPT_GROWTH * last_s else _UNCLEAR_GROWTH * last_s
-        else:
-            break
-        floor_s = max(wanted_s, limits.min_s or 0)
-        record = measure_again(dataclasses.replace(limits, min_s=floor_s, max_s=min(2 * floor_s, limits.max_s)))
-        spent_s, attempts = spent_s + _seconds(record), attempts + 1
-    if record.sampling:
-        record.sampling.attempts = attempts
-    return record
+def next_limits(nodeid: str, attempts: Sequence[Evidence], policy: Policy, limits: Limits) -> Limits | None:
+    """The limits of another measurement, or None if the last of the attempts is to stand."""
+    evidence = attempts[-1]
+    record, verdict = evidence.record, judge(nodeid, evidence, policy)
+    if record.faults:
+        return None
+    if policy.is_saved and not evidence.paired and _is_too_wide_to_save(record):
+        return _overtime(attempts, limits)
+    if verdict is None or policy.accepts(nodeid) or ReasonCode.QUALITY in verdict.codes:  # replies would not change
+        return None
+    if verdict.status == "inconclusive" and ReasonCode.NO_EVIDENCE in verdict.codes:
+        return _overtime(attempts, limits) if _may_settle(nodeid, attempts, policy) else None
+    if evidence.paired:  # its turns went on until they were sure, or the time was up
+        return None
+    verdicts = (judge(nodeid, one, policy) for one in reversed(attempts))
+    regressed_in_a_row = len(list(itertools.takewhile(_is_regression, verdicts)))
+    last_s, left_s = _seconds(record), limits.max_s - sum(_seconds(one.record) for one in attempts)
+    if regressed_in_a_row == 1:
+        wanted_s = min(_CONFIRMING_GROWTH * last_s, limits.max_s)
+        longest_s = max(limits.max_s, last_s)  # what took overtime to show takes as long to confirm
+        return _lasting(last_s if last_s > 2 * limits.max_s else wanted_s, longest_s, evidence, limits)
+    # A virtual machine's neighbours slow it, unseen, for seconds on end.
+    may_be_a_slow_period = is_on_a_vm(record) and 0 < regressed_in_a_row < _CONFIRMATIONS_ON_A_SHARED_CPU
+    if left_s > last_s and (may_be_a_slow_period or _more_time_helps(verdict, evidence, len(attempts))):
+        wanted_s = left_s if left_s < _LAST_ATTEMPT_GROWTH * last_s else _UNCLEAR_GROWTH * last_s
+        return _lasting(wanted_s, limits.max_s, evidence, limits)
+    return None
+
+
+def _lasting(wanted_s: float, longest_s: float, evidence: Evidence, limits: Limits) -> Limits:
+    """A CPU is measured when it runs as fast as it did for a saved baseline, if such a moment comes."""
+    floor_s, saved = max(wanted_s, limits.min_s or 0), None if evidence.paired else evidence.baseline
+    reference_s = saved.meter.devices[0].reference_s if saved and saved.meter.devices else None
+    return dataclasses.replace(limits, min_s=floor_s, max_s=min(2 * floor_s, longest_s), reference_s=reference_s)
+
+
+def _overtime(attempts: Sequence[Evidence], limits: Limits) -> Limits | None:
+    """Limits that may pass the user's own, since the test has no use without them."""
+    evidence = attempts[-1]
+    record, sides = evidence.record, 2 if evidence.paired else 1
+    last_s, call_s = _seconds(record) / sides, record.metrics["time"].value
+    allowed_s = max(_OVERTIME_LIMITS * limits.max_s, _OVERTIME_CALLS * call_s)
+    left_s = allowed_s - sum(_seconds(one.record) for one in attempts) / sides
+    if len(attempts) >= _MOST_ATTEMPTS or left_s < min(last_s, limits.max_s):
+        return None
+    one_off_s = record.sampling.one_off_s if record.sampling else 0.0
+    wanted_s = min(max(_OVERTIME_GROWTH * (last_s - one_off_s), _FEWEST_CALLS * call_s), left_s)
+    return _lasting(wanted_s, max(left_s, wanted_s), evidence, limits)
+
+
+def _is_too_wide_to_save(record: Record) -> bool:
+    return record.metrics[headline(record)].half_width_share > _WIDEST_BASELINE_SHARE
+
+
+def _may_settle(nodeid: str, attempts: Sequence[Evidence], policy: Policy) -> bool:
+    """Whether measuring for longer could give the evidence that is lacking. It cannot narrow a saved baseline."""
+    evidence = attempts[-1]
+    if evidence.paired or not evidence.baseline or len(attempts) == 1:
+        return True
+    # On a virtual CPU the figure itself may come back to the baseline's, once the neighbours are as they were.
+    hoped_for = [evidence.record, *([evidence.baseline] if is_on_a_vm(evidence.record) else [])]
+    for record in hoped_for:
+        exact = {name: one.replaced(low=one.value, high=one.value) for name, one in record.metrics.items()}
+        verdict = judge(nodeid, dataclasses.replace(evidence, record=record.replaced(metrics=exact)), policy)
+        if verdict and ReasonCode.NO_EVIDENCE not in verdict.codes:
+            return True
+    return False
+
+
+def _is_regression(verdict: Verdict | None) -> bool:
+    return verdict is not None and verdict.status == "regressed" and verdict.failed
 
 
 def _seconds(record: Record) -> float:
@@ -55,16 +106,11 @@ def _seconds(record: Record) -> float:
     return record.sampling.seconds
 
 
-def _may_be_a_slow_period(record: Record, regressed_in_a_row: int) -> bool:
-    """Whether to doubt the regression: a virtual machine's neighbours slow it, unseen, for seconds on end."""
-    is_shared = any(device.virtual for device in record.meter.devices)
-    return is_shared and 0 < regressed_in_a_row < _CONFIRMATIONS_ON_A_SHARED_CPU
-
-
-def _more_time_helps(verdict: Verdict, record: Record, baseline: Record | None, attempts: int) -> bool:
+def _more_time_helps(verdict: Verdict, evidence: Evidence, attempts: int) -> bool:
     if verdict.status != "inconclusive":
         return False
-    if baseline and machine_slowdown(baseline, record) > QUIET_SHARE:
+    record = evidence.record
+    if evidence.baseline and machine_slowdown(evidence.baseline, record) > QUIET_SHARE:
         return True  # a quieter moment may come
     unclear = {name: change for name, change in verdict.changes.items() if change.status == "inconclusive"}
     return (

@@ -72,14 +72,16 @@ def described(move: Move, metric: str, threshold: float) -> str:
     return f"{metric} has drifted by {move} {span}, with no step past {threshold * 100:g}%."
 
 
-def note_drifts(earlier: Sequence[Run], run: Run) -> dict[str, str]:
-    """Put the drift of each gated test in its verdict. Returns them by test id."""
-    drifts = {}
+def with_drifts(earlier: Sequence[Run], run: Run) -> dict[str, Record]:
+    """The run's records, with the drift of each gated test in its verdict."""
+    records = dict(run.records)
     for nodeid, record in run.records.items():
-        for metric, found in record.verdict.changes.items() if record.verdict and len(earlier) > 1 else ():
-            if found.threshold is None or nodeid in drifts or not record.verdict:
-                continue
-            if move := drift(series(nodeid, metric, [*earlier, run]), metric, found.threshold):
-                advice = "`energybench history` shows the runs."
-                drifts[nodeid] = record.verdict.drift = f"{described(move, metric, found.threshold)} {advice}"
-    return drifts
+        if not record.verdict or len(earlier) < 2:
+            continue
+        for metric, found in record.verdict.changes.items():
+            threshold = found.threshold
+            if threshold is not None and (move := drift(series(nodeid, metric, [*earlier, run]), metric, threshold)):
+                text = f"{described(move, metric, threshold)} `energybench history` shows the runs."
+                records[nodeid] = record.replaced(verdict=record.verdict.replaced(drift=text))
+                break
+    return records

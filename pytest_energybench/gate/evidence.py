@@ -1,47 +1,41 @@
-"""What is known of how a test's figures move between runs while its code stays the same."""
+"""What a test is judged on: its record, and whatever the baseline has to hold it against."""
 
 from __future__ import annotations
 
-import math
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pydantic import BaseModel
+from pytest_energybench.gate.change import NO_HISTORY
+from pytest_energybench.gate.comparability import Reason
+from pytest_energybench.gate.heat import History
+from pytest_energybench.measure.pairing.looks import Look
+from pytest_energybench.results.record import Pairing, Record
 
 
-class Uncertain(NamedTuple):
-    """A value and the half-width of its 95% interval."""
+class PairedDifferences(NamedTuple):
+    """What the turns with the base showed."""
 
-    value: float
-    half_width: float
-
-    def times(self, other: Uncertain) -> Uncertain:
-        return Uncertain(
-            self.value * other.value, math.hypot(self.half_width * other.value, other.half_width * self.value)
-        )
-
-    def scaled(self, factor: float) -> Uncertain:
-        return Uncertain(self.value * factor, self.half_width * abs(factor))
-
-    def with_evidence(self, other: Uncertain | None) -> Uncertain:
-        """Combine two estimates, each weighed by its precision."""
-        if other is None or not (both := self.half_width**2 + other.half_width**2):
-            return self
-        weight = self.half_width**2 / both
-        return Uncertain(self.value + weight * (other.value - self.value), other.half_width * math.sqrt(weight))
+    looks: Mapping[str, Look]
+    """The last look at each part. Empty if the base's work was too different for any turns."""
+    comparisons: int
+    """How many the whole run makes."""
+    pairing: Pairing | None = None
 
 
-class Trend(BaseModel):
-    """One metric of one test, over saved runs."""
-
-    share_per_k: Uncertain | None
-    """How it rises with the card's temperature. None if the runs were all equally warm."""
-    spread_share: float
-    """The 95% half-width between two processes, beyond their own intervals and heat."""
-
-
-class History(BaseModel):
-    """What saved runs say of one test and its cards."""
-
-    trends: dict[str, Trend] = {}
-    leaks_w_per_k: dict[str, Uncertain] = {}
-    """By a card's UUID, how its power under load rises with heat."""
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    record: Record
+    is_compared: bool = False
+    """Whether the run has a baseline, with this test in it or not."""
+    baseline: Record | None = None
+    why_not_new: Reason | None = None
+    """For a test that has no baseline result, and yet cannot be taken for a new one."""
+    baseline_id: str | None = None
+    """The test's id in the baseline, where that is another."""
+    history: History = dataclasses.field(default_factory=lambda: NO_HISTORY)
+    paired: PairedDifferences | None = None
+    """None where the baseline is a saved run."""
+    revisions: tuple[str, str] = ("", "")
+    """The baseline's commit, and this run's."""
+    notes: Sequence[str] = ()

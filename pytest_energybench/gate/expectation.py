@@ -1,4 +1,4 @@
-"""What one test is held to."""
+"""What one test is held to: its policy, and its place in the baseline."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from collections.abc import Collection, Sequence
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.baseline import Baseline, Result
 from pytest_energybench.gate.change import NO_HISTORY
-from pytest_energybench.gate.comparability import obstacles
+from pytest_energybench.gate.comparability import Reason, obstacles
+from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.verdicts import is_gated, judge
-from pytest_energybench.results.record import Record, Verdict
+from pytest_energybench.gate.renames import Renames
+from pytest_energybench.gate.verdicts import in_words, is_gated, obstacles_in
+from pytest_energybench.results.record import Record
 
 __tracebackhide__ = True
 
@@ -28,63 +30,54 @@ class Expectation:
     parameters: str | None = None
     all_parameters: Collection[str] = ()
     """The hashes of the parameters of this test, and of all that are there now."""
+    renames: Renames = dataclasses.field(default_factory=Renames)
 
     @property
     def results(self) -> Sequence[Result]:
+        if earlier_id := self.renames.earlier_ids.get(self.nodeid):
+            return self.baseline.results.get(earlier_id, [])
         return self.baseline.results_for(self.nodeid, self.parameters, self.all_parameters)
 
     @property
     def must_measure(self) -> bool:
         """Whether the gate fails the test if it ends with no figure."""
-        return any(one.nodeid in self.baseline.expected and self._is_gated(one) for one in self.results[:1])
+        return any(one.nodeid in self.baseline.expected and self._is_gated(one.record) for one in self.results[:1])
 
-    def result_for(self, record: Record) -> Result | None:
-        """The first result that the record can be compared with, or else the first of all."""
-        results = self.results
-        fitting = (one for one in results if not obstacles(one.record, record, self.policy.other_card))
-        return next(fitting, results[0] if results else None)
+    def why_not_new(self) -> Reason | None:
+        """For a test with no result in the baseline."""
+        return self.baseline.why_not_new(self.nodeid) or self.renames.why_not_new()
 
-    def verdict(self, record: Record) -> Verdict | None:
-        baseline = self.baseline
-        if not (result := self.result_for(record)):
-            return judge(
-                self.nodeid,
-                record,
-                None,
-                self.policy,
-                baseline.name is not None,
-                why_incomplete=baseline.why_incomplete,
-            )
+    def evidence(self, record: Record) -> Evidence:
+        """The record with the first result that it can be compared with, or else the first of all."""
+        baseline, results = self.baseline, self.results
+        if not results:
+            return Evidence(record, baseline.name is not None, why_not_new=self.why_not_new())
+        result = next((one for one in results if not obstacles(one.record, record, self.policy.other_card)), results[0])
         is_preferred = result is baseline.results[result.nodeid][0]
-        history = baseline.histories.get(result.nodeid, NO_HISTORY) if is_preferred else NO_HISTORY
-        verdict = judge(
-            self.nodeid,
+        return Evidence(
             record,
-            result.record,
-            self.policy,
-            True,
-            history,
+            is_compared=True,
+            baseline=result.record,
+            baseline_id=result.nodeid if result.nodeid != self.nodeid else None,
+            history=baseline.histories.get(result.nodeid, NO_HISTORY) if is_preferred else NO_HISTORY,
             revisions=(result.revision, baseline.own_revision),
+            notes=[f"the baseline's result is from {result.run_name}."] if result.run_name != baseline.name else [],
         )
-        if verdict and result.run_name != baseline.name:
-            verdict.notes.append(f"the baseline's result is from {result.run_name}.")
-        if verdict and result.nodeid != self.nodeid:
-            verdict.notes.append(moved_from(result.nodeid))
-        return verdict
+
+    def labelled(self, record: Record) -> Record:
+        """The record with what the gate knows of its test."""
+        own = {metric: share for metric, share in self.policy.thresholds.items() if metric in self.policy.required}
+        return record.replaced(parameters=self.parameters, thresholds=own)
 
     def vet(self, blank: Record) -> None:
-        """Add what the gate knows of the test to its record, and refuse one that could not be compared."""
-        policy = self.policy
-        blank.parameters = self.parameters
-        blank.thresholds = {metric: share for metric, share in policy.thresholds.items() if metric in policy.required}
-        result = self.result_for(blank)
-        if result and self._is_gated(result) and (barred := obstacles(result.record, blank, self.policy.other_card)):
-            raise GateError(f"not comparable: {' '.join(map(str, barred))}")
+        """Refuse a gated test that could not be compared, before it is measured."""
+        evidence = self.evidence(self.labelled(blank))
+        if (
+            evidence.baseline
+            and self._is_gated(evidence.baseline)
+            and (barred := obstacles_in(self.nodeid, evidence, self.policy))
+        ):
+            raise GateError(f"not comparable: {in_words(barred, self.nodeid)}")
 
-    def _is_gated(self, result: Result) -> bool:
-        return is_gated(result.record, self.policy) and not self.policy.accepts(self.nodeid)
-
-
-def moved_from(nodeid: str) -> str:
-    """The note for a test whose parameters had this other id in the baseline."""
-    return f"in the baseline, these parameters were {nodeid.partition('::')[2]}."
+    def _is_gated(self, baseline: Record) -> bool:
+        return is_gated(baseline, self.policy) and not self.policy.accepts(self.nodeid)

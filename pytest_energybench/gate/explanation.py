@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 
 from pytest_energybench.errors import first_names
 from pytest_energybench.estimation.intervals import Figure, mean_of_known
+from pytest_energybench.formats import privacy
 from pytest_energybench.gate.change import run_to_run_share
 from pytest_energybench.gate.operator_sums import by_name_and_module, figure_of, label
 from pytest_energybench.results.record import Change, Record
@@ -35,11 +37,41 @@ def differences(baseline: Record, current: Record) -> list[str]:
     if baseline.settings is not None and current.settings is not None:
         for name in {**baseline.settings, **current.settings}:
             if not name.startswith("torch.") or (name in baseline.settings and name in current.settings):
-                found[name] = baseline.settings.get(name, "unset"), current.settings.get(name, "unset")
+                found |= _setting(name, baseline.settings.get(name), current.settings.get(name))
     for name in (*_SETTINGS_IN_DETAILS, *_HOW_IT_RAN):
         if name in baseline.details and name in current.details:
-            found[name] = baseline.details[name], current.details[name]
+            was, now = baseline.details[name], current.details[name]
+            found[name] = (
+                (privacy.shown_name(str(was)), privacy.shown_name(str(now))) if name == "model" else (was, now)
+            )
     return [f"{name} changed from {was} to {now}" for name, (was, now) in found.items() if was != now]
+
+
+def _setting(name: str, was: str | None, now: str | None) -> dict[str, tuple[str, str]]:
+    """A setting's two values, or for a command those of each flag. An earlier release stored more than may be shown."""
+    if not name.startswith(("env.", "torch.")):
+        was, now = (text and privacy.shown_setting(name, text) for text in (was, now))
+    if name == "server.command" and was and now:
+        before, after = _by_flag(was), _by_flag(now)
+        values = {f"{name} {flag}".strip(): (before.get(flag), after.get(flag)) for flag in before | after}
+    else:
+        values = {name: (was, now)}
+    return {
+        key: ("unset" if one is None else one, "unset" if other is None else other)
+        for key, (one, other) in values.items()
+        if privacy.HIDDEN not in (one, other)  # that release kept no digest
+    }
+
+
+def _by_flag(command: str) -> dict[str, str]:
+    """What follows each flag. The program and all that comes before the first flag are under ""."""
+    words: dict[str, list[str]] = {(flag := ""): []}
+    for word in command.replace("=", " ").split():
+        if re.match("--?[A-Za-z]", word):
+            words.setdefault(flag := word, [])
+        else:
+            words[flag].append(word)
+    return {flag: " ".join(values) or "set" for flag, values in words.items()}
 
 
 def explain(baseline: Record, current: Record, changes: Mapping[str, Change], revisions: tuple[str, str]) -> list[str]:

@@ -1,20 +1,24 @@
-"""One test's measurement, held to its policy and its baseline."""
+"""Gathers one test's evidence: measures it, and again for as long as the judge asks for more."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.candidates import Comparison, compare
-from pytest_energybench.gate.confirming import measure_until_sure
+from pytest_energybench.gate.confirming import next_limits
+from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.windows import Window
 from pytest_energybench.measure.work import Work
 from pytest_energybench.meters.lock import SensorLocks
-from pytest_energybench.results.record import Record, Verdict
+from pytest_energybench.results.record import Record
 
 __tracebackhide__ = True
 
@@ -22,33 +26,40 @@ __tracebackhide__ = True
 class GatedBench:
     takes_turns = False
     """Whether `measure` alternates with another process."""
-    profiler: Callable[[Bench, Work], None] | None = None
-    """Adds the operators of some work to the bench's record."""
+    profiler: Callable[[Bench, Record, Work], Record] | None = None
+    """Gives the record with the operators of some work."""
 
     def __init__(self, expected: Expectation, meters: MeterPool, locks: SensorLocks, limits: Limits) -> None:
         self.expected, self._meters, self._locks = expected, meters, locks
         earlier_meter = next((result.record.meter for result in expected.results), None)
         # No bound method: that would be a cycle, which keeps the work's tensors until Python next collects.
         self.bench = Bench(meters, locks, limits, earlier_meter, vet=expected.vet)
+        self.record: Record | None = None
+        """The test's latest."""
+        self._windows: list[Window] = []
 
-    def measure(self, task: Task, on_record: Callable[[Record], None] | None = None) -> object:
-        """Measure until the verdict is sure, and return the work's last result. `on_record` sees each record."""
+    def measure(self, task: Task) -> object:
+        """Measure until the judge needs no more, and return the work's last result."""
         self._require_unmeasured()
-
-        def shown(record: Record) -> Record:
-            if on_record:
-                on_record(record)
-            return record
-
-        result = self._measure(task, shown)
+        result = self._measure(task)
         if task.shows_operators:
             self.profile(task.work)
         return result
 
+    @contextlib.contextmanager
+    def window(self, window: Window) -> Iterator[None]:
+        """Measure all that happens inside it. The test's record is of all its windows together."""
+        if not self._windows:
+            self._require_unmeasured()
+        with self.bench.window(window):
+            yield
+        self._windows.append(window)
+        self.record = self.expected.labelled(self.bench.total_of(self._windows))
+
     def profile(self, work: Work) -> None:
         """Find the operators of the work that was measured, if they are asked for."""
-        if self.profiler and self.bench.record:
-            self.profiler(self.bench, work)
+        if self.profiler and self.record and not self.record.faults:
+            self.record = self.profiler(self.bench, self.record, work)
 
     def compare(self, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
         """Measure the tasks in turns with each other. The test's record is the first one's."""
@@ -57,32 +68,35 @@ class GatedBench:
         if self.takes_turns:
             self.measure(next(iter(tasks.values())))
         comparison = compare(bench, self._meters, tasks, threshold)
-        assert self.bench.record is not None
-        comparison.note_in(self.bench.record)
+        first = self.record or self.expected.labelled(next(iter(comparison.records.values())))
+        self.record = comparison.noted_in(first)
         return comparison
 
-    def verdict(self, record: Record) -> Verdict | None:
-        """Asked once the test's own code has passed."""
-        return self.expected.verdict(record)
+    def gather_evidence(self, record: Record) -> Evidence | None:
+        """All that the test is judged on, once its own code has passed. None if another process judges it."""
+        return self.expected.evidence(record)
 
-    def must_measure(self) -> bool:
-        """Whether the gate fails the test if it ends with no figure."""
+    def is_missed(self) -> bool:
+        """Find out whether the gate fails the test for ending with no figure."""
         return self.expected.must_measure
 
     def _require_unmeasured(self) -> None:
-        if self.bench.record:
+        if self.record:
             raise EnergybenchError("this test has been measured already, and stores one result. Parametrise it.")
 
-    def _measure(self, task: Task, shown: Callable[[Record], Record]) -> object:
-        bench, expected = self.bench, self.expected
-        first = shown(bench.measure(task))
-        if not expected.policy.accepts(expected.nodeid):
-            result = expected.result_for(first)
-            measure_until_sure(
-                first,
-                result.record if result else None,
-                bench.limits,
-                expected.verdict,
-                lambda limits: shown(bench.measure_again(limits)),
-            )
-        return bench.result
+    def _measure(self, task: Task) -> object:
+        def attempt(record: Record) -> Evidence:
+            return self.expected.evidence(self.expected.labelled(record))
+
+        first = attempt(self.bench.measure(task))
+        self.record = self._until_settled(first, lambda limits: attempt(self.bench.measure_again(limits))).record
+        return self.bench.result
+
+    def _until_settled(self, first: Evidence, measure_again: Callable[[Limits], Evidence]) -> Evidence:
+        """The last attempt, whose record says how many there were."""
+        attempts, expected = [first], self.expected
+        while limits := next_limits(expected.nodeid, attempts, expected.policy, self.bench.limits):
+            attempts.append(measure_again(limits))
+        record = attempts[-1].record
+        sampling = record.sampling and record.sampling.replaced(attempts=len(attempts))
+        return dataclasses.replace(attempts[-1], record=record.replaced(sampling=sampling))

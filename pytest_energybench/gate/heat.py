@@ -11,11 +11,52 @@ import statistics
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeGuard
 
+from pydantic import BaseModel
+
 from pytest_energybench.estimation.idle_power import LEAK_SPAN_K
 from pytest_energybench.estimation.power_cap import AT_LIMIT_SHARE
-from pytest_energybench.gate.evidence import History, Uncertain
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, is_metered
 from pytest_energybench.results.record import Device, Record
+
+
+class Uncertain(NamedTuple):
+    """A value and the half-width of its 95% interval."""
+
+    value: float
+    half_width: float
+
+    def times(self, other: Uncertain) -> Uncertain:
+        return Uncertain(
+            self.value * other.value, math.hypot(self.half_width * other.value, other.half_width * self.value)
+        )
+
+    def scaled(self, factor: float) -> Uncertain:
+        return Uncertain(self.value * factor, self.half_width * abs(factor))
+
+    def with_evidence(self, other: Uncertain | None) -> Uncertain:
+        """Combine two estimates, each weighed by its precision."""
+        if other is None or not (both := self.half_width**2 + other.half_width**2):
+            return self
+        weight = self.half_width**2 / both
+        return Uncertain(self.value + weight * (other.value - self.value), other.half_width * math.sqrt(weight))
+
+
+class Trend(BaseModel):
+    """One metric of one test, over saved runs."""
+
+    share_per_k: Uncertain | None
+    """How it rises with the card's temperature. None if the runs were all equally warm."""
+    spread_share: float
+    """The 95% half-width between two processes, beyond their own intervals and heat."""
+
+
+class History(BaseModel):
+    """What saved runs say of one test and its cards."""
+
+    trends: dict[str, Trend] = {}
+    leaks_w_per_k: dict[str, Uncertain] = {}
+    """By a card's UUID, how its power under load rises with heat."""
+
 
 ANY_CARD_W_PER_K = Uncertain(0.95, 1.1)  # under load, from an RTX 4090's nothing to a B200's 2.0
 _LOAD_OVER_IDLE_LEAK = Uncertain(1.5, 0.55)

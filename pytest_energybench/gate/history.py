@@ -14,7 +14,7 @@ from pytest_energybench.estimation.intervals import Z95
 from pytest_energybench.gate import heat
 from pytest_energybench.gate.change import change, run_to_run_share
 from pytest_energybench.gate.comparability import obstacles
-from pytest_energybench.gate.evidence import History, Trend, Uncertain
+from pytest_energybench.gate.heat import History, Trend, Uncertain
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import Run, load_run
 

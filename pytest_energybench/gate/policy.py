@@ -8,8 +8,12 @@ import shlex
 from collections.abc import Iterable, Mapping
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.results.metrics import counted_for, unit_of
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER, counted_for, unit_of
 from pytest_energybench.results.units import parse_amount, parse_share
+
+LARGE_SHARE, _LARGE_THRESHOLDS = 0.25, 5
+"""A test passes only if a rise by the larger of these is ruled out."""
+_WILDCARDS = {"*": ".*", "?": ".", r"\*": r"\*", r"\?": r"\?"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Policy:
     accept: tuple[str, ...] = ()
     strict: bool = False
     other_card: bool = False
+    is_saved: bool = False
+    """Whether the run is saved, so that later ones will be held against its results."""
 
     @classmethod
     def from_mark(cls, fail: object = None, budget: object = None) -> Policy:
@@ -53,16 +59,27 @@ class Policy:
     def accepts(self, nodeid: str) -> bool:
         """Whether this test's change is accepted.
 
-        A glob matches the whole id or the part after its file. Brackets are literal, as ids are full of them.
+        A glob matches the whole id, its last part or its file. Brackets are literal, as ids are full of them.
         """
-        patterns = [re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".") for glob in self.accept]
         names = (nodeid, nodeid.rpartition("::")[2], nodeid.partition("::")[0])
-        return any(re.fullmatch(rf"{pattern}(\[.*\])?", name) for pattern in patterns for name in names)
+        return any(re.fullmatch(_as_pattern(glob), name) for glob in self.accept for name in names)
+
+
+def _as_pattern(glob: str) -> str:
+    pieces = (_WILDCARDS.get(piece) or re.escape(piece) for piece in re.split(r"(\\?[*?])", glob))
+    return "".join(pieces) + ("" if glob.endswith("]") else r"(\[.*\])?")
 
 
 def accept_flag(nodeid: str) -> str:
-    """What accepts this test, ready for a shell."""
-    return f"--energybench-accept={shlex.quote(nodeid.rpartition('::')[2])}"
+    """What accepts this test and no other, ready for a shell."""
+    literal = re.sub(r"[*?]", r"\\\g<0>", nodeid)
+    return f"--energybench-accept={shlex.quote(literal)}"
+
+
+def large_share(metric: str, threshold: float) -> float:
+    """The worsening that a pass must rule out. A rate cannot fall by over 100%, so it goes by its reciprocal."""
+    share = _LARGE_THRESHOLDS * threshold
+    return max(LARGE_SHARE, share / (1 + share) if metric in HIGHER_IS_BETTER else share)
 
 
 def _items(key: str, mapping: object, example: str) -> list[tuple[str, object]]:

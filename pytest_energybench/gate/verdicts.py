@@ -1,18 +1,19 @@
-"""Judges a record against its baseline and its budgets."""
+"""Judges one test on its evidence. A gated test passes only if it was compared, and a large rise is ruled out."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from pytest_energybench.errors import suggestion
-from pytest_energybench.gate import explanation, quality
-from pytest_energybench.gate.change import NO_HISTORY, change, is_threaded_on_a_vm, machine_slowdown
-from pytest_energybench.gate.comparability import IF_INTENDED, NEW_BASELINE, Reason, obstacles
-from pytest_energybench.gate.evidence import History
-from pytest_energybench.gate.policy import Policy, accept_flag
-from pytest_energybench.results.metrics import HIGHER_IS_BETTER, headline
-from pytest_energybench.results.record import Change, Divergence, Heat, ReasonCode, Record, Status, Verdict
+from pytest_energybench.gate import explanation, quality, renames
+from pytest_energybench.gate.change import change, is_on_a_vm, is_threaded_on_a_vm, machine_slowdown
+from pytest_energybench.gate.comparability import ACCEPT_FLAG, IF_INTENDED, NEW_BASELINE, Reason, obstacles
+from pytest_energybench.gate.evidence import Evidence
+from pytest_energybench.gate.paired_change import PairedJudge
+from pytest_energybench.gate.policy import LARGE_SHARE, Policy, accept_flag, large_share
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, headline
+from pytest_energybench.results.record import Change, Divergence, ReasonCode, Record, Status, Verdict
 from pytest_energybench.results.units import readable
 
 _WORST_FIRST: tuple[Status, ...] = ("regressed", "not comparable", "inconclusive", "improved", "unchanged", "new")
@@ -21,6 +22,11 @@ _LIMITS = {
     ReasonCode.BUDGET: ("budget", "Make the work cheaper, or change the budget."),
     ReasonCode.SLO: ("SLO", "Lower the load, or change the server's settings or the SLO."),
 }
+_SAME_SERVER = Reason(
+    ReasonCode.SAME_SERVER,
+    "both sides sent their requests to one server, so no change in it can show.",
+    f"Start it with `server.command` or a fixture. If only the requests changed, pass {ACCEPT_FLAG}.",
+)
 
 
 class _Finding(NamedTuple):
@@ -29,210 +35,273 @@ class _Finding(NamedTuple):
     reason: Reason
 
 
-def judge(
-    nodeid: str,
-    current: Record,
-    baseline: Record | None,
-    policy: Policy,
-    compared: bool,
-    history: History = NO_HISTORY,
-    why_incomplete: str | None = None,
-    paired: Mapping[str, Change] | None = None,
-    barred: Reason | None = None,
-    revisions: tuple[str, str] = ("", ""),
-) -> Verdict | None:
-    """The test's verdict. None when there is neither a comparison nor anything to enforce.
-
-    `compared` says that the run has a baseline, whether or not this test is in it. `why_incomplete` is why a test
-    that is not in it cannot be taken for new. `paired` has the changes where the two records were measured in turns.
-    `barred` is why a base that should have been measured so could not be. `revisions` name the two commits.
-    """
-    findings: list[_Finding] = []
-    changes: dict[str, Change] = {}
-    for metric in sorted(policy.required - set(current.metrics)):
-        problem = f"a limit is set on {metric}, which this test does not have. {suggestion(metric, current.metrics)}"
-        findings.append(_Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem)))
-    divergence = None
-    if baseline:
-        findings += _against_baseline(current, baseline, policy, history, paired, changes)
-        divergence = quality.divergence(baseline, current) if changes else None
-        findings += _against_its_replies(current, baseline, policy, divergence)
-    elif barred:
-        findings.append(_Finding("not comparable", is_gated(current, policy), barred))
-    elif why_incomplete and is_gated(current, policy):
-        problem = f"it has no result in the baseline, and {why_incomplete}"
-        findings.append(_Finding("not comparable", True, Reason(ReasonCode.NO_BASELINE, problem)))
-    elif compared:
-        findings.append(_Finding("new", False, Reason(ReasonCode.NO_BASELINE, "no passing result in the baseline.")))
-    findings += _against_limits(current, policy.budgets, ReasonCode.BUDGET, policy.strict)
-    findings += _against_slo(current, policy)
-    if policy.strict and current.warnings:
-        problem = f"--energybench-strict fails on a warning: {current.warnings[0]}"
-        findings.append(_Finding("inconclusive", True, Reason(ReasonCode.WARNING, problem)))
+def judge(nodeid: str, evidence: Evidence, policy: Policy) -> Verdict | None:
+    """The test's verdict. None when there is no fault, no comparison and nothing to enforce."""
+    record = evidence.record
+    if record.faults:  # nothing can be said of such figures, and no change in the code is there to accept
+        return Verdict(status="discredited", reason=" ".join(record.faults), codes=[ReasonCode.FAULT], failed=True)
+    barred = obstacles_in(nodeid, evidence, policy)
+    changes = _changes(evidence, policy) if not barred else {}
+    divergence = quality.divergence(evidence.baseline, record) if evidence.baseline and changes else None
+    findings = [
+        *_of_required_metrics(record, policy),
+        *_of_the_comparison(nodeid, evidence, policy, barred, changes),
+        *(_of_replies(evidence.baseline, record, policy, divergence) if evidence.baseline and changes else ()),
+        *_against_limits(record, policy.budgets, ReasonCode.BUDGET, policy.strict),
+        *_against_slo(record, policy),
+        *_of_remarks(evidence, policy),
+    ]
     if not findings:
         return None
-
     findings.sort(key=lambda finding: (not finding.fails, _WORST_FIRST.index(finding.status)))
     status, failed, _ = findings[0]
-    if status == "unchanged" and not baseline:
+    if status == "unchanged" and not evidence.baseline:
         status = "new"
     reasons = [one.reason for one in findings if one.fails or one.status in (findings[0].status, status)]
     accepted = failed and policy.accepts(nodeid)
-    if paired is not None:  # no saved run would help
-        reasons = [one._replace(unless_accepted=one.unless_accepted and IF_INTENDED) for one in reasons]
-    reason = " ".join(one.text if accepted else str(one) for one in reasons)
-    is_past = any(one.status == "regressed" and one.threshold is not None for one in changes.values())
-    if not accepted and (is_past or any(one.fails and one.reason.code == ReasonCode.QUALITY for one in findings)):
-        reason += f" If that is intended, pass {accept_flag(nodeid)}."
-    notes: list[str] = []
-    why: list[str] = []
-    if baseline:
-        if changes and status in ("regressed", "inconclusive"):
-            why = explanation.explain(baseline, current, changes, revisions)
-        notes = [f"{text}." for text in explanation.differences(baseline, current)]
-        notes += [*_circumstances(baseline, current, paired is not None), *_on_replies(baseline, current, divergence)]
-        if changes and (moved := explanation.moved_operators(baseline, current)):
-            (why or notes).append(moved)
+    why, notes = _explained(evidence, status, changes, divergence)
     return Verdict(
         status=status,
-        reason=reason,
+        reason=in_words(reasons, nodeid, is_paired=bool(evidence.paired), with_advice=not accepted),
         codes=list(dict.fromkeys(one.code.value for one in reasons)),
         failed=failed and not accepted,
         accepted=accepted,
         changes=changes,
         notes=notes,
+        pairing=evidence.paired.pairing if evidence.paired else None,
         explanation=why,
         divergence=divergence if isinstance(divergence, Divergence) else None,
+        baseline_id=evidence.baseline_id,
     )
 
 
-def is_gated(baseline: Record, policy: Policy) -> bool:
-    return any(metric in baseline.metrics for metric in policy.thresholds)
+def in_words(reasons: Iterable[Reason], nodeid: str, is_paired: bool = False, with_advice: bool = True) -> str:
+    """The reasons, and then each piece of advice once. Saving a baseline would not help a paired run."""
+    texts, advice = zip(*((one.text, one.unless_accepted) for one in reasons), strict=True)
+    if is_paired:
+        advice = tuple(IF_INTENDED if "baseline" in one else one for one in advice)
+    ways_out = (one.replace(ACCEPT_FLAG, accept_flag(nodeid)) for one in dict.fromkeys(advice) if one and with_advice)
+    return " ".join([*texts, *ways_out])
 
 
-def _against_baseline(
-    current: Record,
-    baseline: Record,
-    policy: Policy,
-    history: History,
-    paired: Mapping[str, Change] | None,
-    changes: dict[str, Change],
+def is_gated(record: Record, policy: Policy) -> bool:
+    return any(metric in record.metrics for metric in policy.thresholds)
+
+
+def obstacles_in(nodeid: str, evidence: Evidence, policy: Policy) -> list[Reason]:
+    """Why the test cannot be compared with its baseline result, if it has one. Its record may still be blank."""
+    record, baseline, earlier_id = evidence.record, evidence.baseline, evidence.baseline_id
+    if not baseline:
+        return []
+    found = obstacles(
+        renames.as_renamed(baseline, nodeid, earlier_id) if earlier_id else baseline, record, policy.other_card
+    )
+    if earlier_id and not found and renames.has_other_numbers(nodeid, earlier_id, record):
+        text = f"it appeared as {earlier_id} vanished, and other numbers in its parameters may mean other work."
+        found.append(Reason(ReasonCode.RENAMED, text, IF_INTENDED))
+    if evidence.paired and (server := record.details.get("server_id")) and server == baseline.details.get("server_id"):
+        found.append(_SAME_SERVER)
+    return found
+
+
+def _changes(evidence: Evidence, policy: Policy) -> dict[str, Change]:
+    record, baseline = evidence.record, evidence.baseline
+    if not baseline:
+        return {}
+    if paired := evidence.paired:
+        return PairedJudge(policy.thresholds, paired.comparisons).changes(baseline, record, paired.looks)
+    return {
+        metric: found
+        for metric in record.metrics
+        if metric in baseline.metrics
+        and (found := change(metric, baseline, record, policy.thresholds.get(metric), evidence.history))
+    }
+
+
+def _of_required_metrics(record: Record, policy: Policy) -> Iterator[_Finding]:
+    for metric in sorted(policy.required - set(record.metrics)):
+        problem = f"a limit is set on {metric}, which this test does not have. {suggestion(metric, record.metrics)}"
+        yield _Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem))
+
+
+def _of_the_comparison(
+    nodeid: str, evidence: Evidence, policy: Policy, barred: list[Reason], changes: Mapping[str, Change]
 ) -> Iterator[_Finding]:
-    thresholds = [metric for metric in policy.thresholds if metric in baseline.metrics or metric in policy.required]
-    gated = bool(thresholds)
-    if barred := obstacles(baseline, current, policy.other_card):
-        yield from (_Finding("not comparable", gated, reason) for reason in barred)
+    record, baseline = evidence.record, evidence.baseline
+    if not baseline:
+        if evidence.why_not_new:
+            yield _Finding("not comparable", is_gated(record, policy), evidence.why_not_new)
+        elif evidence.is_compared:
+            yield _Finding("new", False, Reason(ReasonCode.NO_BASELINE, "the baseline has no such test."))
         return
-    changes.update(paired or {})
-    for metric in current.metrics if paired is None else ():
-        threshold = policy.thresholds.get(metric)
-        if metric in baseline.metrics and (found := change(metric, baseline, current, threshold, history)):
-            changes[metric] = found
-    shown = headline(current) if headline(current) in changes else "energy"
-    for metric in thresholds or [shown]:
+    gated = [one for one in policy.thresholds if one in {*baseline.metrics, *record.metrics, *policy.required}]
+    yield from (_Finding("not comparable", bool(gated), reason) for reason in barred)
+    shown = headline(record) if headline(record) in changes else "energy"
+    for metric in [] if barred else gated or [shown]:
         if metric not in changes:
             problem = f"{metric} is missing or not above zero in one of the runs."
-            yield _Finding("not comparable", gated, Reason(ReasonCode.MISSING_METRIC, problem, NEW_BASELINE))
-            continue
-        status, heat = changes[metric].status, changes[metric].heat
-        fails = gated and (status == "regressed" or (status == "inconclusive" and policy.strict))
-        code = ReasonCode.HEAT if status == "inconclusive" and heat and heat.matters else ReasonCode.CHANGE
-        yield _Finding(status, fails, Reason(code, _described(metric, changes[metric], current, paired is not None)))
+            yield _Finding("not comparable", bool(gated), Reason(ReasonCode.MISSING_METRIC, problem, NEW_BASELINE))
+        elif changes[metric].status == "improved" and (doubt := _why_no_saving(nodeid, evidence)):
+            problem = f"{_moved(metric, changes[metric], record)}, but less work is no saving, and {doubt}"
+            yield _Finding("not comparable", bool(gated), Reason(ReasonCode.UNPROVEN_SAVING, problem, IF_INTENDED))
+        else:
+            yield _of_a_change(metric, changes[metric], evidence, policy.strict)
 
 
-def _described(metric: str, found: Change, current: Record, in_turns: bool) -> str:
-    now, heat = current.metrics[metric], found.heat if found.heat and found.heat.matters else None
-    interval = f"{found.low:+.1%} to {found.high:+.1%}{' without heat' if heat else ''}"
-    text = (
-        f"{metric} {found.share:+.1%} ({interval}), "
-        f"from {readable(found.baseline, now.unit)} to {readable(now.value, now.unit)}{_mark(current, now.unit)}"
-    )
+def _why_no_saving(nodeid: str, evidence: Evidence) -> str | None:
+    """Why nothing shows that a test which has become cheaper still does the same work."""
+    if evidence.baseline_id and not renames.is_only_moved(nodeid, evidence.baseline_id, evidence.record):
+        return f"only its id suggests that it is the test that vanished, {evidence.baseline_id}."
+    return next(iter(evidence.record.unchecked), None)
+
+
+def _of_a_change(metric: str, found: Change, evidence: Evidence, strict: bool) -> _Finding:
+    text = _moved(metric, found, evidence.record)
     if found.threshold is None:
-        return f"{text}."
+        return _Finding(found.status, False, Reason(ReasonCode.CHANGE, f"{text}."))
     limit = f"the threshold of {found.threshold * 100:g}%"
-    endings = {
-        "regressed": f"is past {limit}.",
-        "improved": f"is better by more than {limit}.",
-        "inconclusive": f"may be on either side of {limit}. {_why_unclear(heat, current, in_turns)}",
-    }
-    return f"{text}, {endings.get(found.status, f'is no worse than {limit}.')}"
+    if found.status == "regressed":
+        return _Finding("regressed", True, Reason(ReasonCode.CHANGE, f"{text}, is past {limit}.", IF_INTENDED))
+    if found.status != "inconclusive":
+        how = "is better by more than" if found.status == "improved" else "is no worse than"
+        return _Finding(found.status, False, Reason(ReasonCode.CHANGE, f"{text}, {how} {limit}."))
+    large, help_ = large_share(metric, found.threshold), _what_would_help(metric, found, evidence)
+    if (-found.low if metric in HIGHER_IS_BETTER else found.high) >= large:
+        problem = f"{text}, may be worse by {large:.0%} or more, which a pass must rule out. {help_}"
+        return _Finding("inconclusive", True, Reason(ReasonCode.NO_EVIDENCE, problem))
+    code = ReasonCode.HEAT if found.heat and found.heat.matters else ReasonCode.CHANGE
+    return _Finding("inconclusive", strict, Reason(code, f"{text}, may be on either side of {limit}. {help_}"))
 
 
-def _why_unclear(heat: Heat | None, current: Record, in_turns: bool) -> str:
-    if heat:
+def _moved(metric: str, found: Change, record: Record) -> str:
+    now, has_heat = record.metrics[metric], found.heat and found.heat.matters
+    interval = f"{found.low:+.1%} to {found.high:+.1%}{' without heat' if has_heat else ''}"
+    amounts = f"from {readable(found.baseline, now.unit)} to {readable(now.value, now.unit)}"
+    return f"{metric} {found.share:+.1%} ({interval}), {amounts}{_mark(record, now.unit)}"
+
+
+def _what_would_help(metric: str, found: Change, evidence: Evidence) -> str:
+    """Advice on the largest part of a change's interval."""
+    record, baseline, heat = evidence.record, evidence.baseline, found.heat
+    assert baseline is not None
+    theirs, ours = (one.metrics[metric].half_width_share for one in (baseline, record))
+    half_width = (found.high - found.low) / (2 + found.high + found.low)
+    if evidence.paired or ours >= max(theirs, half_width / 2):
+        return _how_to_narrow(metric, record)
+    if theirs > half_width / 2:
+        return f"The baseline's own figure is ±{theirs:.0%}. Save it again, with a longer --energybench-min-time."
+    if heat and heat.matters:
         return (
             f"Heat is the cause: the card ran {abs(heat.warmer_k):.0f} K {'warmer' if heat.warmer_k > 0 else 'cooler'} "
             f"than for the baseline, which alone makes {heat.low:+.1%} to {heat.high:+.1%}. "
             "Compare at like temperatures, or save more runs on this card."
         )
-    if current.meter.is_gpu and not in_turns:
-        return (
-            "Try a higher one, more --energybench-max-time, or more saved runs, which show how alike two processes are."
-        )
-    return "Try a higher one, or more --energybench-max-time."
+    if is_threaded_on_a_vm(record):
+        return "Threads on a virtual CPU vary that much between runs. Use --energybench-against, or OMP_NUM_THREADS=1."
+    if is_on_a_vm(record):
+        return "A virtual CPU varies that much between runs. Use --energybench-against, or a higher threshold."
+    more_runs = ", more saved runs, which show how alike two processes are" if record.meter.is_gpu else ""
+    return f"Try a higher threshold{more_runs}, or --energybench-against."
 
 
-def _against_its_replies(
-    current: Record, baseline: Record, policy: Policy, found: Divergence | str | None
+def _how_to_narrow(metric: str, record: Record) -> str:
+    if record.method.get("launch") == "window":
+        return "Put more work in the window, or repeat the work with the energybench fixture."
+    if metric in PERCENTILES:
+        return "Raise n, or gate a lower percentile."
+    return "Raise --energybench-max-time, or give `cycle=` if the calls differ and come round again."
+
+
+def _of_replies(
+    baseline: Record, record: Record, policy: Policy, found: Divergence | quality.NotCompared | None
 ) -> Iterator[_Finding]:
     """Quality is gated wherever anything is, since garbage is the cheapest way to pass."""
-    is_asked = bool(current.quality and current.quality.threshold is not None)
-    if isinstance(found, str) and is_asked:
-        yield _Finding("inconclusive", policy.strict, Reason(ReasonCode.QUALITY, f"quality was not compared: {found}."))
+    is_asked = any(one.quality and one.quality.threshold is not None for one in (record, baseline))
+    gated = is_asked or is_gated(baseline, policy)
+    if problem := quality.breakdown(baseline, record, "the baseline's"):
+        yield _Finding("regressed", gated, Reason(ReasonCode.QUALITY, problem, IF_INTENDED))
     elif isinstance(found, Divergence) and (status := quality.status_of(found)) != "unchanged":
-        fails = (is_asked or is_gated(baseline, policy)) and (status == "regressed" or policy.strict)
-        text = quality.described(found, baseline, current, "the baseline's")
-        yield _Finding(status, fails, Reason(ReasonCode.QUALITY, text))
+        problem = quality.described(found, baseline, record, "the baseline's")
+        fails = gated and (status == "regressed" or policy.strict)
+        yield _Finding(status, fails, Reason(ReasonCode.QUALITY, problem, IF_INTENDED if fails else ""))
+    elif loss := quality.loss_of_evidence(baseline, record, found):
+        problem = f"quality could be compared before, and now cannot: {loss}."
+        yield _Finding("not comparable", gated, Reason(ReasonCode.QUALITY, problem, IF_INTENDED))
+    elif isinstance(found, quality.NotCompared) and is_asked:
+        problem = f"quality was not compared: {found.why}."
+        fails = policy.strict or baseline.quality is not None  # the first release stored no replies
+        yield _Finding("inconclusive", fails, Reason(ReasonCode.QUALITY, problem))
 
 
-def _on_replies(baseline: Record, current: Record, found: Divergence | str | None) -> Iterator[str]:
-    replies = [record.details.get("replies_sha256") for record in (baseline, current)]
-    if isinstance(found, Divergence) and found.share:
-        if quality.status_of(found) == "unchanged":
-            yield f"the replies changed from the baseline's {quality.extent(found)}, within {found.threshold * 100:g}%."
-    elif all(replies) and replies[0] != replies[1]:
-        why = f" Quality was not compared: {found}." if isinstance(found, str) else ""
-        yield f"the replies changed from the baseline's: check that they are still good.{why}"
-    elif isinstance(found, str) and not all(replies):
-        yield f"quality was not compared: {found}."
-
-
-def _against_slo(current: Record, policy: Policy) -> Iterator[_Finding]:
-    for metric in sorted(set(current.slo or ()) - set(current.metrics)):
+def _against_slo(record: Record, policy: Policy) -> Iterator[_Finding]:
+    for metric in sorted(set(record.slo or ()) - set(record.metrics)):
         problem = f"the SLO limits {metric}, which takes streamed replies of several tokens. Limit latency_p99 instead."
         yield _Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem))
-    yield from _against_limits(current, current.slo or {}, ReasonCode.SLO, policy.strict)
+    yield from _against_limits(record, record.slo or {}, ReasonCode.SLO, policy.strict)
 
 
-def _against_limits(current: Record, limits: Mapping[str, float], code: ReasonCode, strict: bool) -> Iterator[_Finding]:
+def _against_limits(record: Record, limits: Mapping[str, float], code: ReasonCode, strict: bool) -> Iterator[_Finding]:
     name, way_out = _LIMITS[code]
     for metric, most in limits.items():
-        if now := current.metrics.get(metric):
+        if now := record.metrics.get(metric):
             low, high = readable(now.low, now.unit), readable(now.high, now.unit)
-            text = f"{metric} of {readable(now.value, now.unit)}{_mark(current, now.unit)} ({low} to {high})"
+            text = f"{metric} of {readable(now.value, now.unit)}{_mark(record, now.unit)} ({low} to {high})"
             limit = f"its {name} of {readable(most, now.unit)}"
             sign = -1 if metric in HIGHER_IS_BETTER else 1
             best, worst = sorted((sign * (now.low - most), sign * (now.high - most)))
             # An SLO is about the requests that were served, so it needs no proof that other ones would break it too.
             if best > 0 or (code == ReasonCode.SLO and now.value > most):
                 yield _Finding("regressed", True, Reason(code, f"{text} breaks {limit}. {way_out}"))
+            elif code == ReasonCode.BUDGET and worst >= LARGE_SHARE * most:
+                problem = f"{text} may miss {limit} by {LARGE_SHARE:.0%} or more, which a pass must rule out."
+                problem += f" {_how_to_narrow(metric, record)}"
+                yield _Finding("inconclusive", True, Reason(ReasonCode.NO_EVIDENCE, problem))
             elif worst > 0:
                 yield _Finding("inconclusive", strict, Reason(code, f"{text} may be on either side of {limit}."))
             else:
                 yield _Finding("unchanged", False, Reason(code, f"{text} keeps to {limit}."))
 
 
+def _of_remarks(evidence: Evidence, policy: Policy) -> Iterator[_Finding]:
+    record = evidence.record
+    gated = (evidence.is_compared and is_gated(record, policy)) or any(one in record.metrics for one in policy.budgets)
+    if record.blind_spots and (gated or evidence.baseline):
+        yield _Finding("not comparable", gated, Reason(ReasonCode.BLIND_SPOT, record.blind_spots[0]))
+    if policy.strict and record.warnings:
+        problem = f"--energybench-strict fails on a warning: {record.warnings[0]}"
+        yield _Finding("inconclusive", True, Reason(ReasonCode.WARNING, problem))
+
+
 def _mark(record: Record, unit: str) -> str:
     return " (estimated)" if record.is_estimate(unit) else ""
 
 
-def _circumstances(baseline: Record, current: Record, in_turns: bool) -> Iterator[str]:
+def _explained(
+    evidence: Evidence, status: Status, changes: Mapping[str, Change], found: Divergence | quality.NotCompared | None
+) -> tuple[list[str], list[str]]:
+    """The verdict's explanation, and its notes."""
+    record, baseline, why = evidence.record, evidence.baseline, []
+    if not baseline:
+        return [], list(evidence.notes)
+    if changes and status in ("regressed", "inconclusive"):
+        why = explanation.explain(baseline, record, changes, evidence.revisions)
+    notes = [f"{text}." for text in explanation.differences(baseline, record)]
+    notes += [*_circumstances(baseline, record, bool(evidence.paired)), *quality.notes_on(baseline, record, found)]
+    if changes and (moved := explanation.moved_operators(baseline, record)):
+        (why or notes).append(moved)
+    # A model's earlier id may hold a swept secret. Its settings say what differs.
+    if evidence.baseline_id and record.subject.kind != "model":
+        notes.append(f"in the baseline, this was {evidence.baseline_id}.")
+    return why, [*notes, *evidence.notes]
+
+
+def _circumstances(baseline: Record, record: Record, in_turns: bool) -> Iterator[str]:
     if in_turns:  # the machine and the card were the same for both
-        yield from (f"the baseline had a warning: {text}" for text in baseline.warnings if text not in current.warnings)
+        yield from (f"the baseline had a warning: {text}" for text in baseline.warnings if text not in record.warnings)
         return
-    if is_threaded_on_a_vm(baseline) and is_threaded_on_a_vm(current):
+    if is_threaded_on_a_vm(baseline) and is_threaded_on_a_vm(record):
         yield "several threads on a virtual machine vary a lot between runs. OMP_NUM_THREADS=1 narrows the interval."
-    elif not 1 / _NOTABLE_SLOWDOWN < (slowdown := machine_slowdown(baseline, current)) < _NOTABLE_SLOWDOWN:
+    elif not 1 / _NOTABLE_SLOWDOWN < (slowdown := machine_slowdown(baseline, record)) < _NOTABLE_SLOWDOWN:
         pace = "slower" if slowdown > 1 else "faster"
         yield f"the machine was much {pace} than for the baseline, which is allowed for."
     if baseline.warnings:

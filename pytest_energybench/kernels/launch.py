@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,8 @@ _GRAPH_S = 2e-3  # long enough that launching the graph costs nothing beside it
 _MAX_GRAPH_S = 0.25
 _MAX_FORWARDS_S = 2.0  # for the forward passes that give each copy a backward pass
 _MAX_DRIFT = 100
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+_DRIFT_TRIAL_CALLS, _DRIFT_TRIAL_S = 2000, 0.25
 
 
 @dataclasses.dataclass
@@ -39,6 +41,19 @@ class Launch:
     calls: int = 1
     """How many calls of the kernel one `call` makes."""
     setup: Callable[[], object] | None = None
+
+
+class Drift(NamedTuple):
+    """What became of an input that each call changes in place."""
+
+    name: str
+    state: str
+    is_degenerate: bool
+    """Power depends on how the bits toggle. Another scale keeps that, and zeros, subnormals and NaN do not."""
+
+    def __str__(self) -> str:
+        way_out = "Put it back before each call with restore=True."
+        return f"the input {self.name!r} drifted to {self.state} as it was changed in place. {way_out}"
 
 
 class Rotation:
@@ -115,11 +130,20 @@ class Rotation:
         self.restore()
         self._harness.reset()
 
-    def drift(self) -> list[str]:
-        """Describe how far the inputs that change in place have drifted, if it matters.
+    def degenerates_soon(self) -> bool:
+        """Whether an input that changes in place degenerates within a brief trial."""
+        harness, until_s = self._harness, now_s() + _DRIFT_TRIAL_S
+        harness.reset()
+        call = harness.bound()
+        for _ in itertools.takewhile(lambda _: now_s() < until_s, range(_DRIFT_TRIAL_CALLS)):
+            call()
+            harness.wait()
+        drifts = self.drifts()
+        harness.reset()
+        return any(drift.is_degenerate for drift in drifts)
 
-        Power depends on the data, so inputs that have decayed or blown up are no longer the entry's work.
-        """
+    def drifts(self) -> list[Drift]:
+        """How far the inputs that change in place have drifted, for those that have gone far."""
         harness = self._harness
         sizes = {
             name: _size(harness.live[name]) for name in harness.mutates if tensors.is_real(harness.originals.get(name))
@@ -128,17 +152,16 @@ class Rotation:
             return []
         harness.reset()
         harness.call()  # a buffer for the output may hold anything at first, so one call gives the usual size
-        warnings = []
+        found = []
         for name, (finite, size) in sizes.items():
             was_finite, was = _size(harness.live[name])
-            if finite < was_finite or size > was * _MAX_DRIFT > 0 or size < was / _MAX_DRIFT:
-                now = "infinities or NaN" if finite < was_finite else f"a mean size of {size:.3g}, from {was:.3g}"
-                now = "zeros" if finite >= was_finite and not size else now
-                warnings.append(
-                    f"the input {name!r} drifted to {now} as it was changed in place, and power depends on "
-                    "the data. Put it back before each call with restore=True."
-                )
-        return warnings
+            if finite < was_finite:
+                found.append(Drift(name, "infinities or NaN", is_degenerate=True))
+            elif size < was / _MAX_DRIFT and size < _SMALLEST_NORMAL:
+                found.append(Drift(name, "zeros", is_degenerate=True))
+            elif size > was * _MAX_DRIFT > 0 or size < was / _MAX_DRIFT:
+                found.append(Drift(name, f"a mean size of {size:.3g}, from {was:.3g}", is_degenerate=False))
+        return found
 
 
 def plan(harness: Harness, rotation: Rotation, kind: str, restores: str | None) -> Launch:

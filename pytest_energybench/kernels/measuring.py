@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from pytest_energybench import device as devices
+from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.kernels import counting, launch
 from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.checking.harness import Harness
@@ -21,12 +22,13 @@ from pytest_energybench.kernels.triton_launches import Launches
 from pytest_energybench.measure.record_builder import checked_count
 from pytest_energybench.measure.task import Annotations, Measured, Task
 from pytest_energybench.measure.work import Site, Work
-from pytest_energybench.results.record import Subject
+from pytest_energybench.results.record import INTERPRETED, Subject
 
 __tracebackhide__ = True
 
 _COPIES_TO_CHECK = 3  # the problem's own values, the kernel's buffers, and the reference's or new values
 _OVERWRITES = "its backward pass overwrites what it reads"
+_DRIFTS = "an input that it changes in place would decay to zeros or overflow, and power depends on the data"
 _INTERPRETED = "this is the energy of Triton's interpreter, not of the kernel. Unset TRITON_INTERPRET."
 
 
@@ -82,11 +84,16 @@ def check_and_measure(
             if not is_repeatable or set(harness.mutates) - set(forward.problem.may_change):
                 restores = _OVERWRITES
         if test.measuring:
-            _measure(harness, test, options, subject, annotate, units, restores)
+            _measure(forward, harness, test, options, subject, annotate, units, restores)
         else:
             harness.check_again(lambda: test.measure(Task(Work(harness.bound(), site=site_of(harness.device)))))
-            for text in dict.fromkeys(harness.warnings):  # there is no record to hold them
-                test.warn(text)
+            for text in dict.fromkeys([*_blind_spots(forward, harness), *harness.unchecked, *harness.warnings]):
+                test.warn(text)  # there is no record to hold them
+
+
+def _blind_spots(forward: Harness, harness: Harness) -> list[str]:
+    """Of the forward pass's check, and of the measured pass's."""
+    return list(dict.fromkeys([*forward.blind_spots, *harness.blind_spots]))
 
 
 def _is_its_own_answer(harness: Harness) -> bool:
@@ -102,6 +109,7 @@ def _check(harness: Harness) -> None:
 
 
 def _measure(
+    forward: Harness,
     harness: Harness,
     test: Test,
     options: KernelOptions,
@@ -116,6 +124,8 @@ def _measure(
         else:
             harness.check_again(harness.call)
     units = counting.with_counted_work(harness, given_units)
+    if harness.mutates and not restores and launch.Rotation(harness, cold=False).degenerates_soon():
+        restores = _DRIFTS
     rotation = launch.Rotation(harness, cold=options.cache == "cold" and not restores)
     plan = launch.plan(harness, rotation, options.launch, restores)
     rotation.reset()
@@ -123,9 +133,10 @@ def _measure(
 
     def annotations(_: Measured) -> Annotations:
         added = Annotations(warnings=list(dict.fromkeys(harness.warnings)), notes=list(plan.notes))
+        added.blind_spots, added.unchecked = _blind_spots(forward, harness), list(dict.fromkeys(harness.unchecked))
         if launches.were_interpreted:
             added.warnings.append(_INTERPRETED)
-        if restores == _OVERWRITES:
+        if restores in (_OVERWRITES, _DRIFTS):
             again = "the inputs are put back" + " and the forward pass is run" * (mode == "backward")
             added.notes.append(f"{restores}, so {again} before each call. That is left out of the figures.")
         added.versions |= {
@@ -137,13 +148,16 @@ def _measure(
         )
         annotate(added)
         if harness.mutates and not plan.setup:
-            added.warnings += rotation.drift()
+            drifts = rotation.drifts()
+            added.faults += [Fault(str(drift)) for drift in drifts if drift.is_degenerate]
+            added.warnings += [str(drift) for drift in drifts if not drift.is_degenerate]
             rotation.reset()  # the gate may measure again
         return added
 
     in_one_launch = {unit: count * plan.calls for unit, count in units.items()}
     work = Work(plan.call, harness.wait, plan.setup, in_one_launch, batch=plan.calls, site=site_of(harness.device))
     method = {"launch": plan.kind, "cache": plan.cache} | ({} if mode == "forward" else {"mode": mode})
+    method |= INTERPRETED if launches.were_interpreted else {}
     result = test.measure(
         Task(work, harness.fingerprint(), subject, method, annotate=annotations, shows_operators=False)
     )

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_energybench import device
 from pytest_energybench.clock import now_s
-from pytest_energybench.errors import EnergybenchError, MeterError, option
+from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation import activity, diagnosis
-from pytest_energybench.estimation.observations import Chunk, Measurement
-from pytest_energybench.measure import caveats, tracers
+from pytest_energybench.estimation.observations import Chunk, Fault, Measurement
+from pytest_energybench.measure import caveats, tracers, windows
 from pytest_energybench.measure.device_selection import DeviceSelection
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.meter_pool import MeterPool
-from pytest_energybench.measure.record_builder import blank_record, build_record, check_units, meter_info, metrics_of
+from pytest_energybench.measure.record_builder import (
+    annotations_of,
+    blank_record,
+    build_record,
+    check_units,
+    meter_info,
+    part_metrics,
+)
 from pytest_energybench.measure.sampler import Sampler
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.work import Site, Work
+from pytest_energybench.meters.gpu import Gpu
 from pytest_energybench.meters.lock import CPU, SensorLocks
 from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import MeterInfo, Metric, Record
@@ -29,6 +37,7 @@ __tracebackhide__ = True
 
 _EXPENSIVE_CALL_S = 1.0  # too long to make again only to warm the card
 _MOST_RESTARTS = 3  # after measurements that held one-off costs
+_MOST_RETRIES = 2  # after measurements with a fault that may pass
 _WAITING_SHARES = {"loop": activity.WAITING_SHARE, "function": 0.25, "model": 0.1, "window": 0.0}
 """A GPU that is busy for less of the time gets a warning. A looped kernel should fill it, and a window need not."""
 
@@ -56,6 +65,8 @@ class _Placed(NamedTuple):
     blank: Record
     is_surely_there: bool
     """Whether the work is known to run on the metered GPUs, however idle they look."""
+    left_out: Sequence[Gpu] = ()
+    """The GPUs that it uses too, and that the user did not name."""
 
 
 class Bench:
@@ -68,13 +79,12 @@ class Bench:
         vet: Callable[[Record], None] = lambda _: None,
     ) -> None:
         """The sources of `earlier_meter` are read again, if they can be trusted. `vet` is shown the blank record
-        once the meter is known. It may add to it, or raise to spare the measurement. The caller releases the locks."""
+        once the meter is known. It may raise to spare the measurement. The caller releases the locks."""
         self._meters, self._locks, self.limits = meters, locks, limits
         self._earlier_meter, self._vet = earlier_meter, vet
         self._sources = {one.uuid: one.source for one in earlier_meter.devices if one.source} if earlier_meter else {}
         self._placed: _Placed | None = None
         # Each of these is from the latest measurement.
-        self.record: Record | None = None
         self.seconds_per_call: list[float] = []
         self.calls_per_round = 1
 
@@ -103,72 +113,66 @@ class Bench:
                 if sampler is not begun:
                     begun = begin(sampler)
                     warm_up = loop.warm_up() if loop.call_s < _EXPENSIVE_CALL_S else warm_up
-                blank = self._vetted_blank(sampler, task)
-                measurement, warm_up = self._taken(Opening(WHOLE, sampler, loop, warm_up, blank), in_turns), None
+                self._vet(blank := self._blank(sampler, task))
+                measurement = _taken(Opening(WHOLE, sampler, loop, warm_up, blank), self.limits, in_turns)
+                warm_up = None
                 if (sampler := selection.after_measuring(sampler, measurement)) is begun:
                     break
-        self._placed = _Placed(task, loop, sampler, blank, sampler.is_gpu and selection.is_known_to_run_on(sampler))
-        return self._keep(self._placed, measurement, in_turns)
+        is_surely_there = sampler.is_gpu and selection.is_known_to_run_on(sampler)
+        self._placed = _Placed(task, loop, sampler, blank, is_surely_there, selection.left_out())
+        return self._once_undisturbed(self._placed, measurement, self.limits, in_turns)
 
-    def measure_again(self, limits: Limits) -> Record:
+    def measure_again(self, limits: Limits, in_turns: InTurns | None = None) -> Record:
         """Measure the same task on the same meter, with no warm-up."""
         assert self._placed is not None
-        with self._sampling(self._placed.sampler):
-            measurement = _measured(self._placed.sampler, self._placed.loop, limits, None)
-        return self._keep(self._placed, measurement)
+        return self._once_undisturbed(self._placed, self._retaken(self._placed, limits, in_turns), limits, in_turns)
 
-    def measure_part(self, work: Work, limits: Limits | None = None) -> dict[str, Metric]:
+    def measure_part(self, work: Work, limits: Limits) -> dict[str, Metric]:
         """The metrics of other work, on the meter of the task."""
-        if self._placed is None:
-            raise EnergybenchError("measure_part uses the meter of the test's own measurement. Call it after that.")
-        return self._part(self._placed, WHOLE, work, None, limits)
+        assert self._placed is not None
+        if isinstance(metrics := self._part(self._placed, WHOLE, work, None, limits), MeterError):
+            raise metrics
+        return metrics
 
     def let_go(self) -> None:
-        """Drop the work, with all that it holds. The record stays."""
+        """Drop the work, with all that it holds."""
         self._placed = None
 
     @contextlib.contextmanager
-    def window(
-        self, sync: Callable[[], object] | None, units: Callable[[], Mapping[str, float]], fingerprint: str
-    ) -> Iterator[None]:
-        """Measure all that happens inside it. `units` is asked at its end."""
-        wait, meters = sync or device.synchronize, self._meters
-
-        def task(units: Mapping[str, float]) -> Task:
-            return Task(Work(wait, units=units), fingerprint, method={"launch": "window"})
-
-        if known := meters.sampler(Site(device.uuids_in_use()), may_use_gpu=True):
-            self._vetted_blank(known, task({}))
-        samplers = [known] if known else meters.every_sampler()
-        sensors = [sensor for sampler in samplers for sensor in _sensors(sampler)]
+    def window(self, window: windows.Window) -> Iterator[None]:
+        """Measure all that happens inside it, on every meter that may see it, and fill `window` in."""
+        wait, meters = window.sync or device.synchronize, self._meters
+        self._locks.hold(meters.likely_sensors(cuda_index=0))
+        wait()
+        samplers = meters.window_samplers(device.uuids_in_use())
         with contextlib.ExitStack() as sampling:
-            self._locks.hold(sensors)
-            wait()
+            self._locks.hold([sensor for sampler in samplers for sensor in _sensors(sampler)])
             for sampler in samplers:
                 sampling.enter_context(self._sampling(sampler))
                 sampler.open_window()
-            bystanders, allocations = meters.bystanders(), device.allocations()
+            allocations = device.allocations()
             with tracers.paused():
                 start_s = now_s()
                 yield
                 wait()
                 chunk = Chunk(start_s, now_s(), 1)
-            unmetered = bystanders.were_quiet(bystanders.stirred(sensors))
-            closed = [(sampler, sampler.close_window(chunk)) for sampler in reversed(samplers)]
-        busy = [(sampler, measurement) for sampler, measurement in closed if sampler.is_gpu and not measurement.is_idle]
-        sampler, measurement = (busy or closed)[0]
-        if not sampler.is_gpu and device.uuids_in_use():
-            meters.sampler(Site(device.uuids_in_use()))  # raises what is wrong with metering that GPU
-        measurement.warnings += [
-            f"{gpu} woke during the window, and is not in the figures. If the work runs there too, name all its GPUs "
-            f"with {option('gpus')}."
-            for gpu in unmetered
-        ]
-        if self.record:
-            measurement.notes.append("this test opened several windows, and only the last is stored.")
-        done, is_surely_there = task(units()), device.allocations() != allocations and not meters.choice.gpus
-        blank = self._vetted_blank(sampler, done)
-        self._keep(_Placed(done, Loop(done.work, wait), sampler, blank, is_surely_there), measurement)
+            seen = [(sampler, sampler.close_window(chunk)) for sampler in reversed(samplers)][::-1]
+        known = meters.sampler(Site(device.uuids_in_use()))  # raises what is wrong with metering torch's GPUs
+        held = [one.uuid for one in known.identities] if known and device.uuids_in_use() else []
+        has_allocated = device.allocations() != allocations
+        sampler, measurement = windows.where_it_ran(seen, held, has_allocated)
+        self._say_if_waiting(measurement, "window", is_surely_there=has_allocated and not meters.choice.gpus)
+        measurement.faults += caveats.of_tracers()
+        window.closed = windows.Closed(sampler, measurement, dict(window.units()), window.fingerprint)
+        window.record = self.total_of([window])
+
+    def total_of(self, some: Sequence[windows.Window]) -> Record:
+        """The record of these closed windows together."""
+        closed = [one.closed for one in some if one.closed]
+        sampler, measurement, units, fingerprint = windows.total(closed) if closed[1:] else closed[0]
+        task = _window_task(units, fingerprint)
+        self._note_times(measurement, task.work)
+        return build_record(self._blank(sampler, task), task.work, measurement, annotations_of(task, measurement, {}))
 
     @contextlib.contextmanager
     def _sampling(self, sampler: Sampler) -> Iterator[None]:
@@ -178,54 +182,80 @@ class Bench:
         finally:
             sampler.end()
 
-    def _vetted_blank(self, sampler: Sampler, task: Task) -> Record:
+    def _blank(self, sampler: Sampler, task: Task) -> Record:
         driver = self._meters.backend.driver if sampler.is_gpu else None
-        self._vet(blank := blank_record(meter_info(sampler, self._meters), task, driver))
-        return blank
+        return blank_record(meter_info(sampler, self._meters), task, driver)
 
     def _part(
-        self, placed: _Placed, name: str, work: Work, in_turns: InTurns | None, limits: Limits | None = None
-    ) -> dict[str, Metric]:
+        self, placed: _Placed, name: str, work: Work, in_turns: InTurns | None, limits: Limits
+    ) -> dict[str, Metric] | MeterError:
         loop = Loop(work, work.sync or device.waiter_for_gpus_in_use(), self.limits.max_s)
+        try:
+            with self._sampling(placed.sampler):
+                opening = Opening(name, placed.sampler, loop, loop.warm_up(), placed.blank)
+                return part_metrics(_taken(opening, limits, in_turns), work)
+        except MeterError as error:
+            return error
+
+    def _retaken(self, placed: _Placed, limits: Limits, in_turns: InTurns | None) -> Measurement:
         with self._sampling(placed.sampler):
-            opening = Opening(name, placed.sampler, loop, loop.warm_up(), placed.blank)
-            return metrics_of(self._taken(opening, in_turns, limits), work)
+            return _taken(Opening(WHOLE, placed.sampler, placed.loop, None, placed.blank), limits, in_turns)
 
-    def _taken(self, opening: Opening, in_turns: InTurns | None, limits: Limits | None = None) -> Measurement:
-        _, sampler, loop, warm_up, _ = opening
-        if in_turns is None or not (measurement := in_turns(opening)):
-            return _measured(sampler, loop, limits or self.limits, None if in_turns else warm_up)
-        caveats.add_notes(measurement, loop, self.limits)
-        return measurement
+    def _once_undisturbed(
+        self, placed: _Placed, measurement: Measurement, limits: Limits, in_turns: InTurns | None
+    ) -> Record:
+        """The record of this measurement, or of a later one if this has only faults that may pass."""
+        for retries_left in range(_MOST_RETRIES, -1, -1):
+            record, faults = self._record(placed, measurement, in_turns)
+            may_pass = faults and all(fault.may_pass for fault in faults)
+            if not (may_pass and retries_left and placed.sampler.wait_until_undisturbed(self.limits.max_s)):
+                break
+            measurement = self._retaken(placed, limits, in_turns)
+        return record
 
-    def _keep(self, placed: _Placed, measurement: Measurement, in_turns: InTurns | None = None) -> Record:
-        parts: dict[str, dict[str, Metric] | MeterError] = {}
-        for name, work in placed.task.parts.items():
-            try:
-                parts[name] = self._part(placed, name, work, in_turns)
-            except MeterError as error:
-                parts[name] = error
-        self._say_if_waiting(placed, measurement)
-        measurement.warnings += tracers.warnings()
-        self.record = build_record(placed.blank, placed.task, measurement, parts)
-        chunks, batch = measurement.chunks, placed.task.work.calls_in_one
+    def _record(
+        self, placed: _Placed, measurement: Measurement, in_turns: InTurns | None
+    ) -> tuple[Record, list[Fault]]:
+        task, site = placed.task, placed.task.work.site
+        parts = {name: self._part(placed, name, work, in_turns, self.limits) for name, work in task.parts.items()}
+        if not (site and site.external):
+            manner = task.method.get("launch") or (task.subject.kind if task.subject else "")
+            self._say_if_waiting(measurement, manner, placed.is_surely_there)
+        measurement.blind_spots += [
+            f"the work also runs on {gpu}, which is not in the figures. Add it to {option('gpus')}."
+            for gpu in placed.left_out
+        ]
+        self._note_times(measurement, task.work)
+        added = annotations_of(task, measurement, parts)
+        return build_record(placed.blank, task.work, measurement, added), [*measurement.faults, *added.faults]
+
+    def _note_times(self, measurement: Measurement, work: Work) -> None:
+        chunks, batch = measurement.chunks, work.calls_in_one
         self.seconds_per_call = [(one.end_s - one.start_s - one.setup_s) / one.calls / batch for one in chunks]
         self.calls_per_round = statistics.median_low(chunk.calls for chunk in chunks) * batch
-        return self.record
 
-    def _say_if_waiting(self, placed: _Placed, measurement: Measurement) -> None:
+    def _say_if_waiting(self, measurement: Measurement, manner: str, is_surely_there: bool) -> None:
         """Tell a GPU that waits for the host from one on which the work may not run at all."""
         busy_share = max((one.busy_share for one in measurement.devices if one.busy_share is not None), default=None)
-        task, site = placed.task, placed.task.work.site
-        manner = task.method.get("launch") or (task.subject.kind if task.subject else "")
-        if measurement.is_idle and not placed.is_surely_there:
-            advice = f" Check {option('gpus')}." * bool(self._meters.choice.gpus)
-            measurement.warnings.append(diagnosis.stayed_idle(measurement.devices) + advice)
+        if measurement.is_idle and not is_surely_there:
+            measurement.faults.append(Fault(diagnosis.stayed_idle(measurement.devices, bool(self._meters.choice.gpus))))
         elif measurement.is_idle:
             measurement.warnings.append(diagnosis.waiting_for_host(busy_share))
-        elif busy_share is not None and busy_share < activity.WAITING_SHARE and not (site and site.external):
+        elif busy_share is not None and busy_share < activity.WAITING_SHARE:
             is_grave = busy_share < _WAITING_SHARES.get(manner, _WAITING_SHARES["function"])
             (measurement.warnings if is_grave else measurement.notes).append(diagnosis.waiting_for_host(busy_share))
+
+
+def _window_task(units: Mapping[str, float], fingerprint: str) -> Task:
+    return Task(Work(lambda: None, units=units), fingerprint, method={"launch": "window"})
+
+
+def _taken(opening: Opening, limits: Limits, in_turns: InTurns | None) -> Measurement:
+    _, sampler, loop, warm_up, _ = opening
+    if in_turns is None or not (measurement := in_turns(opening)):
+        return _measured(sampler, loop, limits, None if in_turns else warm_up)
+    caveats.add_remarks(measurement, loop, limits)
+    return measurement
 
 
 def _measured(sampler: Sampler, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement:
@@ -238,7 +268,7 @@ def _measured(sampler: Sampler, loop: Loop, limits: Limits, warm_up: Chunk | Non
             first, measurement = measurement, sampler.measure(loop, limits, None)
             measurement.seconds, measurement.learning_s = first.seconds + measurement.seconds, first.learning_s
     caveats.widen(measurement, loop)
-    caveats.add_notes(measurement, loop, limits)
+    caveats.add_remarks(measurement, loop, limits)
     return measurement
 
 

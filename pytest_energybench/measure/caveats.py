@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import tracemalloc
+
 from pytest_energybench.errors import option
 from pytest_energybench.estimation.intervals import Figure
-from pytest_energybench.estimation.observations import Measurement
+from pytest_energybench.estimation.observations import Fault, Measurement
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.results.units import readable
 
 _NOTABLE_ONE_OFF_S = 0.25  # a busy host stalls for less
+_KEPT_COMPILING = Fault(
+    "torch.compile kept compiling, and that is in the figures. TORCH_LOGS=recompiles shows why. "
+    "If the shapes come round again, give `cycle=`."
+)
 
 
 def widen(measurement: Measurement, loop: Loop) -> None:
     uncertainty_share = loop.first_calls.uncertainty_share(measurement.chunks)
 
     def widened(figure: Figure) -> Figure:
-        least = Figure.around(figure.value, uncertainty_share)
-        return Figure(figure.value, min(figure.low, least.low), max(figure.high, least.high))
+        return figure.holding(Figure.around(figure.value, uncertainty_share))
 
     measurement.time_s = widened(measurement.time_s)
     for device in measurement.devices:
         device.energy_j = widened(device.energy_j)
 
 
-def add_notes(measurement: Measurement, loop: Loop, limits: Limits) -> None:
+def of_tracers() -> list[Fault]:
+    """Unlike a profiler, tracemalloc cannot be paused without losing what it holds."""
+    fault = Fault("tracemalloc is on, and its cost is in the figures. Measure without it.")
+    return [fault] if tracemalloc.is_tracing() else []
+
+
+def add_remarks(measurement: Measurement, loop: Loop, limits: Limits) -> None:
     work, longer = loop.work, f"Raise {option('max_time')}"
     measurement.one_off_s = loop.first_calls.one_off_s(measurement.chunks)
     if measurement.one_off_s > _NOTABLE_ONE_OFF_S:
@@ -33,10 +44,11 @@ def add_notes(measurement: Measurement, loop: Loop, limits: Limits) -> None:
             "autotuning, was left out as warm-up."
         )
     if loop.compiled_since(measurement.chunks[0]):
-        measurement.warnings.append(
-            "torch.compile kept compiling, and that is in the figures. TORCH_LOGS=recompiles shows why. "
-            "If the shapes come round again, give `cycle=`."
-        )
+        measurement.faults.append(_KEPT_COMPILING)
+    measurement.faults += of_tracers()
+    if work.repeats and loop.first_call:
+        call_s = measurement.time_s.value / work.calls_in_one
+        measurement.faults += map(Fault, work.repeats.why_not(loop.first_call, call_s, loop.result))
     if work.batch * sum(chunk.calls for chunk in measurement.chunks) == 1:
         measurement.notes.append(
             f"the figures rest on one {'cycle' if work.cycle > 1 else 'call'}, which cannot show how the next would "

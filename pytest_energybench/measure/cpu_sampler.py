@@ -63,9 +63,12 @@ class CpuSampler:
             after_s = cpu_speed.reference_s()
             samples.append(_Sample(chunk, joules, max(before_s, after_s)))
             steady = samples[loop.first_calls.steady_from([one.chunk for one in samples]) :]
-            before_s, elapsed_s, used = after_s, now_s() - steady[0].chunk.start_s, _warm_and_quiet(steady)
+            before_s, elapsed_s = after_s, now_s() - steady[0].chunk.start_s
+            at_pace = _at_pace(steady, limits.reference_s)
+            used = at_pace or _warm_and_quiet(steady)
             uncertainty_share = loop.first_calls.uncertainty_share([one.chunk for one in used])
             waiting = self._speed.is_slowed(_reference_s(used)) and elapsed_s < _WAIT_FOR_QUIET_S
+            waiting = not at_pace if limits.reference_s else waiting
             if not waiting and rule.is_met(elapsed_s, max(_per_call(used).half_width_share, uncertainty_share)):
                 stopped_by = "precision"
                 break
@@ -73,6 +76,9 @@ class CpuSampler:
         measurement = self._measurement([one.chunk for one in used], _per_call(used), _reference_s(used))
         measurement.trace = _trace(samples)
         return dataclasses.replace(measurement, stopped_by=stopped_by, seconds=now_s() - began_s)
+
+    def wait_until_undisturbed(self, most_s: float) -> bool:
+        return True
 
     def open_window(self) -> None:
         self.meter.resume()
@@ -154,6 +160,13 @@ class CpuSampler:
 
 def _trace(samples: Sequence[_Sample]) -> list[tuple[float, float]]:
     return [(one.chunk.end_s, one.joules / seconds_of(one.chunk)) for one in samples]
+
+
+def _at_pace(samples: Sequence[_Sample], reference_s: float | None) -> list[_Sample]:
+    """The samples in which the machine ran as fast as it did for that reference. Empty unless there are a few."""
+    ratios = ((one, one.reference_s / reference_s) for one in samples) if reference_s else ()
+    alike = [one for one, ratio in ratios if 1 / cpu_speed.QUIET_SHARE <= ratio <= cpu_speed.QUIET_SHARE]
+    return alike if len(alike) >= _FEWEST_SAMPLES else []
 
 
 def _warm_and_quiet(samples: Sequence[_Sample]) -> list[_Sample]:

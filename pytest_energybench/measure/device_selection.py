@@ -15,6 +15,7 @@ from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.sampler import Sampler
 from pytest_energybench.measure.waking import woken_by
 from pytest_energybench.measure.work import Site
+from pytest_energybench.meters.gpu import Gpu
 from pytest_energybench.results.record import MeterInfo
 
 
@@ -50,6 +51,14 @@ class DeviceSelection:
         is_placed = self._loop.work.site is not None or device.allocations() != self._allocations
         metered = {one.uuid for one in sampler.identities}
         return is_placed and any(self._meters.backend.find(uuid).uuid in metered for uuid in self._site.gpu_uuids)
+
+    def left_out(self) -> list[Gpu]:
+        """The GPUs that the work wakes, and that are not among those which the user named."""
+        stirred = self._bystanders.stirred(()) if self._meters.choice.gpus and not self._site.external else []
+        woken = woken_by(self._loop.warm_up, stirred) if stirred else []
+        woken = woken and woken_by(self._loop.warm_up, woken)  # someone else's burst can fit one trial
+        self._bystanders.clear([gpu for gpu in stirred if gpu not in woken])
+        return woken
 
     def other_suspects(self, sampler: Sampler) -> list[str]:
         """The further sensors to lock.

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from pytest_energybench.clock import now_s
-from pytest_energybench.errors import MeterError, option
+from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation import diagnosis, steal
-from pytest_energybench.estimation.observations import Chunk, Measurement, Round
+from pytest_energybench.estimation.intervals import Figure
+from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round
 from pytest_energybench.estimation.round_energies import RoundEnergies
 from pytest_energybench.measure import host_cache
 from pytest_energybench.measure.loop import Loop
@@ -22,7 +24,7 @@ from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
 from pytest_energybench.measure.work import Work
 from pytest_energybench.meters.cpu import starved_s
-from pytest_energybench.meters.readings import Identity, MeterKind
+from pytest_energybench.meters.readings import STATUS_INTERVAL_S, UTILISATION_LAG_S, Identity, MeterKind
 
 _RAMP_S = 0.35
 _PULSE_UPDATES, _LONGEST_PULSING_S = 12, 1.5
@@ -66,6 +68,12 @@ class GpuSampler:
             self._leave_out_setup(measurement, loop, limits)
         return self._checked(measurement)
 
+    def wait_until_undisturbed(self, most_s: float) -> bool:
+        until_s = now_s() + UTILISATION_LAG_S + most_s  # at first its utilisation is that of our own work
+        while not (is_undisturbed := self._monitor.ask(MonitorServer.is_undisturbed)) and now_s() < until_s:
+            time.sleep(STATUS_INTERVAL_S)
+        return is_undisturbed
+
     def open_window(self) -> None:
         self._learn(None, None)
         self._monitor.ask(MonitorServer.open_window)
@@ -90,7 +98,7 @@ class GpuSampler:
         if self._learning_s:
             measurement.learning_s, self._learning_s = self._learning_s, 0.0
         if self._external and measurement.is_idle:
-            raise MeterError(f"{diagnosis.stayed_idle(measurement.devices)} Check {option('gpus')}.")
+            raise MeterError(diagnosis.stayed_idle(measurement.devices, are_named=True))
         return measurement
 
     def _learn(self, loop: Loop | None, warm_up: Chunk | None) -> bool:
@@ -172,13 +180,24 @@ class GpuSampler:
             return
         self.begin({device.identity.uuid: device.source for device in measurement.devices})
         alone = Loop(Work(loop.set_up, cycle=loop.work.cycle), loop.sync)
-        by_uuid = {one.identity.uuid: one.energy_j for one in self._repeat(alone, limits, alone.warm_up()).devices}
+        setup = self._repeat(alone, limits, alone.warm_up())
+        measurement.faults += [fault for fault in setup.faults if fault not in measurement.faults]
+        by_uuid = {one.identity.uuid: one.energy_j for one in setup.devices}
         for device in measurement.devices:
             net_j = device.energy_j.minus(by_uuid[device.identity.uuid]) if device.identity.uuid in by_uuid else None
-            if net_j and net_j.low > 0:
-                device.energy_j, device.power_w = net_j, net_j.scaled(1 / measurement.time_s.value)
-            else:
+            if not net_j or net_j.low <= 0:
+                net_j = _by_time_alone(device, measurement.time_s, net_j)
                 measurement.warnings.append(
-                    f"setup takes {share:.0%} of the time and could not be left out of the energy, which includes "
-                    "it. Move that work out of setup, or put more work in each call."
+                    f"setup takes {share:.0%} of the time, which is too much to subtract. The interval is what the "
+                    "card can have drawn during a call. Move that work out of setup, or put more work in each call."
                 )
+            device.energy_j, device.power_w = net_j, net_j.scaled(1 / measurement.time_s.value)
+
+
+def _by_time_alone(device: DeviceFigures, time_s: Figure, net_j: Figure | None) -> Figure:
+    """A call's energy, between what its time costs at idle and at the power limit. `device` still holds the setup."""
+    low_j = time_s.low * (device.idle_w.low if device.idle_w else 0.0)
+    at_limit_j = time_s.high * (device.identity.power_limit_w or math.inf)
+    high_j = min(at_limit_j, device.energy_j.high)
+    value_j = net_j.value if net_j and low_j < net_j.value < high_j else (low_j + high_j) / 2
+    return Figure(value_j, low_j, high_j)

@@ -11,6 +11,7 @@ from pytest_energybench.clock import now_s
 from pytest_energybench.estimation.observations import Chunk
 from pytest_energybench.estimation.one_offs import FirstCalls, pace_s
 from pytest_energybench.measure.lazy import Finisher, is_lazy
+from pytest_energybench.measure.repeats import FirstCall
 from pytest_energybench.measure.work import Work
 from pytest_energybench.meters.cpu import starved_s
 from pytest_energybench.torch_state import graphs_compiled
@@ -29,6 +30,7 @@ class Loop:
         """What the last call returned."""
         self.call_s = 0.0
         self.calls_made = 0
+        self.first_call: FirstCall | None = None
         self.first_calls = FirstCalls(is_cold=work.warm_up is not None)
         self._counters = [count for count in work.units.values() if callable(count)]
         self._finish, self._may_be_lazy = Finisher(max_s), True
@@ -40,6 +42,7 @@ class Loop:
             before_s = starved_s()
             chunk = self.run(self.work.cycle, self.work.setup is not None)._replace(calls=1)
             self.note(chunk._replace(starved_s=starved_s() - before_s))
+            self.first_call = self.first_call or FirstCall.of(self.call_s / self.work.cycle, self.result)
             return chunk
         start_s = now_s()
         self._finish(self.work.warm_up())

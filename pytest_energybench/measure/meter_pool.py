@@ -101,8 +101,9 @@ class MeterPool:
         return self.choice.meter == "auto" and not self._named and bool(self.visible_gpus())
 
     def bystanders(self) -> Bystanders:
-        """The GPUs that work may turn out to use. None, if the user has said which to meter."""
-        return Bystanders([] if self._named else self.visible_gpus(), self._foreign)
+        """The GPUs that work may turn out to use, beside any that the user has named."""
+        visible = self.backend.visible() if self._all_gpus else []
+        return Bystanders([gpu for gpu in visible if gpu not in self._named], self._foreign)
 
     def likely_sensors(self, cuda_index: int | None) -> list[str]:
         """What to lock before the work has shown where it runs. `cuda_index` is None for work on the CPU."""
@@ -143,9 +144,16 @@ class MeterPool:
             )
         return self.cpu_sampler(site)
 
-    def every_sampler(self) -> list[Sampler]:
-        """For work that runs once and may run anywhere: the GPUs, then the CPU unless a GPU's meter was asked for."""
-        on_gpus = self.gpu_sampler(self.visible_gpus() or self._all_gpus)
+    def window_samplers(self, held_uuids: Sequence[str]) -> list[Sampler]:
+        """For work that runs once and may run anywhere: the GPUs, then the CPU unless a GPU's meter was asked for.
+
+        `held_uuids` are the GPUs on which torch holds memory. Any other is left out if someone else keeps it busy.
+        """
+        known = self.sampler(Site(tuple(held_uuids)), may_use_gpu=True)
+        if known and (self._named or not known.is_gpu):
+            return [known]
+        gpus = list(dict.fromkeys([*map(self.backend.find, held_uuids), *self.bystanders().unused()]))
+        on_gpus = self.gpu_sampler(gpus or self.visible_gpus() or self._all_gpus)
         return [on_gpus] if self.choice.demands_gpus else [on_gpus, self.cpu_sampler(Site())]
 
     def gpu_sampler(self, gpus: Sequence[Gpu], external: bool = False) -> GpuSampler:

@@ -14,7 +14,7 @@ from pytest_energybench.estimation.observations import DeviceFigures, Measuremen
 from pytest_energybench.measure import environment
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.sampler import Sampler
-from pytest_energybench.measure.task import Measured, Task
+from pytest_energybench.measure.task import Annotations, Measured, Task
 from pytest_energybench.measure.work import Work
 from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Sampling, Subject, Trace
 
@@ -90,37 +90,62 @@ def blank_record(meter: MeterInfo, task: Task, driver: str | None = None) -> Rec
     )
 
 
-def build_record(
-    blank: Record, task: Task, measurement: Measurement, parts: Mapping[str, Mapping[str, Metric] | MeterError]
-) -> Record:
-    """The blank record, filled with the measurement and with the task's annotations."""
+def annotations_of(
+    task: Task, measurement: Measurement, parts: Mapping[str, Mapping[str, Metric] | MeterError]
+) -> Annotations:
     __tracebackhide__ = True
-    metrics, batch = metrics_of(measurement, task.work), task.work.calls_in_one
-    added = task.annotate(Measured(metrics, parts, measurement.chunks[0].start_s, measurement.curve))
-    record = blank.model_copy(deep=True)
-    record.metrics, record.counts, record.details = metrics | added.metrics, added.counts, added.details
-    record.versions |= added.versions
-    record.settings, record.slo, record.quality = environment.switches() | added.settings, added.slo, added.quality
-    record.contest, record.position = added.contest, added.position
-    record.meter.devices = [_device(device, batch) for device in measurement.devices]
-    record.meter.source = "+".join(sorted({device.source for device in measurement.devices}))
-    record.warnings, record.notes = measurement.warnings + added.warnings, measurement.notes + added.notes
-    chunks = measurement.chunks
-    record.sampling = Sampling(
-        calls=batch * sum(chunk.calls for chunk in chunks),
-        seconds=measurement.seconds,
-        learning_s=measurement.learning_s,
-        one_off_s=measurement.one_off_s,
-        stopped_by=measurement.stopped_by,
+    metrics = metrics_of(measurement, task.work)
+    return task.annotate(Measured(metrics, parts, measurement.chunks[0].start_s, measurement.curve))
+
+
+def part_metrics(measurement: Measurement, work: Work) -> dict[str, Metric] | MeterError:
+    """The metrics of a part of a task, unless a fault discredits them."""
+    return MeterError(measurement.faults[0].text) if measurement.faults else metrics_of(measurement, work)
+
+
+def build_record(blank: Record, work: Work, measurement: Measurement, added: Annotations) -> Record:
+    """The blank record, filled with the measurement and with its task's annotations."""
+    batch, blind_spots = work.calls_in_one, [*measurement.blind_spots, *added.blind_spots]
+    return blank.replaced(
+        metrics=metrics_of(measurement, work) | added.metrics,
+        meter=blank.meter.replaced(
+            devices=[_device(device, batch) for device in measurement.devices],
+            source="+".join(sorted({device.source for device in measurement.devices})),
+        ),
+        counts=added.counts,
+        details=added.details,
+        versions=blank.versions | added.versions,
+        settings=environment.switches() | added.settings,
+        slo=added.slo,
+        quality=added.quality,
+        contest=added.contest,
+        position=added.position,
+        faults=list(dict.fromkeys(fault.text for fault in (*measurement.faults, *added.faults))),
+        warnings=list(dict.fromkeys([*measurement.warnings, *blind_spots, *added.unchecked, *added.warnings])),
+        blind_spots=blind_spots,
+        unchecked=added.unchecked,
+        notes=list(dict.fromkeys([*measurement.notes, *added.notes])),
+        sampling=Sampling(
+            calls=batch * sum(chunk.calls for chunk in measurement.chunks),
+            seconds=measurement.seconds,
+            learning_s=measurement.learning_s,
+            one_off_s=measurement.one_off_s,
+            stopped_by=measurement.stopped_by,
+        ),
+        trace=_trace(measurement),
     )
-    if trace := measurement.trace[:: 1 + len(measurement.trace) // (_TRACE_POINTS + 1)]:
-        origin_s = min(trace[0][0], chunks[0].start_s)
-        record.trace = Trace(
-            time_s=[round(at_s - origin_s, 3) for at_s, _ in trace],
-            power_w=[round(watts, 2) for _, watts in trace],
-            span_s=(round(chunks[0].start_s - origin_s, 3), round(chunks[-1].end_s - origin_s, 3)),
-        )
-    return record
+
+
+def _trace(measurement: Measurement) -> Trace | None:
+    if not (points := measurement.trace[:: 1 + len(measurement.trace) // (_TRACE_POINTS + 1)]):
+        return None
+    chunks = measurement.chunks
+    origin_s = min(points[0][0], chunks[0].start_s)
+    return Trace(
+        time_s=[round(at_s - origin_s, 3) for at_s, _ in points],
+        power_w=[round(watts, 2) for _, watts in points],
+        span_s=(round(chunks[0].start_s - origin_s, 3), round(chunks[-1].end_s - origin_s, 3)),
+    )
 
 
 def _device(figures: DeviceFigures, batch: int) -> Device:

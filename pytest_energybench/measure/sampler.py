@@ -39,6 +39,9 @@ class Sampler(Protocol):
     def measure(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement:
         """Repeat the work. `warm_up` is the call that has been made since `begin`, if any."""
 
+    def wait_until_undisturbed(self, most_s: float) -> bool:
+        """Wait for other work and any throttling to end, and say whether they did."""
+
     def open_window(self) -> None: ...
 
     def close_window(self, chunk: Chunk) -> Measurement: ...

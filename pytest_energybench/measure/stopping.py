@@ -16,6 +16,8 @@ class Limits:
     max_s: float = DEFAULT_MAX_S
     min_s: float | None = None
     precision_share: float | None = None
+    reference_s: float | None = None
+    """For a CPU: count the moments in which the reference loop takes about this long. None takes the quietest."""
 
 
 @dataclasses.dataclass(frozen=True)

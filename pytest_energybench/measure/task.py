@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.measure.lazy import Finisher
+from pytest_energybench.measure.repeats import FirstCall, Repeats
 from pytest_energybench.measure.work import Count, Work, shapes_fingerprint
 
 if TYPE_CHECKING:
     from pytest_energybench.errors import MeterError
     from pytest_energybench.estimation.energy_curve import EnergyCurve
+    from pytest_energybench.estimation.observations import Fault
     from pytest_energybench.results.record import Metric, Quality, Subject
 
 
@@ -38,7 +40,10 @@ class Annotations:
     counts: dict[str, int | float] = dataclasses.field(default_factory=dict)
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    faults: list[Fault] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
+    blind_spots: list[str] = dataclasses.field(default_factory=list)
+    unchecked: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     settings: dict[str, str] = dataclasses.field(default_factory=dict)
     slo: dict[str, float] | None = None
@@ -73,8 +78,12 @@ class Task:
         units: Mapping[str, Count] | None,
         fingerprint: str | None,
         cycle: int = 1,
+        timed: FirstCall | None = None,
     ) -> Task:
-        """Make a task of the arguments that `energybench.pedantic` and `measure_energy` share."""
+        """Make a task of the arguments that `energybench.pedantic` and `measure_energy` share.
+
+        `timed` is the quickest call that pytest-benchmark has made of it.
+        """
         if isinstance(cycle, bool) or not isinstance(cycle, numbers.Integral) or cycle < 1:
             raise EnergybenchError(f"cycle is {cycle!r}. Give the number of calls after which they repeat, 1 or more.")
         kwargs = kwargs or {}
@@ -83,7 +92,8 @@ class Task:
             call, setup = _fed_by(setup, function, call)
         if fingerprint is None:
             fingerprint = shapes_fingerprint([*args, *(kwargs[name] for name in sorted(kwargs))])
-        return cls(Work(call, sync, setup, units or {}, cycle=int(cycle)), fingerprint)
+        repeats = None if setup else Repeats([*args, *kwargs.values()], timed)
+        return cls(Work(call, sync, setup, units or {}, cycle=int(cycle), repeats=repeats), fingerprint)
 
 
 def candidate_tasks(

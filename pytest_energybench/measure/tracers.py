@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,8 +37,3 @@ def paused() -> Iterator[None]:
             yield
         finally:
             sys.settrace(tracer)  # from this frame, so that a tracer finds the stack as deep as it left it
-
-
-def warnings() -> list[str]:
-    """Of the tracers that cannot be paused without losing what they hold."""
-    return ["tracemalloc is on, and its cost is in the figures. Measure without it."] * tracemalloc.is_tracing()

@@ -49,8 +49,14 @@ class Bystanders:
             and (reading.busy_share >= _WOKEN_SHARE or reading.watts > _WOKEN_POWER * self._before[gpu].watts)
         ]
 
-    def were_quiet(self, gpus: Sequence[Gpu]) -> list[Gpu]:
-        return [gpu for gpu in gpus if self._before[gpu].busy_share < _WOKEN_SHARE]
+    def unused(self) -> list[Gpu]:
+        """The GPUs that nobody else keeps busy. One that looks busy gets the time to show that it was earlier work."""
+        busy = [gpu for gpu, one in self._before.items() if one.busy_share >= _WOKEN_SHARE and gpu not in self._foreign]
+        until_s = now_s() + UTILISATION_LAG_S
+        while (busy := [gpu for gpu in busy if _Reading.of(gpu).busy_share >= _WOKEN_SHARE]) and now_s() < until_s:
+            time.sleep(_POLL_S)
+        self._foreign |= set(busy)
+        return [gpu for gpu in self._before if gpu not in self._foreign]
 
     def clear(self, gpus: Sequence[Gpu]) -> None:
         """Note that the work did not wake these.

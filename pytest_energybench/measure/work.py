@@ -10,6 +10,7 @@ from typing import Any
 from pytest_energybench import device
 from pytest_energybench.clock import now_s
 from pytest_energybench.measure import lazy
+from pytest_energybench.measure.repeats import Repeats
 from pytest_energybench.measure.stopping import DEFAULT_MAX_S
 
 Count = float | Callable[[Any], float]
@@ -61,6 +62,8 @@ class Work:
     """Asked where `warm_up` stood in and one call was all that was made. If so, another is measured."""
     idles_by_design: bool = False
     """Its pauses are part of it, as a server's between requests are. It never settles, so its energy is integrated."""
+    repeats: Repeats | None = None
+    """For a user's function: tells whether its later calls do the work of the first."""
     tap: MeterTap = dataclasses.field(default_factory=MeterTap)
 
     @property

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Mapping
+
+import psutil
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.meters.gpu import Gpu, ReadError
@@ -16,9 +19,12 @@ _NEWEST_READ_WEIGHT = 0.1  # in the moving mean of what a read costs
 
 
 class Poller:
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, owner_pid: int | None = None) -> None:
         self.gpu = gpu
         self.readings = Readings()
+        self.is_own: dict[int, bool] = {}
+        """For each process that the card has listed, whether it is the owner or one that the owner started."""
+        self._owner_pid = owner_pid
         self._lost = False
         self._ring_clock = RingClock()
         self._ring_lock = threading.Lock()  # a stopped thread may still be in its last read
@@ -30,7 +36,7 @@ class Poller:
         self._stopped = stopped = threading.Event()
         self._lost = False
         self._ring_clock.resume()
-        self.readings.status.append(self.gpu.status())
+        self._read_status()
         threading.Thread(target=self._poll_status, args=(stopped,), daemon=True).start()
         for source, interval_s in intervals_s.items():
             self.readings.updates.setdefault(source, [])
@@ -46,7 +52,15 @@ class Poller:
 
     def _poll_status(self, stopped: threading.Event) -> None:
         while not stopped.wait(STATUS_INTERVAL_S):
-            self.readings.status.append(self.gpu.status())
+            self._read_status()
+
+    def _read_status(self) -> None:
+        status = self.gpu.status()
+        for pid in set(status.pids or ()) - self.is_own.keys():  # asked at once, as it may soon have ended
+            self.is_own[pid] = False
+            with contextlib.suppress(psutil.Error):
+                self.is_own[pid] = self._owner_pid in (pid, *(one.pid for one in psutil.Process(pid).parents()))
+        self.readings.status.append(status)
 
     def _poll(self, source: str, interval_s: float, stopped: threading.Event) -> None:
         readings = self.readings

@@ -45,11 +45,12 @@ def add_latencies(
 ) -> None:
     """Where replies do not stream, `prefills`, which are passes of one token, show how long the first takes."""
     replies = sorted((reply for replies in passes for reply in replies), key=lambda reply: reply.due_s)
-    samples_s = {name: [one for reply in replies for one in of(reply)] for name, of in SAMPLES_S.items()}
-    in_a_pass = {name: len(samples) / len(passes) for name, samples in samples_s.items()}
+    served = [reply for reply in replies if reply.output_tokens]  # an answer of nothing is quick, and no answer
+    samples_s = {name: [one for reply in served for one in of(reply)] for name, of in SAMPLES_S.items()}
+    # A reply of one token has no gaps to time, and is no reason to ask for more requests.
+    in_a_pass = {name: max(len(samples) / len(passes), len(passes[-1])) for name, samples in samples_s.items()}
     if not samples_s["ttft"] and prefills:
         samples_s["ttft"] = [one for some in prefills for reply in some for one in _latency_s(reply)]
-        in_a_pass["ttft"] = len(passes[-1])
     too_few = []
     for metric, (name, percent) in PERCENTILES.items():
         if samples_s[name]:
@@ -89,7 +90,7 @@ def _add_goodput(
     requests: int,
     prefill_s: Sequence[float],
 ) -> None:
-    """A request is good if it keeps to the highest limit on each latency. For ITL, its mean is held to that."""
+    """A request is good if it has a reply, and keeps to the highest limit on each latency: for ITL, by its mean."""
     limits_s: dict[str, float] = {}
     for metric, limit_s in slo_s.items():
         name = PERCENTILES[metric][0]
@@ -99,7 +100,8 @@ def _add_goodput(
 
     def is_good(reply: Reply, prefill_s: float) -> bool:
         own_s = {"ttft": SAMPLES_S["ttft"](reply) or [prefill_s], "latency": _latency_s(reply)}
-        return all(one <= limit_s for name, limit_s in limits_s.items() for one in own_s.get(name, _tpot_s(reply)))
+        in_time = (one <= limit_s for name, limit_s in limits_s.items() for one in own_s.get(name, _tpot_s(reply)))
+        return not reply.is_empty and all(in_time)
 
     good = share_in_series(np.array(list(map(is_good, replies, itertools.cycle(prefill_s or [0.0]))), dtype=float))
     added.counts["good_requests"] = round(good.value * requests, 2)

@@ -120,7 +120,7 @@ def cut_to_fit(prompt: Prompt, room: int, count: CountTokens) -> Prompt:
     kept = bisect.bisect_right(range(1, longest), room, key=lambda characters: count(cut(characters)))
     if not kept:
         raise EnergybenchError(
-            f"The prompt that starts {prompt.text[:40]!r} cannot be cut to {room} tokens, as its template alone is "
+            f"A prompt of {len(prompt.text):,} characters cannot be cut to {room} tokens, as its template alone is "
             "longer. Lower max_new_tokens, or use fewer messages."
         )
     return cut(kept)

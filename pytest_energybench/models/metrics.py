@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation.energy_curve import EnergyCurve
 from pytest_energybench.estimation.intervals import Z95, Figure, ratio
+from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER
+from pytest_energybench.formats.privacy import flattened, shown_name
 from pytest_energybench.measure.task import Annotations, Measured
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.engines.base import Engine, Reply
 from pytest_energybench.models.formats.prompts import Prompt
-from pytest_energybench.models.formats.settings import flattened
 from pytest_energybench.models.latency import SAMPLES_S, shortest_s
 from pytest_energybench.models.passes import PassLog, output_tokens
 from pytest_energybench.models.selection import NOTES, sha256_of
@@ -25,19 +26,21 @@ from pytest_energybench.results.record import Metric
 __tracebackhide__ = True
 _JOULES_PER_WH = 3600
 _WAIT_SCATTER = 0.1  # assumed of the time to first token, where there are too few passes to show it
+_MOST_EMPTY_SHARE = 0.25  # a base model rightly ends some texts at once
 _NO_PART_OF_THE_WORK = {"fail", "budget", "slo", "quality", "timeout", "split_phases", "api_key_env"}
 
 
 def describe(
     whole: Mapping[str, Metric], case: ModelCase, engine: Engine, prompts: Sequence[Prompt], logs: Sequence[PassLog]
 ) -> Annotations:
-    """The counts, details, warnings and notes of one pass."""
+    """The counts, details, faults, warnings and notes of one pass."""
     config, added, replies = case.config, Annotations(), logs[-1].replies
     busy_share = statistics.median(log.busy_share for log in logs)
-    warnings = [
+    remarks = [
         *engine.review(prompts, replies, busy_share),
+        *engine.faults,
         *engine.warnings,
-        *_length_warnings(case, prompts, replies),
+        *_on_lengths(case, prompts, replies),
     ]
     notes = [*engine.notes, *filter(None, [NOTES.get(case.selection.label)])]
     added.counts |= {"prompts": len(prompts), "output_tokens": output_tokens(replies)}
@@ -53,7 +56,7 @@ def describe(
     elif engine.gives_plain_replies:
         added.details["replies_sha256"] = sha256_of(reply.content for reply in replies)
     added.details |= {
-        **({"model": case.point.config.model} if config.model else {}),
+        **({"model": shown_name(case.point.config.model)} if case.point.config.model else {}),
         "dataset": case.selection.label,
         "ignore_eos": config.ignore_eos,
         "wh_per_1000_queries": whole["energy"].value / len(prompts) * 1000 / _JOULES_PER_WH,
@@ -62,35 +65,37 @@ def describe(
     added.settings = dict(flattened("", case.point.config.model_dump(exclude_unset=True, exclude=_NO_PART_OF_THE_WORK)))
     added.contest, added.position = case.contest, case.position
     added.versions |= engine.versions
-    added.warnings += dict.fromkeys(warnings)
+    added.faults += [one for one in remarks if isinstance(one, Fault)]
+    added.warnings += [one for one in remarks if isinstance(one, str)]
     added.notes += dict.fromkeys(notes)
     return added
 
 
-def _length_warnings(case: ModelCase, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> list[str]:
+def _on_lengths(case: ModelCase, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> Iterator[Fault | str]:
     excess = [reply.output_tokens - prompt.max_new_tokens for prompt, reply in zip(prompts, replies, strict=True)]
-    warnings = []
+    if empty := sum(not reply.output_tokens for reply in replies):
+        text = f"{empty} of {len(replies)} replies have no tokens, so those requests were not served. Check the engine."
+        yield Fault(text) if case.config.ignore_eos or empty > _MOST_EMPTY_SHARE * len(replies) else text
     if case.config.ignore_eos and (short := sum(tokens < 0 for tokens in excess)):
-        warnings.append(
+        yield (
             f"{short} of {len(replies)} replies stopped short of their length, so two runs may not do the same work. "
             "Make the engine ignore the end-of-sequence token, or accept this with `ignore_eos: false`."
         )
     if long := sum(tokens > 0 for tokens in excess):
-        warnings.append(
-            f"{long} of {len(replies)} replies ran past their max_new_tokens. All their tokens are counted, so check "
-            "that the engine returns only the new ones, without the prompt."
-        )
+        text = f"{long} of {len(replies)} replies ran past their max_new_tokens. All their tokens are counted"
+        # A server counts its own tokens. An @engine's may hold the prompt, as those of `generate` do.
+        doubt = ", so have the engine return only the new ones, without the prompt, and stop at that length."
+        yield Fault(text + doubt) if case.set_up else f"{text}."
     others = [
         (prompt.outline.input_len, reply.input_tokens)
         for prompt, reply in zip(prompts, replies, strict=True)
         if prompt.outline and reply.input_tokens not in (None, prompt.outline.input_len)
     ]
     if others:
-        warnings.append(
+        yield (
             f"{len(others)} of {len(replies)} prompts did not have the input_len of {others[0][0]} tokens; one "
             f"had {others[0][1]}. Set `tokenizer` to the model's own, and leave room for its special tokens."
         )
-    return warnings
 
 
 def add_phases(added: Annotations, whole: Mapping[str, Metric], part: Mapping[str, Metric] | MeterError) -> None:

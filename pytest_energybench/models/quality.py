@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import itertools
 import re
+import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from pytest_energybench.gate.quality import STRETCH_WORDS
 from pytest_energybench.models.engines.base import Engine, Reply
 from pytest_energybench.models.formats.model_config import QualityCheck
 from pytest_energybench.models.formats.prompts import Prompt, Timing
@@ -14,15 +19,31 @@ from pytest_energybench.models.selection import sha256_of
 from pytest_energybench.results.record import Excerpt, Quality, ReplyStart
 
 _MOST_PROMPTS, _ASKED_AGAIN = 64, 12
-_WORDS, _PROBE_TOKENS = 4, 6
-"""Later words say little: a reply that has come so far is often in a loop, where any model agrees."""
+_MOST_WORDS = 64
+_PROBE_TOKENS, _PROBE_GROWTH, _MOST_PROBE_TOKENS = 6, 4, 96
 _REPEATABLE_SHARE = 0.6  # of the replies, which must begin alike when asked again. Batching alone flips a few
+_RECENT_WORDS = 3  # a word that is one of these adds no variety
 _WORD = re.compile(r"[A-Za-z0-9]+|[^ ]")
-_EXCERPT_CHARACTERS = 200
+_PUBLIC_EXCERPTS, _EXCERPT_CHARACTERS = 3, 200
+
+
+class _Answer(NamedTuple):
+    prompt: Prompt
+    """As it was written."""
+    asked_tokens: int
+    reply: Reply
+    words: list[str]
+    """All but the last, which may have been cut off."""
 
 
 def sample(
-    check: QualityCheck, engine: Engine, asked: Sequence[Prompt], sent: Sequence[Prompt], passes: Sequence[list[Reply]]
+    check: QualityCheck,
+    engine: Engine,
+    asked: Sequence[Prompt],
+    sent: Sequence[Prompt],
+    passes: Sequence[list[Reply]],
+    is_private: bool,
+    with_probes: bool = True,
 ) -> Quality | None:
     """`asked` are the prompts as written, and `sent` as fitted to the model. None if the engine gives only counts.
 
@@ -33,45 +54,96 @@ def sample(
         return None
     own = [index for index, prompt in enumerate(asked) if not (prompt.outline or _holds_its_replies(prompt))]
     own = list({_key(asked[index]): index for index in reversed(own)}.values())[::-1][:_MOST_PROMPTS]
-    probes = [Prompt(text, _PROBE_TOKENS) for text in PROBES[len(own) :]]
+
+    def of_pass(replies: Sequence[Reply]) -> list[_Answer]:
+        return [_answer(engine, asked[index], sent[index].max_new_tokens, replies[index]) for index in own]
+
+    longest = min(max(_PROBE_TOKENS, *(prompt.max_new_tokens for prompt in sent)), _MOST_PROBE_TOKENS)
+    probes = [Prompt(text, longest) for text in PROBES[len(own) :]] if with_probes else []
     probes = [probe.as_chat() if engine.config.chat else probe for probe in probes]
-    prompts, fitted = (
-        [*(asked[index] for index in own), *probes],
-        [*(sent[index] for index in own), *_fit(engine, probes)],
-    )
-
-    def ask(some: Sequence[Prompt]) -> list[Reply]:
-        short = [
-            dataclasses.replace(one, max_new_tokens=min(one.max_new_tokens, _PROBE_TOKENS), timing=Timing())
-            for one in some
-        ]
-        return engine.plain_replies(short) if short else []
-
-    known = [passes[-1][index] for index in own] if engine.gives_plain_replies else []
-    replies = [*known, *ask(fitted[len(known) :])]
-    has_repeated = len(passes) > 1 and len(known) >= _ASKED_AGAIN
-    again = (
-        [passes[0][index] for index in own] if has_repeated else ask(fitted[:_ASKED_AGAIN] * (not engine.is_repeatable))
-    )
-    words, words_again = ([_first_words(engine, reply) for reply in some] for some in (replies, again))
-    alike = [one[: len(other)] == other[: len(one)] for one, other in zip(words, words_again, strict=False)]
-    texts = [engine.as_text(reply.content or "") for reply in replies]
+    prompts = [*((asked[index], sent[index]) for index in own), *zip(probes, _fit(engine, probes), strict=True)]
+    known, tokens = of_pass(passes[-1]) if engine.gives_plain_replies else [], _PROBE_TOKENS
+    fresh = _ask(engine, prompts[len(known) :], tokens)
+    while fresh and tokens < longest and _is_all_opening(fresh):
+        fresh = _ask(engine, prompts[len(known) :], tokens := min(_PROBE_GROWTH * tokens, longest))
+    answers = [*known, *fresh]
+    opening = _opening(answers)
+    if len(passes) > 1 and len(known) >= _ASKED_AGAIN:
+        again = of_pass(passes[0])
+    else:
+        again = [] if engine.is_repeatable else _ask(engine, prompts[:_ASKED_AGAIN], max(tokens, 2 * opening))
+    ends = [
+        min(opening + STRETCH_WORDS, len(one.words), len(other.words))
+        for one, other in zip(answers, again, strict=False)
+    ]
+    alike = [answers[place].words[:end] == again[place].words[:end] for place, end in enumerate(ends)]
+    excerpts = check.excerpts if check.excerpts is not None else 0 if is_private else _PUBLIC_EXCERPTS
     return Quality(
-        starts={
-            _key(prompt): ReplyStart(words=_hashed(prompt, start), input_tokens=reply.input_tokens)
-            for prompt, start, reply in zip(prompts, words, replies, strict=True)
+        starts={_key(one.prompt): _start(one) for one in answers},
+        varieties={
+            _key(prompt): _variety(_words(engine, reply))
+            for prompt, reply in list(zip(sent, passes[-1], strict=True))[:_MOST_PROMPTS]
         },
-        is_text=None not in texts,
+        is_text=engine.as_text(passes[-1][0].content or "") is not None,
         is_repeatable=sum(alike) >= _REPEATABLE_SHARE * len(alike),
         threshold=check.max_divergence,
-        excerpts=[
-            Excerpt(
-                prompt=_storable(prompt.text[-_EXCERPT_CHARACTERS:]),
-                reply=_storable(str(reply.content) if text is None else text),
-            )
-            for prompt, reply, text in list(zip(prompts, replies, texts, strict=True))[: check.excerpts]
-        ],
+        excerpts=[_excerpt(engine, one) for one in answers[:excerpts]],
     )
+
+
+def _ask(engine: Engine, prompts: Sequence[tuple[Prompt, Prompt]], tokens: int) -> list[_Answer]:
+    """Greedy replies of at most so many tokens. Each prompt comes as it was written, and as it is sent."""
+    short = [
+        dataclasses.replace(sent, max_new_tokens=min(sent.max_new_tokens, tokens), timing=Timing())
+        for _, sent in prompts
+    ]
+    replies = engine.plain_replies(short) if short else []
+    return [
+        _answer(engine, written, sent.max_new_tokens, reply)
+        for (written, _), sent, reply in zip(prompts, short, replies, strict=True)
+    ]
+
+
+def _answer(engine: Engine, prompt: Prompt, asked_tokens: int, reply: Reply) -> _Answer:
+    words = _words(engine, reply)
+    is_text = engine.as_text(reply.content or "") is not None
+    return _Answer(prompt, asked_tokens, reply, ((words[:-1] if is_text else words) or words or [""])[:_MOST_WORDS])
+
+
+def _opening(answers: Sequence[_Answer]) -> int:
+    """How many words half of the replies begin with, as a reasoning model's or a JSON object's do."""
+    for length in itertools.count(1):
+        starts = collections.Counter(tuple(one.words[:length]) for one in answers if len(one.words) >= length)
+        if max(starts.values(), default=0) < max(2, len(answers) / 2):
+            break
+    return length - 1
+
+
+def _is_all_opening(answers: Sequence[_Answer]) -> bool:
+    """Whether an opening leaves too few words to show how the replies go on."""
+    opening = _opening(answers)
+    return opening > 1 and statistics.median(len(one.words) for one in answers) < opening + STRETCH_WORDS
+
+
+def _words(engine: Engine, reply: Reply) -> list[str]:
+    if (text := engine.as_text(reply.content or "")) is None:
+        return list(map(str, reply.content or ()))
+    return _WORD.findall(text)
+
+
+def _variety(words: Sequence[str]) -> int:
+    return sum(word not in words[max(0, place - _RECENT_WORDS) : place] for place, word in enumerate(words))
+
+
+def _start(answer: _Answer) -> ReplyStart:
+    words = _hashed(answer.prompt, answer.words)
+    return ReplyStart(words=words, input_tokens=answer.reply.input_tokens, asked_tokens=answer.asked_tokens)
+
+
+def _excerpt(engine: Engine, answer: _Answer) -> Excerpt:
+    text = engine.as_text(answer.reply.content or "")
+    reply = str(answer.reply.content) if text is None else text
+    return Excerpt(prompt=_storable(answer.prompt.text[-_EXCERPT_CHARACTERS:]), reply=_storable(reply))
 
 
 def _holds_its_replies(prompt: Prompt) -> bool:
@@ -86,13 +158,6 @@ def _fit(engine: Engine, probes: Sequence[Prompt]) -> list[Prompt]:
         return [engine.fit(probe) for probe in probes]
     finally:
         engine.prompts_cut = cut
-
-
-def _first_words(engine: Engine, reply: Reply) -> list[str]:
-    if (text := engine.as_text(reply.content or "")) is None:
-        return [str(token_id) for token_id in (reply.content or ())[:_WORDS]]
-    words = _WORD.findall(text[:_EXCERPT_CHARACTERS])
-    return (words[:-1] or words or [""])[:_WORDS]  # the last may have been cut off
 
 
 def _key(prompt: Prompt) -> str:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import heapq
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, MeterError
+from pytest_energybench.formats.privacy import digest, without_quotes_of
 from pytest_energybench.items import Options, RunningTest
 from pytest_energybench.measure.task import Annotations, Measured, Task
 from pytest_energybench.measure.work import Count, Site, Work
@@ -48,9 +50,15 @@ def run_case(case: ModelCase, test: RunningTest, models: ModelCache, servers: Se
         with contextlib.closing(engine):
             test.measure(_task(case, engine, site, test))
     except (ServerError, MeterError) as error:
-        if server is None:
-            raise
-        raise EnergybenchError(f"{error}\n{server.log_tail()}") from None
+        problem = f"{error}\n{server.log_tail()}" if server else str(error)
+        raise EnergybenchError(_without_prompts(problem, case)) from None
+
+
+def _without_prompts(text: str, case: ModelCase) -> str:
+    """Servers and engines quote a request in their errors and their logs."""
+    check = case.config.quality_check
+    is_private = case.selection.path and not (check and check.excerpts)
+    return without_quotes_of(text, (prompt.text for prompt in case.selection.prompts)) if is_private else text
 
 
 def _user_engine(case: ModelCase, set_up: Callable[..., Any], test: RunningTest) -> Engine:
@@ -86,6 +94,8 @@ def _server(case: ModelCase, test: RunningTest, server: ServerProcess | None) ->
         )
     engine = ServerEngine(case.config, address, server.pid if server else listening_pid(address.port), case.due_s)
     engine.notes += ["The openai backend does not use options."] * bool(are_options_unread and case.config.options)
+    if not server and (engine.pid or not from_fixture):  # a fixture may start another one on the same port
+        engine.details["server_id"] = digest(f"{address.port} {engine.pid}")
     return engine, Site(external=True, server_pid=engine.pid)
 
 
@@ -112,7 +122,7 @@ def _task(case: ModelCase, engine: Engine, site: Site | None, test: RunningTest)
     def annotate(measured: Measured) -> Annotations:
         logs = passes.since(measured.since_s)
         if not sampled:  # once, however often the gate has it measured
-            sampled.append(_quality(engine, asked, prompts, logs))
+            sampled.append(_quality(case, engine, asked, prompts, logs))
         added = metrics.describe(measured.whole, case, engine, prompts, logs)
         added.quality, prefills = sampled[0], []
         if prefill_passes and not isinstance(measured.parts[PREFILL], MeterError):
@@ -140,18 +150,22 @@ def _task(case: ModelCase, engine: Engine, site: Site | None, test: RunningTest)
 
 
 def _quality(
-    engine: Engine, asked: Sequence[Prompt], sent: Sequence[Prompt], logs: Sequence[PassLog]
+    case: ModelCase, engine: Engine, asked: Sequence[Prompt], sent: Sequence[Prompt], logs: Sequence[PassLog]
 ) -> Quality | None:
     if not (check := engine.config.quality_check):
         return None
+    passes, is_private = [log.replies for log in logs], case.selection.path is not None
+    sample = functools.partial(quality.sample, check, engine, asked, sent, passes, is_private)
     try:
-        return quality.sample(check, engine, asked, sent, [log.replies for log in logs])
+        return sample()
     except Exception as error:  # an engine may know only its own prompts
         if check.max_divergence is not None:
             raise
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        engine.notes.append(f"Quality cannot be compared, as its sample of replies failed with {cause:.300}")
-        return None
+        cause = _without_prompts(" ".join(f"{type(error).__name__}: {error}".split()), case)
+        engine.notes.append(f"Quality rests on the measured replies alone, as its sample failed with {cause:.300}")
+    with contextlib.suppress(Exception):
+        return sample(with_probes=False)
+    return None
 
 
 def _work(engine: Engine, prompts: Sequence[Prompt], site: Site | None) -> tuple[Work, Passes]:

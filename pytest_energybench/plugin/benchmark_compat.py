@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import os
+import time
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from pytest_benchmark.stats import Metadata, normalize_stats
 from pytest_benchmark.utils import safe_dumps
 
+from pytest_energybench.measure.repeats import FirstCall
 from pytest_energybench.plugin.options import STOCK_FIELDS
 
 BenchmarkRow = dict[str, Any]
@@ -58,24 +60,32 @@ def was_timed(benchmark: object) -> bool:
 
 
 def follow_timing(benchmark: Any, measure: Callable[..., bool]) -> None:
-    """Once the fixture has timed a function as it always does, call `measure` with the arguments of `pedantic`.
+    """Once the fixture has timed a function as it always does, call `measure`.
 
-    It says whether it measured. If so, the record goes into the fixture's own row.
+    That gets the quickest timed call and the arguments of `pedantic`, and says whether it measured.
+    If so, the record goes into the fixture's own row.
     """
     if hasattr(benchmark, _HAS_RECORD):  # a user's fixture of the same name has passed it on
         return
     time_call, time_pedantic = benchmark._raw, benchmark._raw_pedantic
 
+    def quickest(result: object, only_call_s: float | None = None) -> FirstCall | None:
+        """Under xdist the fixture times nothing, and makes one call."""
+        seconds = benchmark.stats.stats.min if benchmark.stats else only_call_s
+        return FirstCall.of(seconds, result) if seconds else None
+
     def call(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         __tracebackhide__ = True
         result = time_call(function, *args, **kwargs)
-        setattr(benchmark, _HAS_RECORD, measure(function, args, kwargs))
+        setattr(benchmark, _HAS_RECORD, measure(quickest(result), function, args, kwargs))
         return result
 
     def pedantic(target: Callable[..., object], **arguments: Any) -> object:
         __tracebackhide__ = True
-        result = time_pedantic(target, **arguments)
-        setattr(benchmark, _HAS_RECORD, measure(target, **arguments | {"warmup_rounds": 0}))
+        began_s, result = time.perf_counter(), time_pedantic(target, **arguments)
+        is_one_shot = arguments.get("rounds", 1) == 1 and not arguments.get("warmup_rounds")
+        timed = quickest(result, time.perf_counter() - began_s if is_one_shot else None)
+        setattr(benchmark, _HAS_RECORD, measure(timed, target, **arguments | {"warmup_rounds": 0}))
         return result
 
     vars(benchmark).update({_HAS_RECORD: False}, _raw=call, _raw_pedantic=pedantic)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 import pytest
 
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.measure.repeats import FirstCall
 from pytest_energybench.measure.task import Task, candidate_tasks, with_teardown
 from pytest_energybench.plugin import benchmark_compat
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from pytest_energybench.kernels.declare import Mode, Names
     from pytest_energybench.kernels.options import KernelOptions
     from pytest_energybench.measure.work import Count, Work
-    from pytest_energybench.results.record import Metric, Record, Subject
+    from pytest_energybench.results.record import Record
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -92,8 +93,11 @@ class FixtureTest:
 class EnergyBench:
     """Repeats a function until its energy per call is known."""
 
-    def __init__(self, gated: GatedBench | None, extra_info: dict[str, Any], item: pytest.Item | None = None) -> None:
-        self._gated, self._item = gated, item
+    def __init__(
+        self, gated: GatedBench | None, extra_info: dict[str, Any], item: pytest.Item, timed: FirstCall | None = None
+    ) -> None:
+        """`timed` is the quickest call that pytest-benchmark's own fixture has made of the work."""
+        self._gated, self._item, self._timed = gated, item, timed
         self.extra_info = extra_info
         """Saved with the row, as `benchmark.extra_info` is."""
 
@@ -105,7 +109,7 @@ class EnergyBench:
     @property
     def result(self) -> Record:
         __tracebackhide__ = True
-        return _result(self._gated.bench.record if self._gated else None, self.enabled)
+        return _result(self._gated.record if self._gated else None, self.enabled)
 
     @property
     def group(self) -> str | None:
@@ -126,7 +130,6 @@ class EnergyBench:
 
     @property
     def _test(self) -> FixtureTest:
-        assert self._item is not None
         return FixtureTest(self._item)
 
     def __call__(
@@ -164,10 +167,10 @@ class EnergyBench:
         """
         __tracebackhide__ = True
         with with_teardown(setup, teardown, args, kwargs) as prepare:
-            task = Task.of_function(target, args, kwargs, prepare, sync, units, fingerprint, cycle)
+            task = Task.of_function(target, args, kwargs, prepare, sync, units, fingerprint, cycle, self._timed)
             for _ in range(warmup_rounds * iterations * cycle if self.enabled else 0):
                 task.work.run_once()
-            return cast("Result", self._measure(task))
+            return cast("Result", self._test.measure(task))
 
     def kernel(
         self,
@@ -239,27 +242,6 @@ class EnergyBench:
             return cast("Comparison", _Unmeasured())
         return self._gated.compare(tasks, threshold)
 
-    def run(
-        self,
-        work: Work,
-        *,
-        fingerprint: str = "",
-        subject: Subject | None = None,
-        method: Mapping[str, str] | None = None,
-        complete: Callable[[Record], None] | None = None,
-    ) -> Any:
-        """Measure a `Work` and return its result. `complete` may add to each measurement's record."""
-        __tracebackhide__ = True
-        return self._measure(Task(work, fingerprint, subject, method or {}), complete)
-
-    def measure_part(self, work: Work) -> dict[str, Metric]:
-        """The metrics of other work on the same meter, which are not stored. Empty when measuring is off."""
-        return self._gated.bench.measure_part(work) if self._gated else {}
-
-    def _measure(self, task: Task, complete: Callable[[Record], None] | None = None) -> Any:
-        __tracebackhide__ = True
-        return self._gated.measure(task, complete) if self._gated else task.work.run_once()
-
 
 class Window:
     def __init__(self, enabled: bool, units: Mapping[str, float]) -> None:
@@ -292,9 +274,11 @@ class EnergyMeter:
         if self._gated is None:
             yield window
             return
-        with self._gated.bench.window(sync, lambda: window.units, fingerprint):
+        from pytest_energybench.measure import windows
+
+        with self._gated.window(measured := windows.Window(sync, lambda: window.units, fingerprint)):
             yield window
-        window._record = self._gated.bench.record
+        window._record = measured.record
 
 
 class StockTests:
@@ -309,14 +293,16 @@ class StockTests:
         return value
 
 
-def _measure_stock_call(item: pytest.Item, benchmark: Any, *arguments: Any, **keywords: Any) -> bool:
+def _measure_stock_call(
+    item: pytest.Item, benchmark: Any, timed: FirstCall | None, /, *arguments: Any, **keywords: Any
+) -> bool:
     """A test that has asked for a fixture of ours keeps its one record for that."""
     __tracebackhide__ = True
     if BENCHMARK in item.stash or BENCH not in item.stash:
         return False
     item.stash[BENCHMARK] = benchmark
     try:
-        EnergyBench(item.stash[BENCH], benchmark.extra_info, item).pedantic(*arguments, **keywords)
+        EnergyBench(item.stash[BENCH], benchmark.extra_info, item, timed).pedantic(*arguments, **keywords)
     except Exception as error:
         error.add_note(_CALLED_AGAIN)
         raise

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import pytest
@@ -15,16 +14,16 @@ from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.history import load_histories
 from pytest_energybench.gate.lineage import Lineage
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.run_comparison import may_be_gated, uncompared
+from pytest_energybench.gate.renames import Renames
+from pytest_energybench.gate.run_comparison import nothing_shared, renames_between, unknown_metrics
 from pytest_energybench.gate.verdicts import is_gated
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.plugin import benchmark_compat, options
-from pytest_energybench.plugin.collect.selection import Selection, is_energy_test, may_measure
+from pytest_energybench.plugin.collect.selection import Selection, is_energy_test, may_measure, will_measure
 from pytest_energybench.plugin.messages import BASELINE
 from pytest_energybench.results.parameters import parameters_hash
-from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import Run
 from pytest_energybench.results.scope import enclosing
 from pytest_energybench.results.storage import runs_named
@@ -47,6 +46,7 @@ class Gate:
         self._parameters: dict[str, str] = {}
         self._all_parameters: set[str] = set()
         self._with_energy_tests: set[str] = set()
+        self._renames = Renames()
 
     def load_baseline(
         self, session: benchmark_compat.Session, uuids: Collection[str], history: Sequence[Path], run: Run
@@ -71,21 +71,27 @@ class Gate:
             if hasattr(item, "callspec") and (found := parameters_hash(item.nodeid, item.callspec.params)):
                 self._parameters[item.nodeid] = found
         self._all_parameters = set(self._parameters.values())
+        same = {item.nodeid: self._same_test(item.nodeid) for item in filter(may_measure, self._selection.found)}
+        ours = [item.nodeid for item in filter(will_measure, self._selection.found)]
+        expected = self.baseline.expected
+        self._renames = renames_between(
+            {nodeid: same[nodeid] for nodeid in ours},
+            (self._selection.gone(expected) | (expected & set(ours))) - set(same.values()),
+            self.baseline,
+            self.policy,
+        )
 
     def bench_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks, limits: Limits) -> GatedBench:
         return GatedBench(self._expectation_for(item), meters, locks, limits)
 
-    def uncompared(self, records: Mapping[str, Record]) -> list[str]:
-        """Why a run that ends with these records has compared nothing."""
-        return list(uncompared(self.baseline.records, records, self.policy))
-
-    def was_gated(self, nodeid: str) -> bool:
-        """For a test of the baseline that has vanished."""
-        return may_be_gated(self.baseline.records[nodeid], self.policy)
+    def _same_test(self, nodeid: str) -> str | None:
+        """The test's id in the baseline. It follows its parameters from one positional id to another."""
+        results = self.baseline.results_for(nodeid, self._parameters.get(nodeid), self._all_parameters)
+        return results[0].nodeid if results else None
 
     def _expectation_for(self, item: pytest.Item) -> Expectation:
-        parameters = self._parameters.get(item.nodeid)
-        return Expectation(item.nodeid, self._policy_for(item), self.baseline, parameters, self._all_parameters)
+        policy, parameters = self._policy_for(item), self._parameters.get(item.nodeid)
+        return Expectation(item.nodeid, policy, self.baseline, parameters, self._all_parameters, self._renames)
 
     def has_limits(self, item: pytest.Item) -> bool:
         """Whether a mark's limits are meant for this test. A module's or a class's may be for the tests beside it."""
@@ -123,13 +129,13 @@ class Gate:
             return []
         if self.baseline.problem:
             return [self.baseline.problem]
-        nodeids = [item.nodeid for item in items]
-        if self.policy.thresholds:
-            return list(uncompared(self.baseline.records, nodeids, self.policy))
-        # Marks alone: a new marked test beside compared ones passes, so no one metric is demanded.
-        return list(
-            uncompared(self.baseline.records, nodeids, dataclasses.replace(self.policy, thresholds={"energy": 0}))
-        )
+        expected = list(map(self._expectation_for, items))
+        if shared := [result.record for one in expected for result in one.results[:1]]:
+            here = {metric for record in shared for metric in record.metrics}
+            return list(unknown_metrics(here, self.policy))
+        if any(one.why_not_new() for one in expected):  # each says so itself
+            return []
+        return list(nothing_shared(self.baseline.records, [item.nodeid for item in items], self.policy))
 
 
 def _baseline(

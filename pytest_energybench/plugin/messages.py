@@ -27,6 +27,8 @@ class Attachment:
     problem: str | None = None
     """Why the gate failed the test, if no verdict says so."""
     skip_reason: str | None = None
+    has_no_figure: bool = False
+    """The test skipped, or passed without measuring."""
     was_only_timed: bool = False
     """The test used the stock fixture, and its energy was not measured."""
 

@@ -16,6 +16,7 @@ from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.expectation import GateError
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.policy import accept_flag
+from pytest_energybench.gate.verdicts import judge
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.plugin import benchmark_compat, options
@@ -111,7 +112,6 @@ class Runner:
             finally:
                 self._is_in_call = False
             if gated := item.stash.get(BENCH, None):
-                _note_kernel_options(gated.bench.record, self._config)
                 _enforce(gated, item, self._gate.has_limits(item))
 
     @pytest.hookimpl(wrapper=True)
@@ -129,20 +129,21 @@ class Runner:
             return report
         self._cuda_faults.before_sending(report)
         gated, sent = item.stash.get(BENCH, None), Attachment()
-        if report.skipped and gated and gated.must_measure():
+        if report.skipped and gated and gated.is_missed():
             _fail_the_skip(item, report)
         if report.failed:
             sent.problem = item.stash.get(_PROBLEM, None)
         if report.skipped and isinstance(report.longrepr, tuple) and isinstance(item.parent, DataModule):
             sent.skip_reason = report.longrepr[2].removeprefix("Skipped: ")  # it is often a misspelt name
-        if gated and (record := gated.bench.record) and call.when == "call":
-            record.outcome = "failed" if self._has_failed_subtest else report.outcome
+        if gated and gated.record and call.when == "call":
+            record = gated.record.replaced(outcome="failed" if self._has_failed_subtest else report.outcome)
             sent.row = benchmark_compat.make_row(
                 item, item.stash[BENCHMARK], gated.bench.seconds_per_call, gated.bench.calls_per_round
             )
             sent.row["extra_info"][KEY] = record.to_json()
-        elif gated and call.when == "call" and report.passed:
-            sent.was_only_timed = not is_energy_test(item) and _was_timed(item)
+        elif gated and not gated.record and (report.skipped or (call.when == "call" and report.passed)):
+            sent.has_no_figure = is_energy_test(item) or bool(gated.expected.results)
+            sent.was_only_timed = report.passed and not is_energy_test(item) and _was_timed(item)
         if sent != Attachment() or (gated and report.failed and (is_energy_test(item) or gated.expected.results)):
             sent.attach_to(report)
         if gated and call.when == "teardown":
@@ -191,18 +192,19 @@ def _without_traceback(item: pytest.Item) -> Iterator[None]:
         yield
     except EnergybenchError as error:
         gated = item.stash.get(BENCH, None)
-        if isinstance(error, GateError) and not (gated and gated.bench.record):
+        if isinstance(error, GateError) and not (gated and gated.record):
             item.stash[_PROBLEM] = f"{item.nodeid}: {error}"
         raise pytest.fail.Exception(str(error), pytrace=False) from None
 
 
-def _note_kernel_options(record: Record | None, config: pytest.Config) -> None:
+def _with_unheeded_options(record: Record, config: pytest.Config) -> Record:
     asked = [options.flag(name) for name in ("launch", "cache") if options.single(config, name)]
-    if asked and record and record.subject.kind == "function":
-        record.notes.append(
+    if asked and record.subject.kind == "function":
+        return record.with_notes(
             f"only kernels heed {' and '.join(asked)}, and this test's work is called as it is. "
             "energybench.kernel gives it a CUDA graph and a cold cache."
         )
+    return record
 
 
 def _was_timed(item: pytest.Item) -> bool:
@@ -210,9 +212,9 @@ def _was_timed(item: pytest.Item) -> bool:
 
 
 def _enforce(gated: GatedBench, item: pytest.Item, has_limits: bool) -> None:
-    if (record := gated.bench.record) is None:
+    if gated.record is None:
         how = " with --energybench-all" * (_was_timed(item) and not is_energy_test(item))
-        if gated.must_measure():
+        if gated.is_missed():
             raise GateError(
                 f"it is in the baseline, but measured nothing. Measure it{how}, or pass {accept_flag(item.nodeid)}."
             )
@@ -223,8 +225,11 @@ def _enforce(gated: GatedBench, item: pytest.Item, has_limits: bool) -> None:
                 f"open a window of `energy_meter`, or move the mark to the tests that do.{other_way}"
             )
         return
-    verdict = record.verdict = gated.verdict(record)
-    for name, metric in record.metrics.items():
+    if not (evidence := gated.gather_evidence(_with_unheeded_options(gated.record, item.config))):
+        return
+    verdict = judge(item.nodeid, evidence, gated.expected.policy)
+    record = gated.record = evidence.record.replaced(verdict=verdict)
+    for name, metric in () if record.faults else record.metrics.items():
         mark = " (estimated)" * record.is_estimate(metric.unit)
         item.user_properties.append((name, f"{metric.value:.6g} {metric.unit}{mark}"))
     if verdict is None:

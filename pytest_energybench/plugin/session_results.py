@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import datetime
 import json
 from collections.abc import Generator, Sequence
@@ -12,9 +13,7 @@ from typing import Any
 
 import pytest
 
-from pytest_energybench.gate.drift import note_drifts
-from pytest_energybench.gate.quality import sweep_problems
-from pytest_energybench.gate.run_comparison import note_absent, unbudgeted
+from pytest_energybench.gate.run_comparison import judge_run
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.cpu import cpu_identity
 from pytest_energybench.plugin import benchmark_compat
@@ -89,6 +88,10 @@ class SessionResults:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._collected.update(item.nodeid for item in session.items)
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.nodeid and not report.passed:
+            (self._run.uncollected if report.failed else self._run.skipped).append(report.nodeid)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reported.add(report.nodeid)
         if not (report.passed or report.failed or report.skipped):  # an attempt that a plugin will run again
@@ -96,22 +99,25 @@ class SessionResults:
         crashed = report.when not in ("setup", "call", "teardown")  # xdist's report for a worker that died
         if (sent := Attachment() if crashed else Attachment.of(report)) is None:
             return
-        if sent.was_only_timed:
-            self._only_timed.add(report.nodeid)
-            return
         if sent.skip_reason is not None:
             self._skips[sent.skip_reason] += 1
-            if not (sent.problem or sent.row):
-                return
+        if sent.was_only_timed:
+            self._only_timed.add(report.nodeid)
+        if not (report.failed or sent.row):
+            self._run.skipped += [report.nodeid] if sent.has_no_figure else []
+            return
         if sent.problem:
             self._run.problems.append(sent.problem)
         row = sent.row or self._rows.get(report.nodeid)
         if row is None:
             self._run.unmeasured.append(report.nodeid)
             return
+        record = Record.model_validate(row["extra_info"][KEY])
         if not report.passed:  # a failure in teardown counts too
-            row["extra_info"][KEY]["outcome"] = report.outcome
-        self._rows[report.nodeid] = row
+            record = record.replaced(outcome=report.outcome)
+        self._run.records[report.nodeid] = record
+        self._run.note_group(report.nodeid, row["group"])
+        row = self._rows[report.nodeid] = _with_record(row, record)
         if self._journal:
             with contextlib.suppress(OSError):  # the disk may have room again when the run is saved
                 self._journal.append(row)
@@ -119,16 +125,11 @@ class SessionResults:
     # Around pytest-benchmark's, which saves before it yields.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
-        run = self._run
-        for nodeid, row in self._rows.items():
-            run.note_group(nodeid, row["group"])
-            run.records[nodeid] = Record.model_validate(row["extra_info"][KEY])
-        for nodeid, drift in note_drifts(self._gate.baseline.runs, run).items():
-            self._rows[nodeid]["extra_info"][KEY]["verdict"]["drift"] = drift
-        self._benchmarks.add(self._rows.values())
-        self._benchmarks.hide_table_unless_wanted(self._rows)
         if not self._config.getoption("collectonly"):
-            self._note_gaps(session, exitstatus)
+            self._run = self._judged(session, exitstatus)
+        run = self._run
+        self._benchmarks.add(_with_record(row, run.records[nodeid]) for nodeid, row in self._rows.items())
+        self._benchmarks.hide_table_unless_wanted(self._rows)
         yield
         if self._journal:
             self._journal.close(keep=bool(self._faults))
@@ -171,35 +172,17 @@ class SessionResults:
         for message in self._messages:
             terminalreporter.write_line(f"energybench: {message}")
 
-    def _note_gaps(self, session: pytest.Session, exitstatus: int) -> None:
-        """What did not run, and whether the gate would pass without it."""
-        run = self._run
+    def _judged(self, session: pytest.Session, exitstatus: int) -> Run:
+        """The run, with what it covered and with the gate's judgement of the whole."""
         unrun = self._collected - self._reported  # as after pytest.exit, or when xdist gives up replacing workers
         stopped = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
-        run.partial = exitstatus in stopped or bool(session.shouldfail or session.shouldstop or unrun)
-        scope = run.scope = self._selection.scope()
-        run.selection = str(scope)
-        if not run.partial:
-            run.problems = run.problems or ([] if session.testsfailed else self._silent_passes())
-            absent = (
-                nodeid
-                for nodeid in self._gate.baseline.expected - self._reported
-                if scope.covers(nodeid)
-                or (scope.paths and not (self._config.rootpath / nodeid.partition("::")[0]).exists())
-            )
-            note_absent(run, absent, self._gate.was_gated, policy := self._settings.policy)
-            worse = sweep_problems(run.records, policy.strict)
-            run.problems += [f"{nodeid}: {problem}" for nodeid, problem in worse if not policy.accepts(nodeid)]
-        elif exitstatus == pytest.ExitCode.OK and (lost := self._gate.gated(unrun.__contains__)):
-            run.problems.append(f"the run ended before {len(lost)} gated tests, such as {lost[0]}. Run it to its end.")
-
-    def _silent_passes(self) -> list[str]:
-        policy, records = self._settings.policy, self._run.records
-        found = list(unbudgeted(records, policy)) if records or self._config.getoption("energybench_budget") else []
-        baseline = self._gate.baseline
-        if self._gate.is_asked and not (baseline.expected and all(map(policy.accepts, baseline.expected))):
-            found += self._gate.uncompared(records)
-        return found
+        partial = exitstatus in stopped or bool(session.shouldfail or session.shouldstop or unrun)
+        scope, baseline, policy = self._selection.scope(), self._gate.baseline, self._settings.policy
+        run = dataclasses.replace(self._run, partial=partial, scope=scope, selection=str(scope))
+        if not run.records and not self._config.getoption("energybench_budget"):
+            policy = dataclasses.replace(policy, budgets={})  # the ini file's also serve runs with no energy test
+        deleted = set(filter(self._selection.has_no_file, baseline.expected)) if scope.paths else set()
+        return judge_run(run, baseline if self._gate.is_asked else None, policy, deleted)
 
     def _uuids(self) -> list[str]:
         gpus = self._meters.visible_gpus() if self._meters else []
@@ -241,3 +224,7 @@ class SessionResults:
     def _say(self, line: str) -> None:
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
             reporter.write_line(line, red=True)
+
+
+def _with_record(row: benchmark_compat.BenchmarkRow, record: Record) -> benchmark_compat.BenchmarkRow:
+    return row | {"extra_info": row["extra_info"] | {KEY: record.to_json()}}

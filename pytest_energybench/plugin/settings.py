@@ -44,6 +44,7 @@ def read_settings(config: pytest.Config) -> Settings:
         accept=tuple(given.repeated["accept"]),
         strict="strict" in given.switches,
         other_card="other_card" in given.switches,
+        is_saved=bool(config.getoption("benchmark_save") or config.getoption("benchmark_autosave")),
     )
     kind, _, index = given.texts.get("device", "cuda").lower().partition(":")
     return Settings(

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from pytest_energybench.gate.comparability import comparable_sets
 from pytest_energybench.reports import operators, phrases
 from pytest_energybench.reports.plots import (
     COLOURS,
@@ -21,7 +22,7 @@ from pytest_energybench.reports.plots import (
     rings,
     series,
 )
-from pytest_energybench.reports.rows import Row, conditions
+from pytest_energybench.reports.rows import Row
 from pytest_energybench.results.metrics import headline
 from pytest_energybench.results.record import REFERENCE, Record
 from pytest_energybench.results.runs import Run, stands
@@ -146,7 +147,7 @@ def _against_latency(named: dict[str, list[Row]], latency: str) -> Json:
         series(name, [list(map(point, some))], place, place // len(COLOURS), joined=False)
         for place, (name, some) in enumerate(named.items())
     ]
-    rivals = (row for row in rows if row.record.contest and row.standing and not row.has_other_replies)
+    rivals = (row for row in rows if row.record.contest and row.standing and not row.in_sweep.problem)
     contests = _split(rivals, lambda row: (row.nodeid.partition("::")[0], row.record.contest))
     if fronts := [pareto_front(list(map(point, some))) for some in contests.values()]:
         data.insert(0, front_line(fronts))
@@ -231,10 +232,10 @@ def history_chart(nodeid: str, runs: Sequence[Run]) -> Json | None:
     if len(seen) < 2:
         return None
     data, names = [], collections.Counter[str]()
-    for colour, alike in enumerate(_split(seen, lambda one: conditions(one[1])).values()):
-        name = phrases.meter_and_cards(alike[0][1].meter)
+    for colour, alike in enumerate(comparable_sets(dict(seen))):
+        name = phrases.meter_and_cards(alike[min(alike)].meter)
         names[name] += 1
-        points = [Point(place, one.metrics[metric], _hover(describe(runs[place]), one)) for place, one in alike]
+        points = [Point(place, one.metrics[metric], _hover(describe(runs[place]), one)) for place, one in alike.items()]
         data.append(series(name if names[name] == 1 else f"{name}, set-up {names[name]}", [points], colour))
     labelled = range(len(runs) - 1, -1, -(1 + (len(runs) - 1) // _MOST_RUN_LABELS))
     xaxis = {"title": {"text": "saved run"}, "tickvals": list(labelled), "zeroline": False}

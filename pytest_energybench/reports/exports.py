@@ -60,11 +60,11 @@ def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
         "ranking": ranking(row),
         "dataset": record.details.get("dataset"),
         "divergence": verdict and verdict.divergence and verdict.divergence.share,
-        "divergence_in_sweep": row.against_first and row.against_first.divergence.share,
+        "divergence_in_sweep": row.in_sweep.divergence and row.in_sweep.divergence.share,
         "prefix_cache_hit_rate": record.details.get("prefix_cache_hit_rate"),
         "energy_saved": row.energy_saved,
         "speed_up": row.speed_up,
-        "warnings": " ".join(record.warnings),
+        "warnings": " ".join([*record.faults, *record.warnings]),
         "notes": " ".join([*(verdict.notes if verdict else ()), *record.notes]),
         **{f"axis_{axis}": value for axis, value in record.subject.axes.items()},
     }

@@ -100,8 +100,8 @@ def ranking(row: Row) -> str:
     if standing.is_cheapest:
         return "cheapest in SLO" if row.record.slo else "cheapest"
     mark = f"{readable(standing.ratio, '').strip()}x" if standing.ratio else ""
-    if not row.may_win:
-        return ", ".join(filter(None, [mark, "other replies" if row.record.is_within_slo else "over SLO"]))
+    if row.why_it_cannot_win:
+        return ", ".join(filter(None, [mark, row.why_it_cannot_win]))
     if standing.is_tied and standing.ratio:
         mark = "tied" if standing.ratio < _WIDEST_PLAIN_TIE_RATIO else f"{mark}, tied"
     return mark + ", fastest" * standing.is_fastest
@@ -129,8 +129,8 @@ def other_figures(row: Row) -> list[str]:
             found.append(f"{latency} {percents} {' / '.join(figure(record, name) for name in names)}")
     if isinstance(hit_rate := details.get("prefix_cache_hit_rate"), int | float):
         found.append(f"prefix cache hits {hit_rate:.0%}")
-    if row.against_first:
-        found.append(f"replies diverge {row.against_first.divergence.share:.0%} from the first point's")
+    if row.in_sweep.divergence:
+        found.append(f"replies diverge {row.in_sweep.divergence.share:.0%} from the first point's")
     phases = [phase for phase in ("prefill", "decode") if f"{phase}_energy" in metrics]
     found += [f"{phase} {figure(record, f'{phase}_energy')}/pass" for phase in phases]
     if record.subject.kind != "kernel" and (dataset := details.get("dataset")):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 
 from pytest_energybench.gate.change import change
+from pytest_energybench.gate.comparability import comparable_sets
 from pytest_energybench.results.metrics import headline
-from pytest_energybench.results.record import Record
+from pytest_energybench.results.record import ReasonCode, Record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,13 +23,14 @@ class Standing:
 
 
 def standings(
-    rivals: Mapping[str, Record], conditions: Callable[[Record], Hashable], barred: Collection[str] = ()
+    rivals: Mapping[str, Record], ignoring: Collection[ReasonCode], barred: Collection[str] = ()
 ) -> dict[str, Standing]:
-    """By test id, for the largest set of two or more that were measured alike. The `barred` cannot win."""
-    alike: dict[Hashable, dict[str, Record]] = collections.defaultdict(dict)
+    """By test id, for the largest set of two or more that can be compared. The `barred` cannot win."""
+    by_metric: dict[str, dict[str, Record]] = collections.defaultdict(dict)
     for nodeid, record in rivals.items():
-        alike[headline(record), conditions(record)][nodeid] = record
-    if len(ranked := max(alike.values(), key=len, default={})) < 2:
+        by_metric[headline(record)][nodeid] = record.replaced(parameters=None)  # their hash holds the function's name
+    alike = (some for records in by_metric.values() for some in comparable_sets(records, ignoring))
+    if len(ranked := max(alike, key=len, default={})) < 2:
         return {}
     if not (allowed := [record for nodeid, record in ranked.items() if nodeid not in barred]):
         return dict.fromkeys(ranked, Standing(None, False, False, False))

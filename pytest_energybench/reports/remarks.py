@@ -6,7 +6,6 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from pytest_energybench.gate import quality
 from pytest_energybench.reports.rows import Row
 from pytest_energybench.reports.text import counted
 from pytest_energybench.results.runs import Run
@@ -15,8 +14,8 @@ from pytest_energybench.results.units import readable
 _NAMES_SHOWN = 3
 _LISTED_NAMES_SHOWN = 20
 _KINDS = (
-    *("Gate failed", "Partial run", "Regressed", "Over SLO", "Failed", "Not comparable", "Inconclusive", "Drift"),
-    *("Accepted", "Improved", "New", "Vanished", "Warning", "Note", "Time only"),
+    *("Gate failed", "Partial run", "Regressed", "Over SLO", "Discredited", "Failed", "Not comparable"),
+    *("Inconclusive", "Drift", "Accepted", "Improved", "New", "Vanished", "Warning", "Note", "Time only"),
 )
 _KIND_OF_STATUS = {
     "regressed": "Regressed",
@@ -82,7 +81,9 @@ def remarks(run: Run, rows: Sequence[Row]) -> list[Remark]:
 def _said_of(row: Row) -> Iterator[Remark]:
     record, verdict = row.record, row.record.verdict
     why = tuple(verdict.explanation) if verdict else ()
-    if row.status == record.outcome:
+    if record.faults:
+        yield from (Remark("Discredited", fault, failing=True) for fault in record.faults)
+    elif row.status == record.outcome:
         yield Remark("Failed", f"the test's outcome is {record.outcome!r}, so its figures do not count.", failing=True)
     elif verdict and row.status in _KIND_OF_STATUS:
         yield Remark(_KIND_OF_STATUS[row.status], verdict.reason, failing=verdict.failed, details=why)
@@ -92,10 +93,10 @@ def _said_of(row: Row) -> Iterator[Remark]:
         yield Remark(
             "Note", "not ranked in its group, as its card, meter, launch, cache or inputs are not the others'."
         )
-    if (found := row.against_first) and row.has_other_replies:
-        yield Remark(
-            "Warning", quality.described(found.divergence, found.first, record, f"those of {found.first_name}")
-        )
+    if row.in_sweep.problem and not row.in_sweep.is_garbage:  # garbage is among the run's problems
+        yield Remark("Warning", row.in_sweep.problem)
+    if row.in_sweep.is_disputed:
+        yield Remark("Note", "none is named the cheapest, as no majority agrees with the first point's replies.")
     yield from (Remark("Warning", warning) for warning in record.warnings)
     for note in (*(verdict.notes if verdict else ()), *record.notes):
         if not any(note.removesuffix(".") in line for line in why):

@@ -5,25 +5,17 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Hashable
-from typing import NamedTuple
 
 from pytest_energybench.gate import quality
 from pytest_energybench.gate.change import change
+from pytest_energybench.gate.comparability import OF_THE_WORK, obstacles
 from pytest_energybench.reports.ranking import Standing, standings
 from pytest_energybench.results.metrics import headline
-from pytest_energybench.results.record import REFERENCE, Change, Divergence, Metric, ReasonCode, Record
+from pytest_energybench.results.record import REFERENCE, Change, Metric, ReasonCode, Record
 from pytest_energybench.results.runs import Run, failed_its_gate, failed_only_its_slo, stands
 
 FAILING, DOUBTFUL, ORDINARY = 1, 2, 3
 """Ranks. A regression's is 0."""
-
-
-class AgainstFirst(NamedTuple):
-    """A sweep point's replies against those of its contest's first point."""
-
-    divergence: Divergence
-    first: Record
-    first_name: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,18 +32,17 @@ class Row:
     """Among the other rows of its group."""
     is_unranked: bool = False
     """Whether it has rivals, but was not measured as they were."""
-    against_first: AgainstFirst | None = None
+    in_sweep: quality.InSweep = dataclasses.field(default_factory=quality.InSweep)
 
     @property
-    def has_other_replies(self) -> bool:
-        return bool(self.against_first and quality.status_of(self.against_first.divergence) != "unchanged")
-
-    @property
-    def may_win(self) -> bool:
-        """A point that is too slow, or that says other things, is not the cheapest way to do the work."""
+    def why_it_cannot_win(self) -> str | None:
+        """A point that is too slow, or may not do the work, is not the cheapest way to do it."""
         verdict = self.record.verdict
-        is_worse = bool(verdict and verdict.failed and ReasonCode.QUALITY in verdict.codes)
-        return self.record.is_within_slo and not self.has_other_replies and not is_worse
+        if not self.record.is_within_slo:
+            return "over SLO"
+        if self.in_sweep.problem or (verdict and verdict.failed and ReasonCode.QUALITY in verdict.codes):
+            return "other replies"
+        return "disputed" if self.in_sweep.is_disputed else "unproven" if self.record.blind_spots else None
 
     @property
     def figure(self) -> Metric:
@@ -61,7 +52,7 @@ class Row:
     def rank(self) -> int:
         if self.status == "regressed":
             return 0
-        if self.record.outcome != "passed" or failed_its_gate(self.record):
+        if self.record.outcome != "passed" or self.record.faults or failed_its_gate(self.record):
             return FAILING
         return DOUBTFUL if self.status in ("inconclusive", "not comparable", "accepted") else ORDINARY
 
@@ -69,7 +60,7 @@ class Row:
     def change(self) -> tuple[str, Change] | None:
         """The metric that decided the verdict, or else the headline, and how it moved."""
         verdict = self.record.verdict
-        if not verdict:
+        if not verdict or self.record.faults:
             return None
         gated = [metric for metric, change in verdict.changes.items() if change.threshold is not None]
         ordered = [metric for metric in (headline(self.record), *gated) if metric in verdict.changes]
@@ -135,23 +126,19 @@ def groups(run: Run) -> list[Group]:
     Groups with a regression come first, then those with other failures and doubts, and the rest in the run's order.
     """
     names = short_names(list(run.records))
-    references = {
-        conditions(record): record
-        for record in run.records.values()
-        if record.subject.implementation == REFERENCE and _is_sound_entry(record)
-    }
-    against_first = {
-        nodeid: AgainstFirst(found, run.records[first], names[first])
-        for nodeid, first, found in quality.against_first_points(run.records)
-    }
+    references = collections.defaultdict(list)
+    for record in run.records.values():
+        if record.subject.implementation == REFERENCE and _is_sound_entry(record):
+            references[record.subject.workload, record.subject.entry].append(record)
+    in_sweeps = quality.in_sweeps(run.records)
     by_group: dict[tuple[str, Hashable], list[Row]] = collections.defaultdict(list)
     for nodeid, record in run.records.items():
         subject, reference = record.subject, None
-        if references and subject.implementation != REFERENCE and _is_sound_entry(record):
-            reference = references.get(conditions(record))
-        row = Row(
-            nodeid, names[nodeid], record, _status(record, run), reference, against_first=against_first.get(nodeid)
-        )
+        if references and subject.implementation != REFERENCE and _is_sound_entry(record) and not record.blind_spots:
+            candidates = references.get((subject.workload, subject.entry), [])
+            reference = next((one for one in candidates if not obstacles(one, record.replaced(parameters=None))), None)
+        in_sweep = in_sweeps.get(nodeid, quality.InSweep())
+        row = Row(nodeid, names[nodeid], record, _status(record, run), reference, in_sweep=in_sweep)
         mode = record.method.get("mode")
         titles = (subject.workload, subject.entry) if subject.entry else (run.groups.get(nodeid),)
         title = record.contest or " ".join(dict.fromkeys(filter(None, titles)))
@@ -166,13 +153,15 @@ def _ranked(rows: list[Row]) -> list[Row]:
     if len(rows) == 1:
         return rows
     rivals = {row.nodeid: row.record for row in rows if stands(row.record) and _is_positive(row.record)}
-    first, barred = rows[0].record, {row.nodeid for row in rows if not row.may_win}
-    found = standings(rivals, conditions if first.subject.entry and not first.contest else _how_measured, barred)
+    first, barred = rows[0].record, {row.nodeid for row in rows if row.why_it_cannot_win}
+    found = standings(rivals, () if first.subject.entry and not first.contest else OF_THE_WORK, barred)
     left_out = rivals.keys() - found.keys() if len(rivals) > 1 else set()
     rows = [
         dataclasses.replace(row, standing=found.get(row.nodeid), is_unranked=row.nodeid in left_out) for row in rows
     ]
-    return sorted(rows, key=lambda row: (stands(row.record), row.standing is None, not row.may_win, row.figure.value))
+    return sorted(
+        rows, key=lambda row: (stands(row.record), row.standing is None, row.nodeid in barred, row.figure.value)
+    )
 
 
 def ordered_rows(run: Run) -> list[Row]:
@@ -181,7 +170,7 @@ def ordered_rows(run: Run) -> list[Row]:
 
 def _status(record: Record, run: Run) -> str:
     if not stands(record):
-        return record.outcome
+        return "discredited" if record.faults else record.outcome
     if not record.verdict:
         return ""
     if record.verdict.accepted:
@@ -202,15 +191,4 @@ def _is_positive(record: Record) -> bool:
 
 
 def _is_sound_entry(record: Record) -> bool:
-    return bool(record.subject.entry) and record.outcome == "passed" and _is_positive(record)
-
-
-def conditions(record: Record) -> Hashable:
-    """All that two records must share for the ratio of their figures to mean something."""
-    return record.subject.workload, record.subject.entry, record.fingerprint, _how_measured(record)
-
-
-def _how_measured(record: Record) -> Hashable:
-    meter = record.meter
-    cards = frozenset((device.uuid, device.power_limit_w) for device in meter.devices)
-    return frozenset(record.method_asked.items()), meter.kind, meter.source, meter.watts_per_core, cards
+    return bool(record.subject.entry) and record.outcome == "passed" and not record.faults and _is_positive(record)

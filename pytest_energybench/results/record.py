@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -17,7 +17,9 @@ REFERENCE = "reference"
 MAYBE_WARM = "maybe-warm"
 """The `cache` of a kernel's method where cold was asked for, and could not be ensured."""
 
-Status = Literal["regressed", "improved", "unchanged", "inconclusive", "new", "not comparable"]
+INTERPRETED = {"triton": "interpreted"}
+"""In the method of a kernel that Triton's interpreter ran."""
+Status = Literal["regressed", "improved", "unchanged", "inconclusive", "new", "not comparable", "discredited"]
 
 
 class ReasonCode(enum.StrEnum):
@@ -37,15 +39,26 @@ class ReasonCode(enum.StrEnum):
     SHARED_CODE = "shared-code"
     SLO = "slo"
     QUALITY = "quality"
+    FAULT = "fault"
+    NO_EVIDENCE = "no-evidence"
+    BLIND_SPOT = "blind-spot"
+    UNPROVEN_SAVING = "unproven-saving"
+    RENAMED = "renamed"
+    SAME_SERVER = "same-server"
 
 
 class Stored(BaseModel):
-    """The base of the stored models.
+    """The base of the stored models, which are frozen: `replaced` gives a changed copy.
 
     Keys added by a later release of the same schema are kept. NaN is refused, because it is not JSON.
     """
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False, populate_by_name=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="allow", frozen=True, allow_inf_nan=False, populate_by_name=True, use_attribute_docstrings=True
+    )
+
+    def replaced(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
 
 
 class Metric(Stored):
@@ -146,6 +159,8 @@ class ReplyStart(Stored):
     words: str
     """A short hash of each of the first words, or token ids, with spaces between."""
     input_tokens: int | None = None
+    asked_tokens: int | None = None
+    """The length that was asked for. Absent from the runs of earlier releases."""
 
 
 class Excerpt(Stored):
@@ -158,6 +173,8 @@ class Quality(Stored):
 
     starts: dict[str, ReplyStart]
     """By a hash of the prompt."""
+    varieties: dict[str, int] = {}
+    """For the measured replies, by a hash of the prompt: how many words each has that do not repeat the last few."""
     is_text: bool = True
     """False where the engine gave token ids alone."""
     is_repeatable: bool = True
@@ -176,6 +193,8 @@ class Divergence(Stored):
     threshold: float
     words: int
     """How many were compared."""
+    from_word: int = 1
+    """Where in the replies those begin."""
 
 
 class Operator(Stored):
@@ -258,6 +277,8 @@ class Verdict(Stored):
     """Of a model's replies from the baseline's."""
     explanation: list[str] = []
     """Of a regression: the commits, what differs between the two runs, and where the change lies."""
+    baseline_id: str | None = None
+    """The test's id in the baseline, where that is another."""
     drift: str | None = None
     """A rise over several saved runs, each too small to fail."""
 
@@ -276,8 +297,14 @@ class Record(Stored):
     thresholds: dict[str, float] | None = None
     """The test's own, from its marks or its config. Absent from the runs of earlier releases."""
     outcome: str = "passed"
+    faults: list[str] = []
+    """Why the figures may be wrong. Any of these fails the test, and the result is no baseline and is not ranked."""
     warnings: list[str] = []
-    """What cast doubt on the measurement. `--energybench-strict` fails on these."""
+    """Remarks on figures that are true, but may not be those that were wanted. `--energybench-strict` fails on them."""
+    blind_spots: list[str] = []
+    """Those warnings by which a large change could pass unseen. Any of them fails a gated test."""
+    unchecked: list[str] = []
+    """Those warnings by which a saving could be work that was left undone."""
     notes: list[str] = []
     """What a reader should know, though the figures stand."""
     method: dict[str, str] = {}
@@ -313,12 +340,15 @@ class Record(Stored):
         limits = (self.slo or {}).items()
         return all(name in self.metrics and self.metrics[name].value <= limit_s for name, limit_s in limits)
 
+    def with_notes(self, *notes: str) -> Record:
+        return self.replaced(notes=[*self.notes, *notes])
+
     def is_estimate(self, unit: str) -> bool:
         """Whether this record's figures in that unit are estimates."""
         return self.meter.estimated and is_metered(unit)
 
     def __str__(self) -> str:
-        """The figures with their intervals, then the meter, warnings and notes."""
+        """The figures with their intervals, then the meter, faults, warnings and notes."""
         width, lines = max(map(len, self.metrics), default=0), []
         for name, metric in self.metrics.items():
             value, low, high = (readable(one, metric.unit) for one in (metric.value, metric.low, metric.high))
@@ -326,7 +356,8 @@ class Record(Stored):
             lines.append(f"{name:{width}}  {value:>9}  (95%: {low} to {high}{mark})")
         devices = " + ".join(device.name for device in self.meter.devices)
         lines.append(f"Meter: {self.meter.kind} ({self.meter.source}) on {devices}")
-        lines += [f"Warning: {text}" for text in self.warnings] + [f"Note: {text}" for text in self.notes]
+        for kind, texts in (("Fault", self.faults), ("Warning", self.warnings), ("Note", self.notes)):
+            lines += [f"{kind}: {text}" for text in texts]
         return "\n".join(lines)
 
     __repr__ = __str__  # what a notebook shows

@@ -14,7 +14,7 @@ from pytest_energybench.errors import InputError
 from pytest_energybench.formats.text import read_json
 from pytest_energybench.formats.validation import NUMERIC, validate
 from pytest_energybench.results.parameters import parameters_hash
-from pytest_energybench.results.record import SCHEMA, ReasonCode, Record
+from pytest_energybench.results.record import INTERPRETED, SCHEMA, ReasonCode, Record
 from pytest_energybench.results.scope import Scope
 
 KEY = "energybench"
@@ -22,6 +22,14 @@ KEY = "energybench"
 _LARGEST = 1e300  # past this, rounding for display overflows
 _NO_COMMIT, _SHORT_COMMIT = ("unknown", "unversioned"), 7
 _SCHEMA_NUMBER = TypeAdapter(int)
+_ONCE_ONLY_REMARKS = (
+    *("another process is using it", "another process came or went", "it was throttled by", "it is split by MIG"),
+    *("stayed idle: the work runs elsewhere", "woke during the window", "opened several windows"),
+    *("could not be left out of the energy", "torch.compile kept compiling", "tracemalloc is on"),
+    *("drifted to zeros", "drifted to infinities", "did not fit on the GPUs", "The client was the limit"),
+)
+"""What is now a fault, as releases that stored no `faults` put it in a warning or a note."""
+_ONCE_ONLY_A_WARNING_OF_METHOD = "the energy of Triton's interpreter"
 
 
 @dataclasses.dataclass
@@ -45,6 +53,10 @@ class Run:
     """Tests of the baseline that this run lacks."""
     unmeasured: list[str] = dataclasses.field(default_factory=list)
     """Energy tests that failed before they had a figure."""
+    skipped: list[str] = dataclasses.field(default_factory=list)
+    """Energy tests that ended with no figure and no failure, and files that skipped as a whole."""
+    uncollected: list[str] = dataclasses.field(default_factory=list)
+    """Files and folders whose collection failed."""
     problems: list[str] = dataclasses.field(default_factory=list)
     """Why the gate failed, other than by a record's verdict."""
     selection: str = ""
@@ -82,7 +94,16 @@ class Run:
 
     def passing(self) -> dict[str, Record]:
         """The records that can serve as a baseline."""
-        return {nodeid: record for nodeid, record in self.records.items() if record.outcome == "passed"}
+        return {nodeid: one for nodeid, one in self.records.items() if one.outcome == "passed" and not one.faults}
+
+    def without_result(self) -> dict[str, str]:
+        """The tests and files that it had and got no usable result from, each with why."""
+        found = dict.fromkeys(self.skipped, "skipped or measured nothing") | dict.fromkeys(self.unmeasured, "failed")
+        found |= dict.fromkeys(self.uncollected, "could not be collected")
+        for nodeid, record in self.records.items():
+            if record.faults or record.outcome != "passed":
+                found[nodeid] = "was discredited" if record.faults else record.outcome
+        return found
 
     def has_dropped(self, nodeid: str) -> bool:
         """Whether the run shows that this test is no longer measured: it was removed, or it skipped."""
@@ -93,8 +114,9 @@ class Run:
 
     def marks(self) -> dict[str, Any]:
         kept = _Marks(**{name: getattr(self, name) for name in _Marks.model_fields}).model_dump()
-        # A sweep is meant to cross its SLO, and the points within it still make a baseline.
-        failed = (failed_its_gate(one) and not failed_only_its_slo(one) for one in self.records.values())
+        # A sweep is meant to cross its SLO, and a fault spoils one test. The other results still make a baseline.
+        sound = (one for one in self.records.values() if not one.faults)
+        failed = (failed_its_gate(one) and not failed_only_its_slo(one) for one in sound)
         return kept | {"schema": SCHEMA, "gate_failed": self.gate_failed or bool(self.problems) or any(failed)}
 
 
@@ -108,6 +130,8 @@ class _Marks(BaseModel):
     vanished: list[str] = []
     removed: list[str] = []
     unmeasured: list[str] = []
+    skipped: list[str] = []
+    uncollected: list[str] = []
     problems: list[str] = []
 
 
@@ -135,9 +159,10 @@ def failed_its_gate(record: Record) -> bool:
 def stands(record: Record) -> bool:
     """Whether the record's figures stand.
 
-    False when the test failed by itself, as on a wrong output. One that the gate failed was measured rightly.
+    False when a fault discredits them, or the test failed by itself, as on a wrong output. One that the gate failed
+    for anything else was measured rightly.
     """
-    return record.outcome == "passed" or failed_its_gate(record)
+    return not record.faults and (record.outcome == "passed" or failed_its_gate(record))
 
 
 def failed_only_its_slo(record: Record) -> bool:
@@ -165,7 +190,7 @@ def load_run(path: Path) -> Run:
             run.note_group(row.fullname, row.group)
             # Earlier releases stored no hash, but pytest-benchmark kept the parameters that are plain data.
             if not record.parameters and isinstance(row.params, dict) and "UNSERIALIZABLE[" not in str(row.params):
-                record.parameters = parameters_hash(row.fullname, row.params)
+                run.records[row.fullname] = record.replaced(parameters=parameters_hash(row.fullname, row.params))
     return run
 
 
@@ -188,4 +213,13 @@ def _record(data: object, path: Path, nodeid: str) -> Record:
     for name, value in record.details.items():
         if isinstance(value, int | float) and not abs(value) < _LARGEST:
             raise InputError(path, nodeid, f"the record is corrupt: details.{name} is out of range. Restore the file.")
-    return record
+    return record if "faults" in record.model_fields_set else _with_remarks_sorted(record)
+
+
+def _with_remarks_sorted(record: Record) -> Record:
+    """A record of a release that only warned, with the faults and the method that it would be given today."""
+    remarks = [*record.warnings, *record.notes]
+    faults = [text for text in remarks if any(words in text for words in _ONCE_ONLY_REMARKS)]
+    if any(_ONCE_ONLY_A_WARNING_OF_METHOD in text for text in remarks):
+        record = record.replaced(method=record.method | INTERPRETED)
+    return record.replaced(faults=faults) if faults else record

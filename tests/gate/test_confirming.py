@@ -2,7 +2,8 @@
 
 import pytest
 
-from pytest_energybench.gate.confirming import measure_until_sure
+from pytest_energybench.gate.confirming import next_limits
+from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.verdicts import judge
 from pytest_energybench.measure.stopping import Limits
@@ -23,23 +24,21 @@ def record(joules, width=0.005, seconds=1.0, virtual=False, reference_s=1.0):
     )
 
 
-def gated(*script, max_s=10.0, policy=TEN_PERCENT, **machine):
+def gated(*script, max_s=10.0, policy=TEN_PERCENT, saved=None, **machine):
     """The last status, and the seconds asked for at each further measurement. The script's last result repeats."""
-    baseline, results, asked_s = record(1.0, **machine), [*script], []
+    baseline, results, asked_s = record(1.0, **machine | (saved or {})), [*script], []
 
-    def measure(limits=None):
+    def measured(seconds):
         result = results.pop(0) if len(results) > 1 else results[0]
-        if limits:
-            assert limits.min_s <= limits.max_s <= max_s
-            asked_s.append(limits.min_s)
-        return record(**machine | result, seconds=limits.min_s if limits else 1.0)
+        return Evidence(record(**machine | result, seconds=seconds), True, baseline)
 
-    def verdict(current):
-        return judge("test_it", current, baseline, policy, compared=True)
-
-    last = measure_until_sure(measure(), baseline, Limits(max_s), verdict, measure)
-    assert last.sampling.attempts == 1 + len(asked_s)
-    return verdict(last).status, asked_s
+    attempts = [measured(1.0)]
+    while limits := next_limits("test_it", attempts, policy, Limits(max_s)):
+        assert limits.min_s <= limits.max_s
+        asked_s.append(limits.min_s)
+        attempts.append(measured(limits.min_s))
+    verdict = judge("test_it", attempts[-1], policy)
+    return "no evidence" if verdict.failed and verdict.status == "inconclusive" else verdict.status, asked_s
 
 
 SAME, DOUBLE, HALF, VAGUE = {"joules": 1.0}, {"joules": 2.0}, {"joules": 0.5}, {"joules": 1.0, "width": 0.3}
@@ -84,3 +83,33 @@ def test_more_time_is_not_spent_where_the_doubt_is_not_this_measurements():
 def test_a_slowed_machine_is_given_time_to_recover():
     slowed = {"joules": 1.15, "reference_s": 1.5}
     assert gated(slowed, slowed, SAME) == ("unchanged", [2, 7])
+
+
+UNKNOWN = {"joules": 3.0, "width": 2.0}
+
+
+@pytest.mark.parametrize(("later", "status"), [(SAME, "unchanged"), (DOUBLE, "regressed")])
+def test_a_test_without_evidence_goes_on_past_the_time_limit(later, status):
+    found, asked_s = gated(UNKNOWN, UNKNOWN, later, max_s=1.0)
+    assert (found, asked_s[:2]) == (status, [3, 9])
+
+
+def test_a_test_that_never_gives_evidence_fails_in_the_end():
+    status, asked_s = gated(UNKNOWN)
+    assert status == "no evidence"
+    assert 100 < sum(asked_s) <= 120
+
+
+def test_a_wide_baseline_is_tried_once_more_and_not_waited_for():
+    assert gated(SAME, saved={"width": 0.9}) == ("no evidence", [3])
+
+
+def test_a_result_that_will_be_saved_is_measured_until_it_can_be_a_baseline():
+    assert gated(VAGUE, SAME, max_s=1.0, policy=Policy(is_saved=True)) == ("unchanged", [3])
+    assert gated(VAGUE, SAME, max_s=1.0, policy=Policy()) == ("unchanged", [])
+
+
+def test_a_budget_needs_evidence_too():
+    budget = Policy(budgets={"energy": 1.1})
+    assert gated(UNKNOWN, policy=budget)[0] == "no evidence"
+    assert gated(VAGUE, policy=budget)[0] == "inconclusive"

@@ -34,13 +34,12 @@ def test_unchanged_code_passes_and_new_and_vanished_tests_are_listed(run, baseli
 def test_a_regression_is_confirmed_by_measuring_again(run, baseline, saved):
     source = """
 def test_it(energybench):
-    from pytest_energybench.measure.work import Work, shapes_fingerprint
-    costs = [3]
+    dear_until_s = time.thread_time() + 0.21  # the first measurement's time limit
     def burn():
-        until = time.thread_time() + 0.002 * costs[-1]
+        until = time.thread_time() + (0.006 if time.thread_time() < dear_until_s else 0.002)
         while time.thread_time() < until: pass
-    energybench.run(Work(burn, units={"token": 4}), fingerprint=shapes_fingerprint([]), complete=lambda _: costs.append(1))
-"""  # noqa: E501
+    energybench.pedantic(burn, units={"token": 4})
+"""
     run(source, *GATE, "--benchmark-autosave").assert_outcomes(passed=2)
     assert saved()["test_it"]["sampling"]["attempts"] == 2
     assert saved()["test_it"]["verdict"]["status"] == "unchanged"

@@ -11,6 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pytest_energybench import cli
+from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.history import histories
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.verdicts import judge
@@ -40,7 +41,7 @@ def record(celsius, leak_w_per_k=1.25, watts=240, seconds=0.002, uuid="GPU-1", *
 
 def verdict(before, after, earlier=(), limit="energy:2%"):
     history = histories({TEST: before}, [Run("", {TEST: one}) for one in earlier])[TEST]
-    return judge(TEST, after, before, Policy.from_flags([limit]), compared=True, history=history)
+    return judge(TEST, Evidence(after, True, before, history=history), Policy.from_flags([limit]))
 
 
 @pytest.mark.parametrize("leak_w_per_k", [0, 0.4, 1.25, 2])
@@ -92,8 +93,8 @@ def test_a_card_learns_its_leak_from_its_other_tests():
     before, after = record(60, watts=200), record(50, watts=200, seconds=0.00212)
     history = histories({TEST: before, "other": runs[-1].records["other"]}, runs)[TEST]
     policy = Policy.from_flags(["energy:2%"])
-    assert judge(TEST, after, before, policy, True).status == "inconclusive"
-    assert judge(TEST, after, before, policy, True, history).status == "regressed"
+    assert judge(TEST, Evidence(after, True, before), policy).status == "inconclusive"
+    assert judge(TEST, Evidence(after, True, before, history=history), policy).status == "regressed"
 
 
 @pytest.mark.parametrize("unlike", [{"seconds": 0.0021}, {"watts": 400}, {"uuid": "GPU-2"}], ids=str)
@@ -122,7 +123,7 @@ def test_compare_learns_from_the_runs_beside_the_baseline_and_survives_a_corrupt
 def test_against_the_reference_a_card_that_warmed_is_within_noise(celsius, watts, is_noise):
     records = {"reference": record(50), "fused": record(celsius, watts=watts)}
     for name, one in records.items():
-        one.subject = Subject(kind="kernel", workload="op", entry="n4", implementation=name)
+        records[name] = one.replaced(subject=Subject(kind="kernel", workload="op", entry="n4", implementation=name))
     row = rows.ordered_rows(Run("", records))[1]
     assert ("within noise" in phrases.against_reference(row)) == is_noise
 

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 from burning import DEARER, GATE, SAME
-from report_samples import gated, model, record, save
+from report_samples import card, gated, model, record, save
 
 from pytest_energybench.cli import main
-from pytest_energybench.gate.drift import note_drifts
+from pytest_energybench.gate.drift import with_drifts
 from pytest_energybench.gate.explanation import moved_operators
 from pytest_energybench.reports.files import write_report
 from pytest_energybench.results.record import LeftOver, Metric, Operator
@@ -70,10 +70,8 @@ def test_with_no_git_or_no_ancestor_the_newest_run_serves_and_says_so(run, git, 
 
 
 def test_a_regression_names_settings_phases_and_clocks_in_every_report(tmp_path):
-    before = model(settings={"precision": "fp32", "x": "1"}, versions={"torch": "2.6"})
-    after = model(800, 2.01, settings={"precision": "bf16"}, versions={"torch": "2.7"})
-    for made, clock_mhz in zip((*before.values(), *after.values()), (1400, 1980), strict=True):
-        made.meter.devices[0].sm_clock_mhz = clock_mhz
+    before = model(settings={"precision": "fp32", "x": "1"}, versions={"torch": "2.6"}, meter=card(sm_clock_mhz=1400))
+    after = model(800, 2.01, settings={"precision": "bf16"}, versions={"torch": "2.7"}, meter=card(sm_clock_mhz=1980))
     run = gated(before, after)
     assert next(iter(run.records.values())).verdict.explanation[1:] == [
         "Differs: torch changed from 2.6 to 2.7, precision changed from fp32 to bf16, x changed from 1 to unset.",
@@ -91,13 +89,12 @@ def test_an_operator_that_was_not_replayed_has_not_moved():
         def joules(value):
             return Metric(value=value, low=value * 0.99, high=value * 1.01, unit="J")
 
-        made = record(left_j + sum(parts_j.values()))
-        made.operators = [
+        operators = [
             Operator(name="aten.mm", module=module, shapes=[], calls=1, energy=joules(value))
             for module, value in parts_j.items()
         ]
-        made.left_over = LeftOver(energy=joules(left_j), not_replayed=dict.fromkeys(not_replayed, "time"), seconds=1)
-        return made
+        left_over = LeftOver(energy=joules(left_j), not_replayed=dict.fromkeys(not_replayed, "time"), seconds=1)
+        return record(left_j + sum(parts_j.values()), operators=operators, left_over=left_over)
 
     whole, cut_short = profiled(0.1, up=2, down=1), profiled(1.1, ["aten.mm"], up=2)
     assert "down" not in moved_operators(whole, cut_short) + moved_operators(cut_short, whole)
@@ -108,7 +105,7 @@ def test_an_operator_that_was_not_replayed_has_not_moved():
 def test_creep_is_drift_until_a_step_that_the_gate_saw():
     def drift_after(*joules):
         *earlier, last = (Run(f"{number:04}", {TEST: record(one)}) for number, one in enumerate(joules, start=1))
-        return note_drifts(earlier, gated(earlier[-1].records, last.records)).get(TEST)
+        return with_drifts(earlier, gated(earlier[-1].records, last.records))[TEST].verdict.drift
 
     assert "+14.8% (+12.7% to +16.8%) over 4 runs since 0001" in drift_after(*(1.035**step for step in range(5)))
     assert "since 0003" in drift_after(1.1, 1.05, 1, 1.03, 1.06, 1.09)

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.verdicts import judge
 from pytest_energybench.results.record import Device, MeterInfo, Metric, Record
@@ -26,7 +27,7 @@ def record(joules=1.0, width=0.005, celsius=50, idle=(), source="counter", **met
 
 
 def verdict(before, after, policy=TWO_PERCENT):
-    return judge("test_a.py::test_a[1]", after, before, policy, compared=True)
+    return judge("test_a.py::test_a[1]", Evidence(after, True, before), policy)
 
 
 @pytest.mark.parametrize(
@@ -47,15 +48,16 @@ def test_heat_alone_is_no_regression_and_hides_none():
 
 
 @pytest.mark.parametrize(
-    ("virtual", "joules", "slowdown", "failed"),
-    [(True, 1.25, 1, False), (True, 2, 1, True), (False, 1.25, 1, True), (True, 2, 2, False), (True, 1.5, 1.3, True)],
+    ("virtual", "joules", "slowdown", "is_regression"),
+    [(True, 1.5, 1, False), (True, 2, 1, True), (False, 1.25, 1, True), (True, 2, 2, False), (True, 1.8, 1.3, True)],
 )
-def test_several_threads_on_a_virtual_machine_get_a_wider_interval(virtual, joules, slowdown, failed):
-    before, after = record(), record(joules)
-    for one, reference_s in ((before, 1), (after, slowdown)):
+def test_several_threads_on_a_virtual_machine_get_a_wider_interval(virtual, joules, slowdown, is_regression):
+    def on_a_cpu(made, reference_s):
         device = Device(name="CPU", uuid="CPU-1", virtual=virtual, reference_s=reference_s)
-        one.meter = MeterInfo(kind="estimate", source="cpu-time", estimated=True, devices=[device], watts_per_core=125)
-    assert verdict(before, after).failed == failed
+        meter = MeterInfo(kind="estimate", source="cpu-time", estimated=True, devices=[device], watts_per_core=125)
+        return made.replaced(meter=meter)
+
+    assert (verdict(on_a_cpu(record(), 1), on_a_cpu(record(joules), slowdown)).status == "regressed") == is_regression
 
 
 def test_another_source_is_not_comparable():

@@ -103,8 +103,8 @@ def test_chromium_shows_names_as_text(tmp_path):
     records = {}
     for name in AWKWARD_NAMES:
         records |= kernel(name, 1, 1, warnings=[name], meter=card(name=AWKWARD_NAMES[1]))
-    for made in records.values():
-        made.subject.workload = AWKWARD_NAMES[0]
+    for nodeid, made in records.items():
+        records[nodeid] = made.replaced(subject=made.subject.replaced(workload=AWKWARD_NAMES[0]))
     page = drawn(tmp_path, [Run(AWKWARD_NAMES[1], records), Run("now", records)])
     assert "<title>Energy: now</title>" in page
     assert "<img" not in re.sub(r'="[^"]*"', "", page)
@@ -116,10 +116,9 @@ def test_chromium_shows_names_as_text(tmp_path):
 @pytest.mark.thorough
 def test_chromium_sorts_and_filters_the_groups_and_draws_a_rows_operators(tmp_path):
     runs = history(2)
-    [chosen] = (made for nodeid, made in runs[-1].records.items() if "size256-hidden4096-3fa9-fused" in nodeid)
-    chosen.operators = [
-        Operator(name="aten.mm", module=AWKWARD_NAMES[1], shapes=[[2, 2]], calls=1, energy=metric(0.01, "J"))
-    ]
+    [chosen] = (nodeid for nodeid in runs[-1].records if "size256-hidden4096-3fa9-fused" in nodeid)
+    product = Operator(name="aten.mm", module=AWKWARD_NAMES[1], shapes=[[2, 2]], calls=1, energy=metric(0.01, "J"))
+    runs[-1].records[chosen] = runs[-1].records[chosen].replaced(operators=[product])
     script = """
         const energy = [...table.tHead.rows[0].cells].find((cell) => cell.textContent === "Energy");
         energy.click(), energy.click();

@@ -113,7 +113,7 @@ def test_bencher_gets_each_measure_with_its_bounds(written, suffix):
 @pytest.mark.parametrize("suffix", ["json", "bmf.json"])
 def test_dashboards_get_a_regression_but_not_a_wrong_result(written, suffix):
     run = gated({"worse": record(1)}, {"worse": record(2), "wrong": record(0.1, outcome="failed")})
-    run.records["worse"].outcome = "failed"
+    run.records["worse"] = run.records["worse"].replaced(outcome="failed")
     text = written(suffix, run)
     assert "worse" in text
     assert "wrong" not in text

@@ -7,7 +7,7 @@ from report_samples import card, cpu_estimate, gated, history, kernel, metric, m
 
 from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.run_comparison import compare_runs
+from pytest_energybench.gate.run_comparison import judge_saved_run
 from pytest_energybench.reports.terminal import render
 from pytest_energybench.reports.text import cells, shortened
 from pytest_energybench.results.runs import Run
@@ -84,7 +84,7 @@ def test_an_accepted_change_is_shown_as_accepted():
 
 
 def test_a_kept_budget_is_not_called_new():
-    run = compare_runs(Baseline(name=""), Run("now", {"t.py::test_a": record(1)}), Policy(budgets={"energy": 2}))
+    run = judge_saved_run(Run("now", {"t.py::test_a": record(1)}), Baseline(name=""), Policy(budgets={"energy": 2}))
     assert "1 in budget" in shown(run)
     assert "New" not in shown(run)
 
@@ -113,7 +113,7 @@ def test_rows_on_two_cards_each_name_theirs():
 
 def test_a_lopsided_interval_shows_its_longer_side_and_zero_has_one_too():
     lopsided, zero = record(1), record(0)
-    lopsided.metrics["energy"].high = 1.5
+    lopsided.metrics["energy"] = metric(1, "J").replaced(high=1.5)
     zero.metrics["energy"] = metric(0, "J").model_copy(update={"high": 0.002})
     text = shown({"t.py::test_a": lopsided, "t.py::test_b": zero})
     assert "±50%" in text

@@ -44,6 +44,7 @@ def test_it_runs_under_the_same_ids_and_compares_with_its_saved_run(pytester, st
     shutil.copy(RUN, storage / "0001_main.json")
     assert pytester.runpytest("--benchmark-compare=main", GATE, "--benchmark-save=now").ret == pytest.ExitCode.OK
     then, now = map(records, saved.runs())
+    del then["own_work.py::test_run"]  # it used methods that no manual has shown
     assert list(now) == list(then)
     for name, record in now.items():
         assert "energy" in record["verdict"]["changes"], name

@@ -54,14 +54,14 @@ def describe(recording: Recording, card: SensorModel) -> Iterator[str]:
 
 def _faults(recording: Recording, card: SensorModel) -> Iterator[str]:
     yield from (text for doubtful, text in diagnosis.distrusted_sources(card) if doubtful)
-    yield from diagnosis.throttling(card.readings.status)
+    yield from (fault.text for fault in diagnosis.throttling(card.readings.status))
     for source, error in card.readings.errors.items():
         yield f"its {source} does not answer ({error}). Reloading the driver may help."
     last_at_idle = card.readings.status_between(*recording.idle_s)[-1:]
     if any((status.busy_share or 0) > activity.IN_USE_SHARE for status in last_at_idle):
         yield "another process is using it. Stop that process before measuring."
     if card.identity.mig:
-        yield diagnosis.MIG
+        yield diagnosis.MIG.text
 
 
 def _span(chunks: Sequence[Chunk]) -> tuple[float, float] | None:

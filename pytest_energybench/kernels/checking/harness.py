@@ -50,7 +50,9 @@ class Harness:
         self._declared = implementation.declaration
         self._verifier = verify.Verifier(problem, tolerance, self._answer)
         self._expected: Answer | None = None
-        self.warnings = problem.warnings
+        self.warnings, self.unchecked = problem.warnings, problem.unchecked
+        self.blind_spots: list[str] = []
+        """Why a kernel that does nothing, or gives nonsense, would pass."""
         self.originals = problem.load()
         self.live: Values = {}
         self._others = {**problem.axes, **implementation.fixtures}
@@ -138,7 +140,7 @@ class Harness:
             self._run_factory()
         self.expect()
         if not (self.is_checked or self.is_reference):
-            self.warnings.append(f"correctness was not checked: {self.problem.why_unchecked}.")
+            self.unchecked.append(f"correctness was not checked: {self.problem.why_unchecked}.")
 
     def check_first_call(self) -> None:
         self.check(self.call, "on its first call")
@@ -183,7 +185,7 @@ class Harness:
         except Exception:
             if not (refusal := self._refusal_of(values)):
                 raise
-            self.warnings.append(f"it was not checked on new values: the reference {refusal}.")
+            self.unchecked.append(f"it was not checked on new values: the reference {refusal}.")
             self._has_only_its_own_values = True
             return
         with self._blamed(f"on new input values {when}", _STALE_OR_CONSTANT):
@@ -323,7 +325,7 @@ class Harness:
 
     def _try_cheap_answer(self, cheap: Answer, what: str) -> None:
         if self._expected and not self._declared.check:
-            self.warnings += self._verifier.blind_spots(cheap, what, self._expected, self.originals)
+            self.blind_spots += self._verifier.blind_spots(cheap, what, self._expected, self.originals)
 
     def _compare(self, got: Values, expected: Answer, values: Values) -> None:
         self._verifier.judge(got, expected.outputs, values)
@@ -369,7 +371,7 @@ class Harness:
             if any(map(tensors.has_nan, structure.tensors_of(got))):
                 raise WrongAnswerError("it has NaN in it")
         except WrongAnswerError as error:
-            self.warnings.append(f"the output is doubtful: {error}.")
+            self.blind_spots.append(f"the output is doubtful: {error}.")
 
     def _poison(self, result: Any) -> None:
         for tensor in structure.tensors_of(result):

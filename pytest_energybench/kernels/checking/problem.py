@@ -35,6 +35,8 @@ class Problem(abc.ABC):
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self.unchecked: list[str] = []
+        """What no check covers."""
         self.drawn_scalars: Values = {}
         """Those that nothing gives a value, in a sweep or a search."""
 

@@ -10,16 +10,25 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.formats.privacy import shown_url
 from pytest_energybench.formats.validation import without_escapes
 
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _DRIVE = re.compile(r"[A-Za-z]:/")
 _TIMEOUT_S = 60
 _BLOCK_BYTES = 2**20
+MOST_DOWNLOAD_BYTES = 4 * 2**30
 
 
 def is_remote(written: str) -> bool:
     return bool(_URI.match(written)) and not written.lower().startswith("file://")
+
+
+def without_secrets(written: str) -> str:
+    """A tensor file's path or URI as it may be shown."""
+    if is_remote(written):
+        return shown_url(written)
+    return re.split("[?#]", written)[0] if _URI.match(written) else written
 
 
 class Locator:
@@ -39,6 +48,7 @@ class Locator:
         candidates = self._candidates(written, folders)
         if found := self.local(written, folders) or next(filter(None, map(_in_any_case, candidates)), None):
             return Path(found)
+        written = without_secrets(written)
         try:
             without_escapes(written)
         except ValueError as error:
@@ -58,7 +68,7 @@ class Locator:
     def _candidates(self, written: str, folders: Sequence[Path]) -> list[str]:
         path = written.replace("\\", "/")
         if _URI.match(path):
-            path = urllib.parse.unquote(re.split("[?#]", path.split("://", 1)[1])[0].removeprefix("localhost"))
+            path = urllib.parse.unquote(without_secrets(path).split("://", 1)[1].removeprefix("localhost"))
         if is_remote(written):
             candidates = []
         elif path.startswith(("/", "~/")) or _DRIVE.match(path):
@@ -92,13 +102,12 @@ def _in_any_case(candidate: str) -> Path | None:
 
 def _download(uri: str) -> Path | str:
     import http.client
-    import shutil
     import urllib.request
 
     import filelock
     import platformdirs
 
-    shown = uri.partition("?")[0]  # a query may hold a secret
+    shown = without_secrets(uri)
     if not uri.lower().startswith(("http://", "https://")):
         return f"{shown} cannot be fetched: only http, https and file URIs can"
     name = re.sub(r"[^\w.-]", "_", PurePosixPath(shown).name)[-100:]
@@ -114,12 +123,17 @@ def _download(uri: str) -> Path | str:
                 request = urllib.parse.quote(uri, safe="%/:=&?~#+!$,;'@()*[]")
                 try:
                     with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as reply, partial.open("wb") as file:
-                        shutil.copyfileobj(reply, file, _BLOCK_BYTES)
+                        while file.tell() + (reply.length or 0) <= MOST_DOWNLOAD_BYTES:
+                            if not file.write(reply.read(_BLOCK_BYTES)):
+                                break
+                        else:
+                            return f"{shown} is over the limit of {MOST_DOWNLOAD_BYTES / 2**30:g} GiB for a download"
                         if reply.length:
                             return f"{shown} could not be fetched: the reply ended {reply.length:,} bytes early"
                     partial.replace(target)
                 finally:
                     partial.unlink(missing_ok=True)
     except (OSError, ValueError, http.client.HTTPException) as error:
-        return f"{shown} could not be fetched: {error}"
+        cause = "a URL with a user and password is not supported" if "@" in uri.split("/")[2] else str(error)
+        return f"{shown} could not be fetched: {cause.replace(uri, shown).partition('?')[0]}"
     return target

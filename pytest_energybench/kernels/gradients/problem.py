@@ -95,7 +95,7 @@ class _GradientProblem(Problem):
         }
         self._targets = {**{name: forward.originals[name] for name in ours.wrt}, **self.parameters}
         self._reference_targets: list[str] = []
-        self.warnings, self.drawn_scalars = posed.warnings, posed.drawn_scalars
+        self.warnings, self.unchecked, self.drawn_scalars = posed.warnings, posed.unchecked, posed.drawn_scalars
         self.entry, self.axes, self.cache_caveats = posed.entry, posed.axes, forward.cache_caveats
         self.reference_origin = posed.reference_origin
         self.why_unchecked = "gradients need a reference" if forward.is_checked else posed.why_unchecked
@@ -123,7 +123,7 @@ class _GradientProblem(Problem):
                 "differentiable torch operators, with no no_grad() or detach()."
             )
         self.incoming = shared
-        self.warnings += [
+        self.unchecked += [
             f"the output {name!r} has no gradient, and the reference's has. It is left out of the backward pass."
             for name in graph.outputs.keys() - shared.keys()
         ]
@@ -138,7 +138,7 @@ class _GradientProblem(Problem):
         self._targets |= {name: candidates[name] for name in pairs.values()}
         lone = [name for name in self.parameters if name not in pairs.values()]
         if lone := lone or [name for name in references if name not in pairs]:
-            self.warnings.append(
+            self.unchecked.append(
                 f"the gradients of {', '.join(lone)} were not checked, as the other side has no parameter with the "
                 "same values. Pass them to both as arguments."
             )

@@ -47,31 +47,26 @@ class Totals(NamedTuple):
     time_s: Figure
 
 
-def profile(bench: Bench, work: Work, budget_s: float, folder: Path | None) -> None:
-    whole = bench.record
-    assert whole is not None
+def profile(bench: Bench, whole: Record, work: Work, budget_s: float, folder: Path | None) -> Record:
+    """The record of the whole work, with its operators."""
     recording = _recorded(work, "cuda" if whole.meter.is_gpu else "cpu")
     if not recording.families:
-        whole.notes.append("no operators were found: the work ran none of torch's on the metered device.")
-        return
-    replays = _Replays(bench, recording, budget_s)
+        return whole.with_notes("no operators were found: the work ran none of torch's on the metered device.")
+    replays = _Replays(bench, recording, budget_s, whole.meter.is_gpu)
     with torch.no_grad(), torch.autocast("cuda" if whole.meter.is_gpu else "cpu", enabled=False):
         found = replays.of([series for family in recording.families for series in series_of(family)])
     rows = {series: _row(series, energy_j, work.cycle) for series, (energy_j, _) in found.items()}
     ranked = sorted(rows, key=lambda series: -rows[series].energy.value)
-    whole.operators = [rows[series] for series in ranked]
+    whole = whole.replaced(operators=[rows[series] for series in ranked])
     busy_s = Figure.total([Figure(0, 0, 0), *(time_s for _, time_s in found.values())]).scaled(1 / work.cycle)
-    whole.left_over = _left_over(whole, busy_s, recording.unrecorded | replays.passed_over, replays.spent_s)
+    left_over, notes = _left_over(whole, busy_s, recording.unrecorded | replays.passed_over, replays.spent_s), []
     if graphs_compiled():
-        whole.notes.append(
-            "its operators are those of eager mode. torch.compile fuses them, so they may add up to more."
-        )
-    if whole.left_over.energy.high < 0:
-        whole.notes.append(
-            "its operators cost more when replayed apart than they do together, so the rest is negative."
-        )
+        notes.append("its operators are those of eager mode. torch.compile fuses them, so they may add up to more.")
+    if left_over.energy.high < 0:
+        notes.append("its operators cost more when replayed apart than they do together, so the rest is negative.")
     if folder and (written := export.write_costliest([series.largest for series in ranked], folder)):
-        whole.notes.append(f"its costliest operators are in {folder}, as the datasets {', '.join(written)}.")
+        notes.append(f"its costliest operators are in {folder}, as the datasets {', '.join(written)}.")
+    return whole.replaced(left_over=left_over).with_notes(*notes)
 
 
 def _recorded(work: Work, device_type: str) -> RecordedCall:
@@ -88,9 +83,9 @@ def _recorded(work: Work, device_type: str) -> RecordedCall:
 
 
 class _Replays:
-    def __init__(self, bench: Bench, recording: RecordedCall, budget_s: float) -> None:
+    def __init__(self, bench: Bench, recording: RecordedCall, budget_s: float, is_gpu: bool) -> None:
         self._bench, self._recording, self._budget_s = bench, recording, budget_s
-        self._is_gpu = bool(bench.record and bench.record.meter.is_gpu)
+        self._is_gpu = is_gpu
         self._known: dict[Hashable, Mapping[str, Metric] | str] = {}
         self.spent_s = 0.0
         self.passed_over: dict[str, str] = {}

@@ -10,6 +10,7 @@ from pytest_energybench.errors import EnergybenchError, option
 from pytest_energybench.items import Options
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.work import Work
+from pytest_energybench.results.record import Record
 from pytest_energybench.results.units import parse_amount
 
 _DEFAULT_BUDGET_S = 60.0
@@ -35,13 +36,11 @@ class OperatorProfiler:
             raise EnergybenchError(f"{option('operators_out')}: {path} cannot be a folder. Name another.")
         return cls(budget_s, path)
 
-    def __call__(self, bench: Bench, work: Work) -> None:
-        """Add the work's operators to the bench's record, or a note on why there are none."""
+    def __call__(self, bench: Bench, record: Record, work: Work) -> Record:
+        """The record with the work's operators, or with a note on why there are none."""
         __tracebackhide__ = True
-        assert bench.record is not None
         if "torch" not in sys.modules or (work.site and work.site.external):
-            bench.record.notes.append("no operators were found, as only torch work in this process can be recorded.")
-            return
+            return record.with_notes("no operators were found, as only torch work in this process can be recorded.")
         from pytest_energybench.kernels.operators.profile import profile
 
-        profile(bench, work, self.budget_s, self.folder)
+        return profile(bench, record, work, self.budget_s, self.folder)

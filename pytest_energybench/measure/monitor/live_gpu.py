@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
+from typing import NamedTuple
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.estimation import activity, calibration, diagnosis, falling_edge
 from pytest_energybench.estimation.idle_power import LEAK_SPAN_K
-from pytest_energybench.estimation.observations import Chunk, DeviceFigures
+from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Fault
 from pytest_energybench.estimation.sensor_model import SensorModel
 from pytest_energybench.measure import host_cache
 from pytest_energybench.meters.gpu import Gpu, ReadError
@@ -31,10 +33,16 @@ _SURVEY_NAP_S, _STATUS_NAP_S = 0.05, 0.01
 _FIRST_READ_LEAD_S = 0.05  # the least time before a read that is aimed between two ticks
 
 
+class Remarks(NamedTuple):
+    faults: list[Fault]
+    warnings: list[str]
+    notes: list[str]
+
+
 class LiveGpu:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.poller = Poller(gpu)
+        self.poller = Poller(gpu, owner_pid=os.getppid())
         self.card = SensorModel(gpu.identity(), self.poller.readings)
         self.sources = gpu.sources()
         self.started_s = 0.0
@@ -146,38 +154,40 @@ class LiveGpu:
         # Sensors that freeze together do so at different ticks, so the reserve is judged more strictly.
         return now_s() - last_s > (silent_s if source == self.card.sensor.source else _RESERVE_SILENT_SHARE * silent_s)
 
-    def inspect(
-        self, figures: DeviceFigures, start_s: float, end_s: float, external: bool
-    ) -> tuple[list[str], list[str]]:
-        """Warnings and notes on work that has just ended. Also brings `figures.idle_w` up to date."""
+    def is_undisturbed(self) -> bool:
+        """Whether nothing runs on it or throttles it just now."""
+        status = self.gpu.status()
+        return _is_unused(status) and not any(diagnosis.throttling([status]))
+
+    def inspect(self, figures: DeviceFigures, start_s: float, end_s: float, external: bool, sides: int) -> Remarks:
+        """The remarks on work that has just ended. Also brings `figures.idle_w` up to date."""
         card = self.card
         status = card.readings.status_between(start_s, end_s + STATUS_INTERVAL_S)
-        warnings = [*self._fallbacks, *diagnosis.throttling(status), *diagnosis.counter_resets(card, start_s)]
-        notes: list[str] = []
+        faults = [*diagnosis.throttling(status), *([diagnosis.MIG] if card.identity.mig else [])]
+        found = Remarks(faults, [*self._fallbacks, *diagnosis.counter_resets(card, start_s)], [])
         for doubtful, text in diagnosis.distrusted_sources(card):
-            (warnings if doubtful else notes).append(text)
+            (found.warnings if doubtful else found.notes).append(text)
         for source in self.sources:
             if source not in card.sensors and source in card.readings.errors:
-                notes.append(f"its {source} does not answer ({card.readings.errors[source]}).")
-        if card.identity.mig:
-            warnings.append(diagnosis.MIG)
-
+                found.notes.append(f"its {source} does not answer ({card.readings.errors[source]}).")
         # In a container the list holds the host's numbers, ours alone, or nothing, so it rules no neighbour out.
         listed = {one.pids for one in status if one.pids}
-        most = max(map(len, listed), default=0)
-        if self._busy_without_us(end_s, is_listed_alone=most == 1 and not external):
+        others = {tuple(pid for pid in pids if not self.poller.is_own[pid]) for pids in listed}
+        unrecognised_own = sides if external or others == listed else 0
+        has_company = max(map(len, others), default=0) > unrecognised_own
+        if self._busy_without_us(end_s, is_listed_alone=bool(listed) and not has_company and not external):
             self._has_seen_neighbour = True
-            warnings.append("another process is using it, and is in the figures. Stop that process, then rerun.")
-            return warnings, notes
+            found.faults.append(diagnosis.NEIGHBOUR)
+            return found
         if self._has_seen_neighbour and not self._idled_alone:
             card.idle.forget()
         self._idled_alone = True
-        if most > 1 and len(listed) > 1:
-            warnings.append("another process came or went on it during the measurement. Rerun on a quiet GPU.")
-        elif most > 1 and not external:
-            notes.append("another process has it open, but was not running when our work ended.")
+        if has_company and len(others) > 1:
+            found.faults.append(diagnosis.VISITOR)
+        elif has_company and not external:
+            found.notes.append("another process has it open, but was not running when our work ended.")
         self._refresh_idle(figures, end_s)
-        return warnings, notes
+        return found
 
     def _busy_without_us(self, work_end_s: float, is_listed_alone: bool) -> bool:
         """Whether the GPU goes on working after our work has ended. Waits only until something shows that it does not.

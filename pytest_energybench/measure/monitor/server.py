@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -120,7 +121,11 @@ class MonitorServer:
         for card, estimate in zip(self._cards(), estimates, strict=True):
             power = calibration.power_source(card.sensors)
             check = card.estimate(chunks, power) if power and power != card.sensor.source else None
-            disagreements = diagnosis.disagreement_under_load(estimate.figures, check.figures) if check else ()
+            figures = estimate.figures
+            disagreements = list(diagnosis.disagreement_under_load(figures, check.figures)) if check else []
+            if check and disagreements:
+                figures.energy_j = figures.energy_j.holding(check.figures.energy_j)
+                figures.power_w = figures.power_w.holding(check.figures.power_w)
             own_warnings.append([*disagreements, *diagnosis.busy_host(estimate.stalled_share)])
             card.note_work(chunks, None if estimate.figures.is_idle else estimate.fit.settling)
         measurement = self._measurement([one.figures for one in estimates], own_warnings, chunks, estimates[0].chunks)
@@ -160,6 +165,9 @@ class MonitorServer:
             card.note_work(chunks)
         return self._measurement(figures, own_warnings, chunks, chunks)
 
+    def is_undisturbed(self) -> bool:
+        return all(live.is_undisturbed() for live in self._gpus)
+
     def plan_blocks(self, call_s: float) -> BlockPlan:
         return blocks.plan(self._cards(), call_s)
 
@@ -184,17 +192,15 @@ class MonitorServer:
         sides = [fitted.figures(side) for side in range(len(fitted.rounds[0]))]
         # The cards are inspected once, and one counts if any side used it.
         on_any = [min(figures, key=lambda one: one.is_idle) for figures in zip(*sides, strict=True)]
-        shared = self._measurement(on_any, [[] for _ in on_any], chunks, chunks)
+        shared = self._measurement(on_any, [[] for _ in on_any], chunks, chunks, len(sides))
         counted = {device.identity.uuid for device in shared.devices}
         measurements = []
         for side, figures in enumerate(sides):
             for card, device in zip(self._cards(), figures, strict=True):
                 card.fill_idle(device)
             own, devices = chunks_of(fitted.rounds, side), [one for one in figures if one.identity.uuid in counted]
-            remarks = [*shared.warnings], [*shared.notes]
-            measurements.append(
-                Measurement(devices, time_per_call(own, RERUN_SCATTER), own, shared.trace, *remarks, curve=shared.curve)
-            )
+            time_s = time_per_call(own, RERUN_SCATTER)
+            measurements.append(dataclasses.replace(copy.deepcopy(shared), devices=devices, time_s=time_s, chunks=own))
         return fitted.energies(), measurements
 
     def _cards(self) -> list[SensorModel]:
@@ -215,6 +221,7 @@ class MonitorServer:
         own_warnings: list[list[str]],
         chunks: Sequence[Chunk],
         used: Sequence[Chunk],
+        sides: int = 1,
     ) -> Measurement:
         start_s, end_s = chunks[0].start_s, chunks[-1].end_s
         measurement = Measurement([], time_per_call(used, RERUN_SCATTER), list(used))
@@ -225,8 +232,9 @@ class MonitorServer:
             if device.is_idle and not all_idle:
                 measurement.notes.append(f"{live.gpu} was idle, and is not counted.")
                 continue
-            more_warnings, notes = live.inspect(device, start_s, end_s, self._external)
+            faults, more_warnings, notes = live.inspect(device, start_s, end_s, self._external, sides)
             measurement.devices.append(device)
+            measurement.faults += [fault._replace(text=f"{live.gpu}: {fault.text}") for fault in faults]
             measurement.warnings += [f"{live.gpu}: {text}" for text in warnings + more_warnings]
             measurement.notes += [f"{live.gpu}: {text}" for text in notes]
             steps = live.card.steps(device.source, start_s).within(start_s - _TRACE_BEFORE_S, end_s + _TRACE_AFTER_S)

@@ -7,18 +7,24 @@ from collections.abc import Mapping
 from pytest_energybench import device
 from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation import diagnosis
-from pytest_energybench.estimation.observations import Block, Measurement
+from pytest_energybench.estimation.observations import Block, Fault, Measurement
 from pytest_energybench.measure import caveats, heap
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.pairing.side import Side
-from pytest_energybench.measure.record_builder import blank_record, build_record, check_units, metrics_of
+from pytest_energybench.measure.record_builder import (
+    annotations_of,
+    blank_record,
+    build_record,
+    check_units,
+    part_metrics,
+)
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.waking import woken_by
 from pytest_energybench.measure.work import Site
 from pytest_energybench.results.metrics import WHOLE
-from pytest_energybench.results.record import MeterInfo, Metric, Record
+from pytest_energybench.results.record import MeterInfo, Record
 
 __tracebackhide__ = True
 
@@ -65,14 +71,17 @@ class Rival:
     def record(self, meter: MeterInfo, measurements: Mapping[str, Measurement]) -> Record:
         """The record, from the measurements of the whole and of each part."""
         heap.release()
-        parts: dict[str, Mapping[str, Metric] | MeterError] = {
-            name: metrics_of(measurements[name], work) if name in measurements else MeterError("it took no turns.")
+        parts = {
+            name: part_metrics(measurements[name], work) if name in measurements else MeterError("it took no turns.")
             for name, work in self.task.parts.items()
         }
-        caveats.add_notes(measurements[WHOLE], self._loops[WHOLE], self._limits)
-        if measurements[WHOLE].is_idle:
-            measurements[WHOLE].warnings.append(diagnosis.stayed_idle(measurements[WHOLE].devices))
-        return build_record(self.blank(meter), self.task, measurements[WHOLE], parts)
+        whole = measurements[WHOLE]
+        caveats.add_remarks(whole, self._loops[WHOLE], self._limits)
+        if whole.is_idle and self._is_placed and self.site.gpu_uuids:
+            whole.warnings.append(diagnosis.waiting_for_host(None))
+        elif whole.is_idle:
+            whole.faults.append(Fault(diagnosis.stayed_idle(whole.devices, bool(self._meters.choice.gpus))))
+        return build_record(self.blank(meter), self.task.work, whole, annotations_of(self.task, whole, parts))
 
     def _warmed_up(self, part: str) -> Loop:
         work = self.task.parts[part] if part else self.task.work

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.measure.work import MeterTap
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Outline, Prompt
@@ -34,6 +35,10 @@ class Reply:
         return self.sent_s - self.late_s - self.queued_s
 
     @property
+    def is_empty(self) -> bool:
+        return not self.output_tokens or self.content == ""
+
+    @property
     def first_token_s(self) -> float | None:
         return self.token_s[0] if self.token_s else None
 
@@ -53,6 +58,7 @@ class Engine:
         self.context_length = config.context_length
         self.prompts_cut = 0
         # Each of these goes into the record under the same name.
+        self.faults: list[Fault] = []
         self.warnings: list[str] = []
         self.notes: list[str] = []
         self.details: dict[str, Any] = {}
@@ -88,8 +94,8 @@ class Engine:
         """Why a pass of one token for each prompt would not be the prefill of a full pass, if so."""
         return None
 
-    def review(self, prompts: Sequence[Prompt], replies: Sequence[Reply], busy_share: float) -> list[str]:
-        """Warnings about one pass, for `busy_share` of which this thread ran or waited for a core."""
+    def review(self, prompts: Sequence[Prompt], replies: Sequence[Reply], busy_share: float) -> list[Fault | str]:
+        """The faults and warnings of one pass, for `busy_share` of which this thread ran or waited for a core."""
         return []
 
     def close(self) -> None:

@@ -1,10 +1,11 @@
-"""Warnings that a server did not have the load that the config asks for."""
+"""Finds that a server did not have the load that the config asks for."""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator, Sequence
 
+from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.models.engines.base import Reply
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.results.units import readable
@@ -16,18 +17,20 @@ _MOST_LATE_S, _MOST_LATE_SHARE = 0.005, 0.1  # both, the second of the wait for 
 _GROWING_LATENCY = 2.0
 
 
-def of_the_client(replies: Sequence[Reply], busy_share: float) -> Iterator[str]:
+def of_the_client(replies: Sequence[Reply], busy_share: float) -> Iterator[Fault]:
     way_out = "Give pytest a core of its own, lower the load, or have the server stream several tokens at a time."
     late_s = statistics.fmean(reply.late_s for reply in replies)
     wait_s = statistics.fmean((reply.first_token_s or reply.done_s) - reply.due_s for reply in replies)
     if busy_share > _MOST_BUSY_SHARE and _pass_s(replies) > _SHORTEST_JUDGED_S:
-        yield (
+        text = (
             f"The client was the limit: it was busy for {min(busy_share, 1):.0%} of the pass, so the figures hold time "
             f"in which the server waited for it. {way_out}"
         )
+        yield Fault(text, may_pass=True)
     elif late_s > max(_MOST_LATE_S, _MOST_LATE_SHARE * wait_s):
         late = readable(late_s, "s")
-        yield f"The client was the limit: it sent requests {late} late on average, which the latencies hold. {way_out}"
+        text = f"The client was the limit: it sent requests {late} late on average, which the latencies hold. {way_out}"
+        yield Fault(text, may_pass=True)
 
 
 def ramp_and_drain_share(replies: Sequence[Reply], steady_span: tuple[float, float] | None) -> float:

@@ -13,8 +13,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import psutil
 
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.formats import privacy
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.settings import without_credentials
 
 URL_VARIABLE = "OPENAI_BASE_URL"
 # These only pass bytes on, so their CPU time says nothing of the server's.
@@ -24,8 +24,8 @@ _SHORT_SECRET = 6  # characters; a shorter one is hidden only as a whole word, a
 
 @dataclasses.dataclass(frozen=True)
 class Address:
-    url: str
-    """With no credentials, so it is safe to show."""
+    url: str = dataclasses.field(repr=False)
+    """With no credentials."""
     host: str
     port: int
     headers: dict[str, str] = dataclasses.field(repr=False)
@@ -37,12 +37,17 @@ class Address:
         """Where the pages are that OpenAI's API lacks, such as /health."""
         return self.url.removesuffix("/v1")
 
+    @property
+    def shown_url(self) -> str:
+        """A proxy may take its key in the path."""
+        origin, path = self.url.removesuffix(urlsplit(self.url).path), urlsplit(self.url).path
+        return origin + "/".join(map(privacy.shown_words, path.split("/")))
+
     def scrubbed(self, text: str) -> str:
         """The text without the secrets. Servers echo a wrong key in their errors."""
         for secret in sorted(self.secrets, key=len, reverse=True):
-            text = re.sub(
-                rf"\b{re.escape(secret)}\b" if len(secret) < _SHORT_SECRET else re.escape(secret), "***", text
-            )
+            pattern = rf"\b{re.escape(secret)}\b" if len(secret) < _SHORT_SECRET else re.escape(secret)
+            text = re.sub(pattern, privacy.HIDDEN, text)
         return text
 
 
@@ -62,18 +67,19 @@ def address_of(config: ModelConfig, from_fixture: str | None = None) -> Address:
         is_valid = False
     if not (is_valid and host and port):
         raise EnergybenchError(
-            f"base_url {without_credentials(written)!r} is not a URL. Write it like http://127.0.0.1:8000/v1, "
+            f"base_url {privacy.shown_url(written)!r} is not a URL. Write it like http://127.0.0.1:8000/v1, "
             "with any special characters of a password percent-encoded."
         )
     path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/")) or "/v1"
     url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
     if not is_this_machine(host):
         raise EnergybenchError(
-            f"base_url {url} is not this machine, and only this machine's energy can be measured. Run pytest where "
-            "the server runs, with localhost or one of that machine's IP addresses in base_url."
+            f"base_url {url.removesuffix(path)} is not this machine, and only this machine's energy can be measured. "
+            "Run pytest where the server runs, with localhost or one of that machine's IP addresses in base_url."
         )
     key, query = _key(config), dict(parse_qsl(parts.query))
     headers, secrets = ({"Authorization": f"Bearer {key}"} if key else {}), [key, *query.values()]
+    secrets += privacy.hidden_pieces(path.replace("/", " "))
     if parts.username is not None:
         user, password = unquote(parts.username), unquote(parts.password or "")
         encoded = base64.b64encode(f"{user}:{password}".encode()).decode()

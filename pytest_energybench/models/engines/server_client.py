@@ -219,4 +219,4 @@ class Client:
             if error.is_too_long:
                 hint = "Set context_length to the server's, and long prompts are cut to fit."
         problem = self._address.scrubbed(problem)[:_MAX_ERROR_CHARACTERS]
-        raise ServerError(f"The server at {self._address.url} {problem}\n{hint}".strip(), status) from None
+        raise ServerError(f"The server at {self._address.shown_url} {problem}\n{hint}".strip(), status) from None

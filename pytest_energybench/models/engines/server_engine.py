@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.estimation.observations import Fault
+from pytest_energybench.formats.privacy import shown_name
 from pytest_energybench.formats.text import read_json
 from pytest_energybench.models.engines import load_checks
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
@@ -43,7 +45,7 @@ class ServerEngine(Engine):
         self._folder = _local_folder(str(served.get("root") or self._client.model))
         if self.context_length is None:
             self.context_length = _context_length(served, self._folder)
-        self.details |= {"model": self._client.model, "base_url": address.url}
+        self.details |= {"model": shown_name(str(self._client.model)), "base_url": address.shown_url}
         self.details |= {"concurrency": config.most_in_flight} if config.most_in_flight else {}
         self.versions |= {"server": version} if (version := self._client.version()) else {}
         self.gives_plain_replies = config.extra_body.get("temperature", 0) == 0
@@ -115,7 +117,7 @@ class ServerEngine(Engine):
         fixed = _FIELDS_OF_LENGTH & set(self.config.extra_body)
         return f"extra_body sets {min(fixed)}" if fixed else None
 
-    def review(self, prompts: Sequence[Prompt], replies: Sequence[Reply], busy_share: float) -> list[str]:
+    def review(self, prompts: Sequence[Prompt], replies: Sequence[Reply], busy_share: float) -> list[Fault | str]:
         self.details["request_fields"] = list(self._client.extensions)
         if self._client.chat_only:
             self.notes.append("The server has no /completions, so each prompt went as a user's message.")
@@ -124,12 +126,12 @@ class ServerEngine(Engine):
         elif not {"cache_prompt", "cache_salt"} & set(self._client.extensions):
             self.notes.append("The server has no field that turns its prompt cache off, and reported no hits.")
         self.details["client_busy_share"] = busy_share
-        warnings = list(load_checks.of_the_client(replies, busy_share))
+        remarks: list[Fault | str] = list(load_checks.of_the_client(replies, busy_share))
         if self.config.is_open_loop or self.config.concurrency > 1:
             share = load_checks.ramp_and_drain_share(replies, self.steady_span(prompts, replies))
             self.details["ramp_and_drain_share"] = share
-            warnings += load_checks.of_the_load(self.config, replies, share)
-        return warnings
+            remarks += load_checks.of_the_load(self.config, replies, share)
+        return remarks
 
     def _review_cache(self, cache: PrefixCache, replies: Sequence[Reply]) -> None:
         if cache.needs_opening:

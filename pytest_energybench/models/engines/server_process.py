@@ -17,11 +17,11 @@ import psutil
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.formats import privacy
 from pytest_energybench.janitor import Scratch
 from pytest_energybench.models.engines.server_address import Address, address_of, listening_pid
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.server_command import PORT, Command
-from pytest_energybench.models.formats.settings import is_secret, secret_arguments, shown_arguments
 
 _HOST = "127.0.0.1"
 _GRACE_S, _POLL_S = 10.0, 0.05
@@ -37,11 +37,11 @@ class ServerProcess:
             port = str(free.getsockname()[1])
         arguments = [argument.replace(PORT, port) for argument in command.arguments]
         own = {name: text.replace(PORT, port) for name, text in command.environment.items()}
-        self._shown = shlex.join(shown_arguments(arguments))
-        hidden = [text for name, text in {**os.environ, **own}.items() if is_secret(name) and text]
-        self.url, self._secrets = f"http://{_HOST}:{port}/v1", (*secret_arguments(arguments).values(), *hidden)
+        self.url = f"http://{_HOST}:{port}/v1"
         self.address = address_of(config, self.url)
-        self.address = dataclasses.replace(self.address, secrets=(*self.address.secrets, *self._secrets))
+        secrets = (*self.address.secrets, *_may_be_secrets(arguments, own, config, cwd))
+        self.address = dataclasses.replace(self.address, secrets=secrets)
+        self._shown = self.address.scrubbed(shlex.join(arguments))
         self._scratch, self._popen = Scratch(_GRACE_S), None
         self._log = self._scratch.path / "server.log"
         try:
@@ -109,6 +109,19 @@ class ServerProcess:
         else:
             problem = f"ended with status {ended} before it was ready. Correct server.command."
         raise EnergybenchError(f"The server {problem}\n{self.log_tail()}")
+
+
+def _may_be_secrets(arguments: list[str], environment: dict[str, str], config: ModelConfig, cwd: Path) -> set[str]:
+    """All that a server is given and that is not known to be harmless. Its program, model and files are."""
+    given = [" ".join(arguments), *(f"-{name} {text}" for name, text in environment.items())]
+    pieces = {piece for text in given for piece in privacy.hidden_pieces(text)} - {f"-{name}" for name in environment}
+    files = {part for one in pieces if os.path.exists(cwd / one) for part in (one, *Path(one).parts)}
+    names = [name for name in (config.model, config.tokenizer, arguments[0]) if name == privacy.shown_name(name or "")]
+    known = {part for name in names if name for part in (name, *re.split("[/: ]", name))}
+    inherited = {
+        text for name, text in os.environ.items() if privacy.may_be_secret(text) or privacy.names_a_secret(name)
+    }
+    return (pieces | inherited) - files - known - {""}
 
 
 class ServerCache:

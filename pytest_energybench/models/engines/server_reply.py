@@ -16,6 +16,10 @@ _TOO_LONG = re.compile(
     r"|at most \d+ tokens|max_model_len|max_seq_len|maximum (model|sequence|input) length",
     re.IGNORECASE,
 )
+_ORDINARY_ENDS = {
+    *("stop", "length", "tool_calls", "function_call"),  # OpenAI's
+    *("eos", "eos_token", "stop_sequence", "end_turn", "max_tokens", "model_length", "tool_use"),
+}
 _TEXT_KEYS = ("text", "reasoning_content", "reasoning", "content")
 _LABEL_KEYS = {"role", "index", "id", "type", "format", "finish_reason", "stop_reason", "matched_stop", "logprobs"}
 """The keys of a delta that are no output of the model's. Ids are random, and would change the replies' hash."""
@@ -93,7 +97,8 @@ class ReplyReader:
             if chunk.get("usage") or "timings" in chunk:
                 self._counts(chunk)
         except (ValueError, TypeError, AttributeError, RecursionError):
-            shown = data.decode(errors="replace")
+            # JSON may hold the model's words. Anything else is a page of the server's, or of a proxy's.
+            shown = f"{len(data):,} bytes" if data.lstrip()[:1] in b"{[" else data.decode(errors="replace")
             raise ServerError(f"sent a reply that was cut off, or is not OpenAI's JSON: {shown}") from None
 
     def _counts(self, chunk: dict[str, Any]) -> None:
@@ -108,10 +113,12 @@ class ReplyReader:
 
     def _choice(self, choice: dict[str, Any], now_s: float | None) -> None:
         reason = choice.get("finish_reason")
-        if reason in ("abort", "error", "cancelled"):
+        if reason and str(reason).lower() not in _ORDINARY_ENDS:
             raise ServerError(f"gave up on a reply, with finish_reason {reason!r}. See the server's log.")
         self._has_ended |= bool(reason)
         body = choice.get("delta") or choice.get("message") or choice
+        if body.get("refusal"):
+            raise ServerError("refused a request, so it was not served. Measure prompts that it answers.")
         text = "".join([_output_in(body[key]) for key in _TEXT_KEYS if key in body])
         if body is not choice and not body.keys() <= _TEXT_OR_LABEL_KEYS:
             text += "".join(_output_in(part) for key, part in body.items() if key not in _TEXT_OR_LABEL_KEYS)

@@ -9,6 +9,7 @@ from typing import Any
 from pytest_energybench import device as devices
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
 from pytest_energybench.models.engines.generation import generation_settings
 from pytest_energybench.models.engines.pretrained import (
@@ -71,7 +72,8 @@ class TransformersEngine(Engine):
         gpus = [device for device in loaded.devices if device.type == "cuda"]
         self.gpu_uuids = tuple(map(devices.uuid_of, gpus))
         if gpus and len(gpus) < len(loaded.devices):
-            self.warnings.append("Part of the model did not fit on the GPUs, and its energy elsewhere is not counted.")
+            problem = "Part of the model did not fit on the GPUs, and its energy elsewhere is not counted."
+            self.faults.append(Fault(f"{problem} Give it more GPUs, or a lower precision."))
         if config.device_map and len(gpus) < 2:
             self.notes.append(f"device_map is set, but the model runs on {loaded.devices[0]} alone.")
         self.details |= {"dtype": str(loaded.model.dtype).removeprefix("torch."), "batch_size": config.batch_size}
@@ -89,7 +91,7 @@ class TransformersEngine(Engine):
                     "transformers backend cannot honour here. Remove that from its line, or use a server."
                 )
 
-    def review(self, prompts: Sequence[Prompt], replies: Sequence[Reply], busy_share: float) -> list[str]:
+    def review(self, prompts: Sequence[Prompt], replies: Sequence[Reply], busy_share: float) -> list[Fault | str]:
         self.details |= self._loaded.code_that_ran()
         if self.config.compile and not self.details["compiled"]:
             raise EnergybenchError(

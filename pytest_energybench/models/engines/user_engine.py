@@ -42,6 +42,10 @@ class PromptText(str):
         text.fields = prompt.fields
         return text
 
+    def __repr__(self) -> str:
+        """pytest prints the arguments of an engine that fails, and a prompt may be private."""
+        return f"<prompt of {len(self):,} characters>"
+
     @property
     def text(self) -> str:
         return str(self)
@@ -128,7 +132,7 @@ class UserEngine(Engine):
         outputs = list(returned) if is_list else []
         done_s = now_s()
         if len(outputs) != len(texts):
-            found = f"{len(outputs)} replies" if is_list else f"{returned!r:.60}"
+            found = f"{len(outputs)} replies" if is_list else _in_outline(returned)
             raise EnergybenchError(f"@engine {self._name} returned {found} for {len(texts)} prompts. {_WHAT_TO_RETURN}")
         for output, counted in zip(outputs, input_tokens, strict=True):
             output_tokens, reported, content = self._read(output)
@@ -150,9 +154,17 @@ class UserEngine(Engine):
                 self.notes.append(_ENCODED_AGAIN)
         if (output_tokens := _how_many(tokens)) is None:
             raise EnergybenchError(
-                f"@engine {self._name} returned {output!r:.60}, whose tokens cannot be counted. {_WHAT_TO_RETURN}"
+                f"@engine {self._name} returned {_in_outline(output)}, whose tokens cannot be counted. "
+                f"{_WHAT_TO_RETURN}"
             )
         return output_tokens, _how_many(input_tokens), tokens if isinstance(tokens, list) else text
+
+
+def _in_outline(value: Any) -> str:
+    """What an engine returned, without the model's words."""
+    if isinstance(value, Mapping):
+        return f"a {type(value).__name__} with the keys {list(value)!r:.60}"
+    return repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"
 
 
 def _plain(value: Any) -> Any:

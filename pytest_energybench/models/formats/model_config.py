@@ -142,8 +142,8 @@ class QualityCheck(ClosedModel):
 
     max_divergence: Share | None = None
     """The share of words at which they may choose otherwise. Default: 35%, or 55% for another `model`."""
-    excerpts: Annotated[int, Field(ge=0, le=100), _WHOLE] = 3
-    """How many prompts and replies are stored as text. 0 for prompts that are private."""
+    excerpts: Annotated[int, Field(ge=0, le=100), _WHOLE] | None = None
+    """How many prompts and replies are stored as text. Default: 3 of the built-in prompts, and none of your own."""
 
 
 class ModelConfig(ClosedModel):

@@ -11,15 +11,16 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
 from pytest_energybench.errors import InputError, suggestion
+from pytest_energybench.formats import privacy
 from pytest_energybench.formats.text import MAX_NESTING, read_document
 from pytest_energybench.formats.validation import MAX_SWEEP_POINTS, Location, place_in, validate
 from pytest_energybench.models.formats.effects import faults, why_no_effect
 from pytest_energybench.models.formats.model_config import ModelConfig, ModelConfigFile, Synthetic, SyntheticDataset
-from pytest_energybench.models.formats.settings import flattened, is_secret, without_credentials
 
 MAX_SWEPT_KEYS = 100
 _SYNTHETIC_KEYS = [f"dataset.synthetic.{name}" for name in Synthetic.model_fields]
@@ -28,6 +29,7 @@ _HASHED_IN_IDS = ("options", "extra_body", "fail", "budget")
 """The first release put only a hash of these keys' lists and mappings in ids, and baselines are keyed by those."""
 _OF_THE_PROMPTS = ("dataset", "max_new_tokens", "ignore_eos", "chat", "context_length")
 _LONGEST_AXIS = 80
+_LABEL = re.compile(r"[a-z]{1,10}([_-][a-z]{1,10})?")
 _SECRET_KEY = re.compile(r"[._](token|key|secret|password)$", re.IGNORECASE)
 Axis = int | float | str | bool
 
@@ -37,6 +39,11 @@ class _Swept(NamedTuple):
     axis: Axis
     """Tells it from the key's other values: itself, or a hash."""
     shown: Axis
+
+    @property
+    def hashed(self) -> Axis:
+        """A text as it is shown, and a list or a mapping as its hash."""
+        return self.shown if isinstance(self.written, str) else self.axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +120,7 @@ def read_config(path: Path) -> tuple[str, list[SweepPoint]]:
     hashed = set(_HASHED_IN_IDS) - ({"options"} if all(one.chosen_backend == "openai" for one in configs) else set())
     points = []
     for config, values in zip(configs, chosen, strict=True):
-        words = {key: one.axis if key.partition(".")[0] in hashed else one.shown for key, one in values.items()}
+        words = {key: one.hashed if key.partition(".")[0] in hashed else one.shown for key, one in values.items()}
         label = _label({key: one.axis for key, one in values.items()}, words)
         points.append(SweepPoint(config, {key: one.shown for key, one in values.items()}, label))
     return file.name or re.sub(r"\.energy$", "", path.stem, flags=re.IGNORECASE), points
@@ -164,11 +171,12 @@ def _checked_values(key: str, values: list[Any], path: Path, location: Location)
         for step in key.split("."):
             clean = dict(clean).get(step if isinstance(clean, dict) else step.lower())
         axis = _axis(key, clean)
+        shown = _shown(key, clean, axis)
         if repr(axis) in checked:
-            raise InputError(path, place_in(path, [*location, index]), f"{axis!r} is listed twice. Remove one.")
-        checked[repr(axis)] = _Swept(value, axis, _shown(key, clean, axis))
+            raise InputError(path, place_in(path, [*location, index]), f"{shown!r} is listed twice. Remove one.")
+        checked[repr(axis)] = _Swept(value, axis, shown)
     is_distinct = len({repr(one.shown) for one in checked.values()}) == len(checked)
-    return [one if is_distinct else one._replace(shown=one.axis) for one in checked.values()]
+    return [one if is_distinct else one._replace(shown=one.hashed) for one in checked.values()]
 
 
 def _with_value(settings: dict[str, Any], key: str, value: Any, path: Path, location: Location) -> dict[str, Any]:
@@ -186,7 +194,7 @@ def _with_value(settings: dict[str, Any], key: str, value: Any, path: Path, loca
 
 def _axis(key: str, value: Any) -> Axis:
     if key == "base_url" and value:
-        return without_credentials(value)
+        return privacy.shown_url(value)
     if _SECRET_KEY.search(key):
         return _tag(value)
     if isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
@@ -198,13 +206,24 @@ def _axis(key: str, value: Any) -> Axis:
 
 
 def _shown(key: str, value: Any, axis: Axis) -> Axis:
-    """A list or a mapping in words, where its axis is only a hash."""
-    if is_secret(key) and isinstance(value, str | list | dict):
+    """The value as it may be shown: a text's hash unless it is harmless, and a list or a mapping in words."""
+    if privacy.names_a_secret(key) and isinstance(value, str | list | dict):
         return _tag(value)
+    if isinstance(value, str):
+        return axis if _may_be_shown(key, str(axis)) else _tag(value)
     if value is None or axis != _tag(_plain(value)):
         return axis
-    text = ", ".join(f"{name}={one}" if name else one for name, one in flattened("", _plain(value))) or "none"
+    text = ", ".join(f"{name}={one}" if name else one for name, one in privacy.flattened("", _plain(value))) or "none"
     return text if len(text) <= _LONGEST_AXIS else f"...{text[-_LONGEST_AXIS:]}"
+
+
+def _may_be_shown(key: str, text: str) -> bool:
+    """A swept text names its tests, so a plain short word is let through too."""
+    if key == "base_url":
+        return all(
+            map(privacy.is_harmless, filter(None, urlsplit(text if "//" in text else f"//{text}").path.split("/")))
+        )
+    return privacy.shown_setting(key, text) == text or bool(_LABEL.fullmatch(text))
 
 
 def _plain(value: Any) -> Any:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,11 @@ def is_energy_test(item: pytest.Item) -> bool:
     return "benchmark" in names and options.switch(item.config, "all")
 
 
+def will_measure(item: pytest.Item) -> bool:
+    """Whether it is an energy test, and is not marked to skip."""
+    return is_energy_test(item) and not item.get_closest_marker("skip")
+
+
 def may_measure(item: pytest.Item) -> bool:
     """Whether it is an energy test, or could become one through `request.getfixturevalue`."""
     if is_energy_test(item):
@@ -40,6 +45,8 @@ class Selection:
         self.found: list[pytest.Item] = []
         """Every test that was collected, selected or not."""
         self._left_out: set[str] = set()
+        self._opened: set[str] = set()
+        """The files and classes whose tests were all found."""
 
     def scope(self) -> Scope:
         config = self._config
@@ -48,6 +55,18 @@ class Selection:
         # --lf does not open the files that had no failure, and tells no hook so.
         left_out = {EVERYTHING} if config.getoption("lf", False) else self._left_out
         return Scope(paths=[] if is_whole else sorted(paths), left_out=sorted(left_out))
+
+    def gone(self, nodeids: Iterable[str]) -> set[str]:
+        """Those of these tests that no longer exist, as far as the collection shows."""
+        found, scope = {item.nodeid for item in self.found}, self.scope()
+
+        def was_looked_for(nodeid: str) -> bool:
+            return scope.covers(nodeid) or nodeid.partition("[")[0].rpartition("::")[0] in self._opened
+
+        return {one for one in nodeids if one not in found and (was_looked_for(one) or self.has_no_file(one))}
+
+    def has_no_file(self, nodeid: str) -> bool:
+        return not (self._config.rootpath / nodeid.partition("::")[0]).exists()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, bool | None, bool | None]:
@@ -61,7 +80,9 @@ class Selection:
     def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         self.found += (node for node in report.result if isinstance(node, pytest.Item))
-        if report.failed:
+        if report.passed:
+            self._opened.add(report.nodeid)
+        elif report.failed:
             self._left_out.add(report.nodeid or EVERYTHING)
         return report
 

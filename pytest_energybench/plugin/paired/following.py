@@ -29,7 +29,7 @@ from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.plugin import isolation
-from pytest_energybench.plugin.collect.selection import Selection, is_energy_test, may_measure
+from pytest_energybench.plugin.collect.selection import Selection, may_measure, will_measure
 from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.results.record import MeterInfo
@@ -86,13 +86,14 @@ class Following(Gate):
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._errors[report.nodeid] = _cause(report)
+            self._errors[report.nodeid] = f"cannot be collected in the base: {_cause(report).rstrip('.')}"
+        elif report.skipped:
+            self._errors[report.nodeid] = f"skips in the base: {_cause(report).rstrip('.')}"
 
     def pytest_collection_finish(self) -> None:
         tests = {
-            item.nodeid: ListedTest(self._parameters.get(item.nodeid), _has_thresholds(item), is_energy_test(item))
-            for item in self._selection.found
-            if may_measure(item) and not item.get_closest_marker("skip")
+            item.nodeid: ListedTest(self._parameters.get(item.nodeid), _has_thresholds(item), will_measure(item))
+            for item in filter(may_measure, self._selection.found)
         }
         self._responses.send(Listing(tests, self._errors, self._redirect.shared_code()))
 
@@ -121,13 +122,19 @@ class Following(Gate):
         if report.failed or report.skipped:
             is_marked = report.skipped and report.when == "setup" and not {"skip", "skipif"}.isdisjoint(report.keywords)
             problem = f"it {'fails' if report.failed else 'skips'}: {_cause(report)}"
-            self._finished = self._finished._replace(record=None, problem=problem, is_marked_to_skip=is_marked)
+            self._finished = self._finished._replace(
+                record=None, problem=problem, is_marked_to_skip=is_marked, has_no_figure_by_design=report.skipped
+            )
         elif sent and sent.row and (record := sent.row["extra_info"][KEY])["outcome"] == "passed":
-            self._finished = Finished(json.dumps(record))
+            faults = " ".join(record["faults"])
+            self._finished = (
+                Finished(problem=f"it is discredited: {faults}") if faults else Finished(json.dumps(record))
+            )
 
     def _run(self, request: RunTest, item: pytest.Item, next_item: pytest.Item | None) -> None:
         self._meter = MeterInfo.model_validate_json(request.meter) if request.meter else None
-        self._finished, self.wants_operators = Finished(problem="it measures nothing."), request.wants_operators
+        self._finished = Finished(problem="it measures nothing.", has_no_figure_by_design=True)
+        self.wants_operators = request.wants_operators
         # The next test is only a guess. A parent in its place keeps all fixtures but the test's own.
         is_neighbour = next_item is not None and next_item is not item and next_item.parent is item.parent
         isolation.keep_only_for(item.session, item)

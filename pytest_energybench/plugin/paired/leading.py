@@ -19,7 +19,7 @@ from pytest_energybench.against.sides import Sides, prepare_sides, shared_flags
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.gated_bench import GatedBench
-from pytest_energybench.gate.run_comparison import nothing_shared, uncompared
+from pytest_energybench.gate.run_comparison import nothing_shared
 from pytest_energybench.janitor import Scratch
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
@@ -30,11 +30,7 @@ from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.isolation import release_everything
 from pytest_energybench.plugin.messages import BASE
 from pytest_energybench.plugin.settings import Settings
-from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import Run
-from pytest_energybench.results.scope import enclosing
-
-_ADVICE = "For a rename, or for a project's first energy tests,"
 
 
 class Leading(Gate):
@@ -100,23 +96,21 @@ class Leading(Gate):
             return []
         if listing.shared_code and not all(self.policy.accepts(item.nodeid) for item in items):
             return [cannot_run_its_own(listing.shared_code)]
-        if any(self._in_base(item) for item in items):
+        if any(self._in_base(item.nodeid) for item in items) or self._renames.unclaimed:
             return []
-        errors = [f"In the base, {nodeid} cannot be collected: {error}" for nodeid, error in listing.errors.items()]
+        errors = [f"{place} {what}." for place, what in listing.errors.items()]
         nodeids = [item.nodeid for item in items]
-        return [" ".join([text, *errors[:1]]) for text in nothing_shared(self._tests, nodeids, self.policy, _ADVICE)]
+        return [" ".join([*errors[:1], text]) for text in nothing_shared(self._tests, nodeids, self.policy)]
 
     def bench_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks, limits: Limits) -> GatedBench:
         listing = self._listing if isinstance(self._listing, Listing) else Listing({}, {}, ())
-        in_base = self._in_base(item)
-        errors = (listing.errors[place] for place in enclosing(item.nodeid) if place in listing.errors)
+        in_base = self._in_base(item.nodeid)
         other = Counterpart(
             base=self._base,
             twin=self._twin,
-            in_base=RunTest(in_base, self._in_base(self._next) if self._next else None) if in_base else None,
+            in_base=RunTest(in_base, self._in_base(self._next.nodeid) if self._next else None) if in_base else None,
             in_twin=RunTest(item.nodeid, None),
             shared_code=listing.shared_code,
-            why_missing=next((f"its file cannot be collected: {error}" for error in errors), None),
             comparisons=self._comparisons,
             release_own=functools.partial(release_everything, item.session, item),
         )
@@ -124,17 +118,8 @@ class Leading(Gate):
 
     def gated(self, chosen: Callable[[str], bool]) -> list[str]:
         tests = sorted(self.baseline.expected) if isinstance(self._listing, Listing) else []
-        return [one for one in tests if chosen(one) and self.was_gated(one) and not self.policy.accepts(one)]
-
-    def was_gated(self, nodeid: str) -> bool:
-        return bool(self.policy.thresholds) or self._tests[nodeid].has_thresholds
-
-    def uncompared(self, records: Mapping[str, Record]) -> list[str]:
-        compared = {nodeid: one for nodeid, one in records.items() if one.verdict and one.verdict.changes}
-        if compared:
-            return list(uncompared(compared, records, self.policy))
-        is_gated = self.policy.thresholds or any(record.thresholds for record in records.values())
-        return list(nothing_shared((), records, self.policy, _ADVICE)) if is_gated else []
+        chosen_tests = (one for one in tests if chosen(one) and not self.policy.accepts(one))
+        return [one for one in chosen_tests if self.baseline.gates(one, self.policy)]
 
     @functools.cached_property
     def _listing(self) -> Listing | str:
@@ -144,26 +129,32 @@ class Leading(Gate):
         except FollowerLostError as error:
             return f"the base's tests cannot be collected: {error}"
         self._note_tests(listing.tests)
+        self.baseline.without_result = dict(listing.errors)
         getattr(self._config, "workeroutput", {})[BASE] = [(key, tuple(one)) for key, one in listing.tests.items()]
         return listing
 
     def _note_tests(self, tests: Mapping[str, ListedTest]) -> None:
         self._tests |= tests
         self.baseline.expected = {nodeid for nodeid, test in self._tests.items() if test.asks_for_a_fixture}
+        self.baseline.with_thresholds = {nodeid for nodeid, test in self._tests.items() if test.has_thresholds}
 
     @functools.cached_property
     def _by_parameters(self) -> dict[str | None, str]:
         return {test.parameters: nodeid for nodeid, test in self._tests.items()}
 
-    def _in_base(self, item: pytest.Item) -> str | None:
-        """The test's id there. As with a saved run, it follows its parameters from one positional id to another."""
-        parameters, same_id = self._parameters.get(item.nodeid), self._tests.get(item.nodeid)
+    def _in_base(self, nodeid: str) -> str | None:
+        return self._renames.earlier_ids.get(nodeid) or self._same_test(nodeid)
+
+    def _same_test(self, nodeid: str) -> str | None:
+        if isinstance(self._listing, str):
+            return None
+        parameters, same_id = self._parameters.get(nodeid), self._tests.get(nodeid)
         if parameters and not (same_id and same_id.parameters == parameters):
             if moved := self._by_parameters.get(parameters):
                 return moved
             if same_id and same_id.parameters in self._all_parameters:
                 return None
-        return item.nodeid if same_id else None
+        return nodeid if same_id else None
 
     def _close(self) -> None:
         try:

@@ -3,7 +3,6 @@ from hypothesis import given, settings
 
 from pytest_energybench import EnergyBench, EnergyMeter, capture
 from pytest_energybench.kernels import strategies
-from pytest_energybench.measure.work import Site, Work
 
 
 def decode(steps):
@@ -24,15 +23,6 @@ def test_pedantic(energybench):
     energy = result.metrics["energy_per_token"]
     assert energy.low <= energy.value <= energy.high
     assert (result.meter.estimated, result.to_json()["schema"], result.sampling.calls > 0) == (True, 1, True)
-
-
-def test_run(energybench):
-    def complete(record):
-        record.metrics["energy_per_prefill"] = energybench.measure_part(Work(lambda: decode(1)))["energy"]
-
-    work = Work(lambda: decode(4), None, None, {"token": 4}, batch=2, warm_up=lambda: decode(1), site=Site())
-    assert len(energybench.run(work, fingerprint="four", method={"launch": "own"}, complete=complete)) == 4
-    assert energybench.result.metrics["energy_per_prefill"].value > 0
 
 
 def test_window(energy_meter: EnergyMeter):

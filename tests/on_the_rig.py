@@ -27,3 +27,7 @@ def energy(record):
 
 def warnings(record):
     return " ".join(record["warnings"])
+
+
+def faults(record):
+    return " ".join(record["faults"])

@@ -116,13 +116,17 @@ def test_it_finds_the_gpu_that_the_work_wakes_and_tests_its_sensors_once(gpus):
     output = output_of("""
         import rig
         gpu = rig.Gpu(1)
+        from pytest_energybench.errors import EnergybenchError
         for options in ({}, {}, {"gpus": 0, "max_time": 1}):
-            record = measure_energy(gpu.launch, (240, 0.002), sync=gpu.synchronize, **options)
-            print(json.dumps(record.to_json()))
+            try:
+                print(json.dumps(measure_energy(gpu.launch, (240, 0.002), sync=gpu.synchronize, **options).to_json()))
+            except EnergybenchError as error:
+                print(json.dumps(str(error)))
     """)
     first, second, misnamed = map(json.loads, output.splitlines())
     for record in (first, second):
         assert record["metrics"]["energy"]["value"] == pytest.approx(JOULES, rel=0.03)
-        assert record["meter"]["devices"][0]["uuid"] != misnamed["meter"]["devices"][0]["uuid"]
+        assert record["meter"]["devices"][0]["uuid"] not in misnamed
     assert first["sampling"]["learning_s"] > second["sampling"]["learning_s"] == 0
-    assert misnamed["warnings"][0].endswith("Check gpus=.")
+    assert "stayed idle" in misnamed
+    assert "Check gpus=" in misnamed

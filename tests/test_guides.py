@@ -59,4 +59,4 @@ def test_the_guide_to_serving_with_a_stand_in_for_vllm(pytester):
     measured, gated = follow(pytester, "serving", files, ("wrong-share=0", "wrong-share=1"))
     measured.stdout.fnmatch_lines(["  max_num_seqs=*cheapest in SLO*"])
     gated.assert_outcomes(failed=2)
-    gated.stdout.fnmatch_lines(["*quality: the replies diverge*", "Differs: server.command changed*"])
+    gated.stdout.fnmatch_lines(["*quality: the replies diverge*", "Differs: server.command --wrong-share changed*"])

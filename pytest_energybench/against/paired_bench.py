@@ -154,9 +154,9 @@ class PairedBench(GatedBench):
     def _from_whole_runs(self, record: Record) -> Evidence:
         other, turns, self._own_s = self._other, self._turns, now_s() - self._began_s
         finished = (turns and turns.finished) or Finished()
-        if not turns or finished.is_marked_to_skip or self._lost or self._shared_code:
+        if finished.is_marked_to_skip or self._lost or self._shared_code:
             raise _NoResultError(other.base, finished)
-        hindrance = turns.hindrance or (CROWDED if turns.finished else None)
+        hindrance = turns and (turns.hindrance or (CROWDED if turns.finished else None))  # a window takes no turns
         if hindrance == CROWDED:
             self._make_room()
         measure = functools.partial(self._whole_runs, record, hindrance or "this work cannot be split into blocks")

@@ -161,7 +161,8 @@ class Bench:
         held = [one.uuid for one in known.identities] if known and device.uuids_in_use() else []
         has_allocated = device.allocations() != allocations
         sampler, measurement = windows.where_it_ran(seen, held, has_allocated)
-        self._say_if_waiting(measurement, "window", is_surely_there=has_allocated and not meters.choice.gpus)
+        if measurement.seconds >= windows.SURELY_SEEN_S:
+            self._say_if_waiting(measurement, "window", is_surely_there=has_allocated and not meters.choice.gpus)
         measurement.faults += caveats.of_tracers()
         window.closed = windows.Closed(sampler, measurement, dict(window.units()), window.fingerprint)
         window.record = self.total_of([window])

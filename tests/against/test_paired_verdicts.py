@@ -35,23 +35,22 @@ def test_each_kind_of_difference_between_the_sides(project, flags):
     project.tests(common + "    def test_gone(energybench): energybench(work.burn)")
     project.commit()
     project.work(2)
-    project.tests(common + "    def test_new(energybench): energybench(work.burn)")
+    project.tests(common)
     result = project.run(*flags, "--junitxml=../junit.xml", "--energybench-report=../report.md", new_process=True)
 
-    result.assert_outcomes(passed=5, failed=4, skipped=1)
+    result.assert_outcomes(passed=3, failed=5, skipped=1)
     assert project.statuses() == {
         "test_dearer": "regressed",
         "test_same": "unchanged",
         "test_cheaper": "improved",
         "test_other_inputs": "not comparable",
-        "test_mended": "new",
-        "test_new": "new",
+        "test_mended": "not comparable",
     }
     verdicts = project.verdicts()
     for metric in ("energy", "energy_per_token"):
         assert change(verdicts["test_dearer"], metric)["share"] == pytest.approx(1, abs=0.1)
     assert verdicts["test_dearer"]["pairing"]["turns"] == "blocks"
-    assert verdicts["test_mended"]["notes"] == ["on the base, it fails: AssertionError: the old fault"]
+    assert "on the base, it fails: AssertionError: the old fault" in verdicts["test_mended"]["reason"]
     assert "baseline," not in verdicts["test_other_inputs"]["reason"]
     result.stdout.fnmatch_lines(["*test_now_skips: it is in the baseline but now*", "Vanished: test_it.py::test_gone*"])
     junit = ElementTree.parse(project.path.parent / "junit.xml")
@@ -111,22 +110,25 @@ def test_parameters_are_followed_and_a_new_test_may_be_named(project):
     project.work(1)
     project.tests(source.format([{"s": 0.001}, {"s": 0.004}]))
     project.commit()
-    project.tests(source.format([{"s": 0.004}, {"s": 0.002}]))
+    project.tests(source.format([{"s": 0.004}, {"s": 0.002}, {"s": 0.001}]))
     project.write("test_new.py", "def test_new(energybench): energybench(sum, [1])")
-    project.run(str(project.path / "test_it.py::test_it"), "test_new.py::test_new").assert_outcomes(passed=3)
-    assert project.statuses() == {"test_it[size0]": "unchanged", "test_it[size1]": "new", "test_new": "new"}
+    project.run(str(project.path / "test_it.py::test_it"), "test_new.py::test_new").assert_outcomes(passed=4)
+    assert list(project.statuses().values()) == ["unchanged", "new", "unchanged", "new"]
 
 
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        ("def test_renamed(energybench): energybench(work.burn)", "*nothing was compared*"),
-        ("def test_it(energybench): assert work.COST == 2; energybench(work.burn)", "*nothing was compared*"),
-        ("import not_installed", "*In the base, test_it.py cannot be collected: ModuleNotFoundError*"),
+        ("def test_renamed(energybench): energybench(work.burn)", "regressed: *"),
+        ("def test_it(energybench): assert work.COST == 2; energybench(work.burn)", "*not new*on the base, it fails*"),
+        ("def test_it(energybench): pytest.skip('no triton')", "*not new*on the base, it skips: *no triton*"),
+        ("def test_it(energybench): pass", "*not new*on the base, it measures nothing*"),
+        ("import not_installed", "*test_it.py cannot be collected in the base: ModuleNotFoundError*"),
+        ("def test_plain(): pass", "*nothing was compared*"),
     ],
-    ids=["renamed", "all fail", "collection error"],
+    ids=["renamed", "fails", "skips", "measures nothing", "collection error", "no energy test"],
 )
-def test_a_gate_that_compared_nothing_fails(project, source, said):
+def test_what_the_base_could_not_measure_fails_until_it_is_accepted(project, source, said):
     project.work(1)
     project.tests(source)
     project.commit()
@@ -135,6 +137,8 @@ def test_a_gate_that_compared_nothing_fails(project, source, said):
     result = project.run()
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.fnmatch_lines([said])
+    result.stdout.no_fnmatch_line("*accept='[*]'*")
+    assert project.run("--energybench-accept=test_it.py::test_it").ret == pytest.ExitCode.OK
 
 
 def test_a_paired_run_is_saved_and_serves_as_a_baseline(dearer):
@@ -231,5 +235,5 @@ def test_servers(project, is_shared, monkeypatch):
             server.kill()
             server.communicate()
     (record,) = project.records().values()
-    assert (record["verdict"]["status"] == "regressed") != is_shared
-    assert ("one server" in " ".join(record["warnings"])) == is_shared
+    assert record["verdict"]["failed"]
+    assert record["verdict"]["codes"] == ["same-server" if is_shared else "change"]

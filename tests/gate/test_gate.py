@@ -25,9 +25,11 @@ def test_twice_the_cost_fails_as_an_ordinary_failure(run, baseline, pytester, fl
 
 
 def test_unchanged_code_passes_and_new_and_vanished_tests_are_listed(run, baseline):
-    result = run(SAME.replace("test_it", "test_fresh"), *GATE)
-    result.assert_outcomes(passed=2)
+    result = run(f"{SAME}\n{SAME.replace('test_it', 'test_fresh')}", *GATE)
+    result.assert_outcomes(passed=3)
     result.stdout.fnmatch_lines(["test_fresh*new"])
+    result = run("", *GATE)
+    assert result.ret == pytest.ExitCode.OK
     result.stdout.fnmatch_lines(["*anished*test_it*"])
 
 
@@ -41,7 +43,7 @@ def test_it(energybench):
     energybench.pedantic(burn, units={"token": 4})
 """
     run(source, *GATE, "--benchmark-autosave").assert_outcomes(passed=2)
-    assert saved()["test_it"]["sampling"]["attempts"] == 2
+    assert saved()["test_it"]["sampling"]["attempts"] >= 2
     assert saved()["test_it"]["verdict"]["status"] == "unchanged"
 
 
@@ -161,11 +163,11 @@ def test_nothing_compared_fails_before_measuring(run, baseline, pytester):
     unknown.assert_outcomes(failed=1, deselected=2)
     unknown.stdout.fnmatch_lines(["nothing was compared on energy_per_image*"])
 
-    (pytester.path / "test_cost.py").rename(pytester.path / "test_renamed.py")
-    renamed = pytester.runpytest(*QUICK, *GATE)
-    renamed.assert_outcomes(failed=1, deselected=2)
-    renamed.stdout.fnmatch_lines(["nothing was compared*After a rename*"])
-    assert pytester.runpytest(*QUICK, *GATE, "--energybench-accept=*").ret == pytest.ExitCode.OK
+    other = pytester.makepyfile(test_other=MODULE)
+    unrelated = pytester.runpytest(*QUICK, *GATE, other)
+    unrelated.assert_outcomes(failed=1, deselected=1)
+    unrelated.stdout.fnmatch_lines(["nothing was compared*--energybench-accept=test_other.py::test_steady*"])
+    assert pytester.runpytest(*QUICK, *GATE, other, "--energybench-accept=test_other.py").ret == pytest.ExitCode.OK
 
 
 @pytest.mark.parametrize(

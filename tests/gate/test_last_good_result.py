@@ -56,14 +56,14 @@ def test_a_test_that_a_partial_run_never_reached_is_not_new(run):
 
 
 def test_under_strict_a_gated_test_cannot_vanish_until_that_is_accepted(run, baseline):
-    renamed, strict = SAME.replace("test_it", "test_renamed"), (*GATE, "--energybench-strict")
-    result = run(renamed, *strict, "--benchmark-autosave")
+    strict = (*GATE, "--energybench-strict")
+    result = run("", *strict, "--benchmark-autosave")
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.fnmatch_lines(["*test_it is gated, and has vanished*"])
-    assert run(renamed, *strict).ret == pytest.ExitCode.TESTS_FAILED
+    assert run("", *strict).ret == pytest.ExitCode.TESTS_FAILED
     narrow = ("-k", "steady", "--benchmark-autosave")
-    assert run(renamed, *strict, *narrow, "--energybench-accept=test_it").ret == pytest.ExitCode.OK
-    result = run(renamed, *strict)
+    assert run("", *strict, *narrow, "--energybench-accept=test_it").ret == pytest.ExitCode.OK
+    result = run("", *strict)
     assert result.ret == pytest.ExitCode.OK
     result.stdout.no_fnmatch_line("*anished*")
 

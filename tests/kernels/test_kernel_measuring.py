@@ -190,7 +190,7 @@ def test_a_pinned_graph_is_an_error_on_the_cpu(repo):
     repo.simple().measure("--energybench-launch=graph").assert_failed("reference", "graphs need CUDA", "launch=loop")
 
 
-def test_drifting_inputs_are_noticed_or_restored(repo):
+def test_inputs_that_would_drift_to_zeros_or_infinities_are_put_back(repo):
     source = """
         def scaled(factor, **more):
             return kernel("op", mutates="x", **more)(lambda x: x.mul_(factor).div(factor))
@@ -198,11 +198,9 @@ def test_drifting_inputs_are_noticed_or_restored(repo):
     """
     run = repo.simple(source, body="x.clone()").measure("--energybench-cache=warm")
     run.assert_passed(5)
-    drift = {name: [text for text in run.record(name)["warnings"] if "drifted" in text] for name in run.ids[1:]}
-    decays, explodes, steady, restored = drift.values()
-    assert "'x' drifted to zeros" in decays[0]
-    assert "'x' drifted to infinities" in explodes[0]
-    assert steady == restored == []
+    records = [run.record(name) for name in run.ids[1:]]
+    assert ["would decay to zeros or overflow" in str(one["notes"]) for one in records] == [True, True, False, False]
+    assert "drifted" not in str([one["warnings"] for one in records])
 
 
 def test_an_entry_too_large_for_memory_is_skipped_and_an_absurd_one_refused(repo):

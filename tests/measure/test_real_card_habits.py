@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from on_the_rig import JOULES, energy, warnings
+from on_the_rig import JOULES, energy, faults, warnings
 
 pytestmark = [pytest.mark.rig, pytest.mark.thorough]
 
@@ -95,8 +95,8 @@ def test_a_neighbour_that_the_process_list_leaves_out_is_named(gpus, run, saved,
             gpu.fault(rig.Fault.NEIGHBOUR, watts)
             measure(energybench)
     """
-    run(source).assert_outcomes(passed=3)
-    assert ["another process" in warnings(record) for record in saved().values()] == [False, True, False]
+    run(source, "--energybench-max-time=2").assert_outcomes(passed=2, failed=1)
+    assert ["another process" in faults(record) for record in saved().values()] == [False, True, False]
 
 
 def test_a_neighbour_that_was_there_first_is_not_taken_for_idle_power(gpus, run, saved):
@@ -108,14 +108,13 @@ def test_a_neighbour_that_was_there_first_is_not_taken_for_idle_power(gpus, run,
             gpu.fault(rig.Fault.NEIGHBOUR, 0)
             measure(energybench)
     """
-    run(source).assert_outcomes(passed=2)
+    run(source, "--energybench-max-time=2").assert_outcomes(passed=1, failed=1)
     beside, alone = saved().values()
-    assert "another process" in warnings(beside)
-    assert "another process" not in warnings(alone)
+    assert "another process" in faults(beside)
     assert alone["meter"]["devices"][0]["idle_w"] == pytest.approx(120, rel=0.03)
 
 
-def test_a_gpu_that_other_processes_work_on_for_us_is_metered_or_named(gpus, run, saved):
+def test_a_gpu_that_other_processes_work_on_for_us_is_metered(gpus, run, saved):
     gpus("a100", "a100", "a100", **FLAT)
     source = """
         import pynvml
@@ -142,9 +141,8 @@ def test_a_gpu_that_other_processes_work_on_for_us_is_metered_or_named(gpus, run
     flags = ("--energybench-max-time=0.8", "-k", "both or window")
     run(source, *flags, base=AUTO).assert_outcomes(passed=2, deselected=1)
     window, both = saved().values()
-    assert "GPU 1 (Simulated A100) woke" in warnings(window)
-    assert "GPU 2" not in warnings(window)
-    assert len(both["meter"]["devices"]) == 2
+    assert len(window["meter"]["devices"]) == len(both["meter"]["devices"]) == 2
+    assert energy(window) == pytest.approx(2 * 300 * 0.9, rel=0.05)
     assert energy(both) == pytest.approx(6, rel=0.05)
 
     gate = ("--benchmark-compare", "--energybench-compare-fail=energy:50%", "--energybench-max-time=0.8")

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 import rig
-from on_the_rig import JOULES, energy, warnings
+from on_the_rig import JOULES, energy, faults, warnings
 
 pytestmark = pytest.mark.rig
 
@@ -82,28 +82,56 @@ def test_frozen_and_lost_cards_are_errors_and_never_figures(gpus, run, saved):
 
 @pytest.mark.parametrize("hidden", [False, True])
 @pytest.mark.thorough
-def test_throttling_and_neighbours_are_named(gpus, run, saved, hidden):
-    gpus("a100", hides_processes=hidden)
+def test_throttling_and_neighbours_are_waited_out_or_fail_the_test(gpus, run, saved, hidden):
+    gpus("a100", hides_processes=hidden, leak_w_per_k=0)
     result = run(
         """
-        def test_throttled(energybench):
-            gpu.fault(rig.Fault.THROTTLE, 0x40)
+        @pytest.mark.parametrize("lasts_s", [2, None], ids=["passes", "stays"])
+        @pytest.mark.parametrize("fault, amount", [("THROTTLE", 0x40), ("NEIGHBOUR", 80)], ids=["hot", "shared"])
+        def test_it(energybench, fault, amount, lasts_s):
+            gpu.fault(rig.Fault[fault], amount)
+            if lasts_s:
+                soon(rig.Fault[fault], 0, after_s=lasts_s + 1.5 * (fault == "NEIGHBOUR"))
             measure(energybench)
-            gpu.fault(rig.Fault.THROTTLE, 0)
-
-        def test_neighbour(energybench):
-            gpu.fault(rig.Fault.NEIGHBOUR, 80)
-            measure(energybench)
+            gpu.fault(rig.Fault[fault], 0)
         """,
-        "--energybench-strict",
         "--energybench-max-time=1",
     )
-    first, throttled, neighbour = saved().values()
-    assert "process" not in warnings(first)
-    assert "hardware thermal slowdown" in warnings(throttled)
-    assert "another process is using it" in warnings(neighbour)
-    assert throttled["outcome"] == neighbour["outcome"] == "failed"
-    result.stdout.fnmatch_lines(["*--energybench-strict fails on a warning*thermal*"])
+    result.assert_outcomes(passed=3, failed=2)
+    records = saved()
+    for name in ("test_first", "test_it[hot-passes]", "test_it[shared-passes]"):
+        assert energy(records[name]) == pytest.approx(JOULES, rel=0.03), name
+    assert "hardware thermal slowdown" in faults(records["test_it[hot-stays]"])
+    assert "another process is using it" in faults(records["test_it[shared-stays]"])
+
+
+@pytest.mark.thorough
+def test_a_named_gpu_that_stays_idle_fails_and_one_that_is_left_out_fails_a_gate(gpus, run, saved):
+    gpus("a100", "a100", leak_w_per_k=0)
+    source = """
+        other = rig.Gpu(1)
+
+        def test_elsewhere(energybench):
+            energybench.pedantic(lambda: kernel(on=other), sync=other.synchronize)
+
+        def test_on_both(energybench):
+            time.sleep(2)
+            energybench(lambda: (kernel(240, 0.01), kernel(240, 0.01, other), gpu.synchronize(), other.synchronize()))
+    """
+    result = run(source, "--energybench-max-time=1", "--energybench-budget=energy:100J", "-k", "not first")
+    result.assert_outcomes(failed=2, deselected=1)
+    elsewhere, on_both = saved().values()
+    assert "stayed idle" in faults(elsewhere)
+    assert on_both["verdict"]["codes"] == ["blind-spot"]
+    assert "also runs on GPU 1" in on_both["verdict"]["reason"]
+
+
+@pytest.mark.thorough
+def test_a_counter_of_the_whole_module_is_no_cause_for_a_warning(gpus, run, saved):
+    gpus("h100", counter_gain=1.5, leak_w_per_k=0)
+    run("", "--energybench-strict").assert_outcomes(passed=1)
+    assert energy(saved()["test_first"]) == pytest.approx(JOULES, rel=0.03)
+    assert "holds the whole module" in str(saved()["test_first"]["notes"])
 
 
 @pytest.mark.thorough
@@ -249,12 +277,12 @@ def test_auto_finds_the_gpu_that_unplaced_work_wakes_and_never_estimates_it(gpus
     run(source, *gate, base=auto).assert_outcomes(passed=2, deselected=3)
 
 
-def test_a_mig_slice_in_the_mask_gives_its_card_with_a_warning(gpus, run, saved, monkeypatch):
+def test_a_mig_slice_in_the_mask_gives_its_card_and_fails(gpus, run, saved, monkeypatch):
     gpus("a100", "a100", mig_slices=2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", rig.slice_uuid(0, 1))
-    run("", "--energybench-gpus=", "--energybench-max-time=0.6").assert_outcomes(passed=1)
+    run("", "--energybench-gpus=", "--energybench-max-time=0.6").assert_outcomes(failed=1)
     record = saved()["test_first"]
-    assert "split by MIG" in warnings(record)
+    assert "split by MIG" in faults(record)
     assert energy(record) == pytest.approx(JOULES, rel=0.06)
 
 

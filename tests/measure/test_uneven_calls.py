@@ -77,7 +77,7 @@ def test_calls_in_which_torch_compiles_are_no_steady_work_however_alike(compilin
     if compiling_calls < 1000:
         assert (record.metrics["energy"].value, record.warnings) == (pytest.approx(WATTS * 0.01), [])
     else:
-        assert "torch.compile kept compiling" in str(record.warnings)
+        assert "torch.compile kept compiling" in str(record.faults)
 
 
 def test_steady_calls_get_no_caveat():

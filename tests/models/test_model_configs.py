@@ -41,7 +41,7 @@ def test_ids_outlast_other_edits_and_work_with_k(project):
 
 
 def test_values_that_read_alike_get_different_ids(project):
-    ids = project.ids(model="m", sweep={"model": ["a/gpt 2", "b/gpt=2"], "options": [{"x": 1}, {"x": 2}]})
+    ids = project.ids(model="m", sweep={"model": ["a/gpt 2", "b/gpt+2"], "options": [{"x": 1}, {"x": 2}]})
     assert len(set(ids)) == 4
     assert all("model_gpt_2-options_" in node_id and not node_id.endswith(("_0]", "_1]")) for node_id in ids)
 

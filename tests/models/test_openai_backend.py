@@ -207,7 +207,6 @@ def test_the_rest_of_a_request_is_sent_or_refused_by_name(project, server, serve
     [
         lambda text: {"tool_calls": [{"index": 0, "id": "a1", "function": {"arguments": text}}]},
         lambda text: {"reasoning_content": text},
-        lambda text: {"refusal": text},
         lambda text: {"content": [{"type": "text", "text": text}]},
     ],
 )
@@ -236,3 +235,17 @@ def test_every_kind_of_delta_is_output(delta):
 )
 def test_the_word_context_does_not_make_an_error_a_long_prompt(said, is_too_long):
     assert ServerError(said, 400).is_too_long == is_too_long
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"delta": {"refusal": "No."}},
+        {"delta": {"content": "a"}, "finish_reason": "content_filter"},
+        {"text": "", "finish_reason": "abort"},
+        {"text": "", "finish_reason": "a reason that nobody has listed"},
+    ],
+)
+def test_a_refused_reply_is_no_served_request(choice):
+    with pytest.raises(EnergybenchError, match=r"refused a request|gave up on a reply"):
+        ReplyReader(sent_s=0).feed(f"data: {json.dumps({'choices': [choice]})}\n\n".encode(), 1)

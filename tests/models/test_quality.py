@@ -1,5 +1,7 @@
 """The check of a model's replies, against a baseline and within a sweep."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not saving anything")
@@ -47,7 +49,7 @@ def test_garbage_fails_and_a_rare_other_word_passes(compared, prompts):
     assert run.result.ret == 0
     assert 0.02 < record["verdict"]["divergence"]["share"] < 0.16
     run, record = compared({}, {"options": {"wrong": 90}}, prompts=prompts)
-    run.assert_refused("quality: the replies diverge", "To 'private 0' it said", "--energybench-accept")
+    run.assert_refused("quality: the replies diverge", "--energybench-accept")
     assert (record["verdict"]["codes"], record["sampling"]["attempts"]) == (["quality"], 1)
 
 
@@ -58,11 +60,14 @@ def test_the_threshold_can_be_set_and_the_change_accepted(compared):
     assert compared({}, {"options": {"wrong": 90}, "quality": {"max_divergence": 1}})[0].result.ret == 0
 
 
-def test_private_prompts_are_not_stored_and_still_compared(compared, project):
-    private = {"quality": {"excerpts": 0}}
-    run, _ = compared(private, private | {"options": {"wrong": 90}})
+def test_the_users_prompts_and_their_replies_are_stored_only_when_asked_for(compared, project):
+    run, _ = compared({}, {"options": {"wrong": 90}}, "--energybench-report=run.md", "--junitxml=junit.xml")
     run.assert_refused("quality: the replies diverge")
-    assert "private" not in (project.path / "run.out").read_text().replace(project.path.name, "")
+    files = [project.path / name for name in ("run.out", "run.md", "junit.xml")] + [*project.path.glob(".bench*/*/*")]
+    assert not re.findall(r"private \d| w\d+", run.output + "".join(path.read_text() for path in files))
+
+    asked = {"quality": {"excerpts": 1}}
+    compared(asked, asked | {"options": {"wrong": 90}})[0].assert_refused("To 'private 0' it said")
 
 
 @pytest.mark.parametrize(
@@ -70,7 +75,7 @@ def test_private_prompts_are_not_stored_and_still_compared(compared, project):
     [
         ({"options": {"sampled": 1}}, {"options": {"sampled": 1}}, "differ each time"),
         ({"quality": False}, {"options": {"wrong": 90}}, "only one of the two"),
-        ({"options": {"own_only": 1}}, {"options": {"own_only": 1}}, "its sample of replies failed"),
+        ({"options": {"own_only": 1}}, {"options": {"own_only": 1}}, "rests on the measured replies alone"),
     ],
 )
 def test_what_cannot_be_compared_says_so_and_does_not_fail(compared, before, after, phrase):
@@ -83,12 +88,11 @@ def test_an_engine_that_turns_random_fails(compared):
     compared({}, {"options": {"sampled": 1}})[0].assert_refused("quality: the replies diverge")
 
 
-def test_garbage_under_another_name_fails_unless_it_has_another_tokenizer(compared):
+def test_garbage_under_another_name_or_tokenizer_fails(compared):
     named = {"backend": "words", "model": "one"}
     compared(named, named | {"model": "two", "options": {"wrong": 90}})[0].assert_refused("max_divergence of 55%")
-    run, record = compared(named, named | {"model": "two", "options": {"wrong": 90, "split": 1.2}}, prompts=40)
-    assert run.result.ret == 0
-    assert "another tokenizer" in str(record["verdict"]["notes"])
+    run, _ = compared(named, named | {"model": "two", "options": {"wrong": 90, "split": 1.2}}, prompts=40)
+    run.assert_refused("quality could be compared before, and now cannot", "another tokenizer")
 
 
 def test_a_sweeps_garbage_fails_the_run_where_a_threshold_is_set(project):
@@ -107,4 +111,6 @@ def test_a_real_model_in_bf16_passes_and_with_one_layer_fails(project):
     project.run("--benchmark-save=main", **settings, split_phases=False)
     rounded = project.run(*GATE, **settings, precision="bf16", batch_size=2, split_phases=False).record
     assert 0 < rounded["verdict"]["divergence"]["high"] < 0.35
-    project.run(*GATE, **settings, options={"n_layer": 1}).assert_refused("quality: the replies diverge")
+    project.run(*GATE, **settings, options={"n_layer": 1}, new_process=True).assert_refused(
+        "quality: the replies diverge"
+    )

@@ -55,7 +55,6 @@ def test_latency_counts_from_when_a_request_was_due(project):
     record = project.run(server=server("--step-ms=10"), **numbered(project, 10, 5), **load).record
     assert max(request["beside"] for request in logged(project, "body")) == 0
     assert value(record, "latency_p99") == pytest.approx(value(record, "time"), rel=0.1)
-    assert "client was the limit" not in str(record["warnings"])
 
 
 def test_another_rate_is_other_work_and_a_closed_loop_keeps_its_fingerprint(project):
@@ -179,7 +178,7 @@ def test_no_process_outlives_a_run_that_is_stopped(project, way):
 @pytest.mark.parametrize(
     ("settings", "phrases"),
     [
-        (server("--slots=many", "--api-key", SECRET), ["ended with status 2 before", "invalid int value: 'many'"]),
+        (server("--slots=1.5", "--api-key", SECRET), ["ended with status 2 before", "invalid int value: '1.5'"]),
         (server("--loads-s=60", f"--api-key={SECRET}", ready_timeout=1), ["was not ready at", "ready_timeout"]),
         (server("--dies-after=2", "--api-key", SECRET), ["cut the connection", "CUDA out of memory", "'***'"]),
         ({"command": "no-such-server --port {port}"}, ["cannot run 'no-such-server'"]),
@@ -192,10 +191,10 @@ def test_a_server_that_fails_shows_its_log_and_no_secret(project, settings, phra
 
 
 def test_settings_are_stored_without_secrets(project):
-    started = server("--api-key", SECRET, "{options.more}", env={"HF_TOKEN": SECRET, "MODE": "fast"})
+    started = server("--api-key", SECRET, "{options.more}", env={"HF_TOKEN": SECRET, "MODE": "eager"})
     sweep = {"options.more": [[f"--api-key={SECRET}"]]}
     run = project.run(server=started, extra_body={"apiKey": SECRET}, sweep=sweep, **numbered(project, 1), quality=False)
-    assert run.record["settings"]["server.env.MODE"] == "fast"
+    assert run.record["settings"]["server.env.MODE"] == "eager"
     assert SECRET not in run.output + (project.path / "run.out").read_text()
 
 
@@ -237,7 +236,7 @@ def test_what_a_fixture_reads_can_be_swept_and_the_fixture_parametrised(project,
     project.check().assert_refused("would measure the same server each time")
 
 
-def test_a_client_that_is_the_limit_is_warned_of(project, monkeypatch):
+def test_a_client_that_is_the_limit_fails_its_test(project, monkeypatch):
     from pytest_energybench.models.engines.server_reply import ReplyReader
 
     def slow_line(self, *arguments, line=ReplyReader._line):
@@ -248,10 +247,9 @@ def test_a_client_that_is_the_limit_is_warned_of(project, monkeypatch):
 
     settings = {"server": server("--step-ms=5"), **numbered(project, 16, 20), "concurrency": 8, "quality": False}
     record = project.run(**settings).record
-    assert "client was the limit" not in str(record["warnings"])
     assert value(record, "steady_energy_per_token") == pytest.approx(value(record, "energy_per_token"), rel=0.5)
     monkeypatch.setattr(ReplyReader, "_line", slow_line)
-    assert "The client was the limit" in str(project.run(**settings).record["warnings"])
+    project.run(**settings).assert_refused("discredited: The client was the limit")
 
 
 @pytest.mark.rig

@@ -56,7 +56,7 @@ def test_finished_results_survive_as_a_partial_run_that_is_no_baseline(pytester,
     (run,) = saved.runs()
     assert run["energybench"]["partial"]
     assert list(saved()) == ["test_done"]
-    pytester.runpytest(*gate, "--benchmark-compare=0001").assert_outcomes(passed=1, deselected=1)
+    pytester.runpytest_subprocess(*gate, "--benchmark-compare=0001").assert_outcomes(passed=1, deselected=1)
     assert len(list(pytester.path.glob(".benchmarks/*/*"))) == 1
 
 

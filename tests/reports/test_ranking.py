@@ -31,7 +31,8 @@ def test_an_entrys_rows_are_sorted_and_marked_in_every_form():
 
 def test_a_tie_that_rests_on_a_wide_interval_shows_how_far_apart_the_two_are():
     records = kernel("best", 2, 5) | kernel("noisy", 3, 6)
-    list(records.values())[1].metrics["energy"].low = 1
+    metrics = list(records.values())[1].metrics
+    metrics["energy"] = metrics["energy"].replaced(low=1)
     assert ranked(Run("now", records)) == [[("best", "cheapest"), ("noisy", "1.50x, tied")]]
 
 

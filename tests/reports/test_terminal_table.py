@@ -124,11 +124,11 @@ def test_each_remark_is_made_once():
     doubtful = {
         f"t.py::test_{n}": record(warnings=["the card throttled."], notes=["not checked."] * (n < 5)) for n in range(9)
     }
-    before = {"t.py::test_0": record(versions={"driver": "1"}), "t.py::test_gone": record()}
+    before = {"t.py::test_0": record(versions={"driver": "1"})}
     doubtful["t.py::test_0"].versions["driver"] = "2"
     run = gated(before, doubtful)
     run.partial, run.problems, run.unmeasured = True, ["a cause."] * 2, ["t.py::test_broken"]
-    run.plain_seconds = {"t.py::test_timed": 0.002}
+    run.plain_seconds, run.vanished = {"t.py::test_timed": 0.002}, ["t.py::test_gone"]
     text = flat(run)
     for remark in (
         "Gate failed: a cause.",

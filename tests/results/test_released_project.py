@@ -35,6 +35,7 @@ def storage(pytester, monkeypatch):
     (cpu,) = records(json.loads(RUN.read_text()))["own_work.py::test_call"]["meter"]["devices"]
     identity = dataclasses.replace(cpu_identity(), name=cpu["name"], uuid=cpu["uuid"])
     monkeypatch.setattr("pytest_energybench.measure.cpu_sampler.cpu_identity", lambda: identity)
+    monkeypatch.setattr("pytest_energybench.measure.cpu_speed.reference_s", lambda: cpu["reference_s"])
     folder = pytester.path / ".benchmarks" / get_machine_id()
     folder.mkdir(parents=True)
     return folder

@@ -90,6 +90,7 @@ def pytester(pytester, monkeypatch):
 def _steady_machine(monkeypatch):
     """So that an in-process verdict does not depend on this machine's neighbours."""
     monkeypatch.setattr("pytest_energybench.measure.cpu_speed.reference_s", lambda: 1e-9)
+    monkeypatch.setattr("pytest_energybench.measure.cpu_speed.threads_reference_s", lambda: 1e-9)
     monkeypatch.setattr(
         "pytest_energybench.measure.cpu_speed.host_cache",
         types.SimpleNamespace(recall=lambda *_: "", remember=lambda *_: None),

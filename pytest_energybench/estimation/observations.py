@@ -75,6 +75,7 @@ class DeviceFigures:
     is_idle: bool = False
     """A GPU that showed no sign of the work."""
     reference_s: float | None = None
+    threads_reference_s: float | None = None
 
 
 class Fault(NamedTuple):

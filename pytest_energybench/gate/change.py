@@ -7,6 +7,7 @@ import math
 from pytest_energybench.estimation.activity import WAITING_SHARE
 from pytest_energybench.gate import heat
 from pytest_energybench.gate.heat import History
+from pytest_energybench.measure.cpu_speed import SEVERAL_CORES
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, is_metered
 from pytest_energybench.results.record import Change, Heat, Record, Status
 
@@ -14,8 +15,7 @@ from pytest_energybench.results.record import Change, Heat, Record, Status
 # A100s and H100s, whose power steps by 1.5% in some processes for no known reason.
 GPU_RUN_TO_RUN_SHARE, CPU_RUN_TO_RUN_SHARE = 0.017, 0.05
 # A virtual CPU's neighbours slow each kind of work by another amount, which the reference loop shows only in part.
-VM_RUN_TO_RUN_SHARE, THREADS_ON_A_VM_SHARE = 0.15, 0.6
-_SEVERAL_CORES = 1.3
+VM_RUN_TO_RUN_SHARE, UNWATCHED_THREADS_SHARE = 0.15, 0.6
 OTHER_CARD_SHARE = 0.10  # two cards of one model read this far apart
 OTHER_CARD_TIME_SHARE = 0.03
 _MOST_HEAT = 5.0  # as a logarithm; only so that absurd records do not overflow
@@ -78,8 +78,8 @@ def change(
 
 def run_to_run_share(metric: str, baseline: Record, current: Record) -> float:
     """How far apart two processes may be on unchanged code, until saved runs show better."""
-    if is_threaded_on_a_vm(baseline) and is_threaded_on_a_vm(current):
-        return THREADS_ON_A_VM_SHARE
+    if has_unwatched_threads(baseline, current):
+        return UNWATCHED_THREADS_SHARE
     if is_on_a_vm(current):
         return VM_RUN_TO_RUN_SHARE
     busy = [one.busy_share for one in current.meter.devices if one.busy_share is not None]
@@ -104,15 +104,21 @@ def is_on_a_vm(record: Record) -> bool:
     return any(device.virtual for device in record.meter.devices)
 
 
-def is_threaded_on_a_vm(record: Record) -> bool:
-    """Whether several threads ran on a virtual machine. Its host moves them between cores that are near or far
-    from each other, which changes their CPU time by more than the one-thread reference can show."""
-    watts_per_core, power = record.meter.watts_per_core, record.metrics.get("power")
-    several = bool(watts_per_core and power and power.value > _SEVERAL_CORES * watts_per_core)
-    return several and is_on_a_vm(record)
+def has_unwatched_threads(baseline: Record, current: Record) -> bool:
+    """Whether both ran on several virtual cores, and one has no reference across them, as a window has none."""
+
+    def is_threaded(record: Record) -> bool:
+        watts_per_core, power = record.meter.watts_per_core, record.metrics.get("power")
+        return bool(watts_per_core and power and power.value > SEVERAL_CORES * watts_per_core) and is_on_a_vm(record)
+
+    is_watched = all(one.threads_reference_s for record in (baseline, current) for one in record.meter.devices)
+    return is_threaded(baseline) and is_threaded(current) and not is_watched
 
 
 def machine_slowdown(baseline: Record, current: Record) -> float:
     """How many times slower the CPU was than for the baseline. 1 for a GPU."""
-    before, after = (next((one.reference_s for one in record.meter.devices), None) for record in (baseline, current))
-    return after / before if before and after and min(before, after) > 0 else 1.0
+    for was, now in zip(baseline.meter.devices, current.meter.devices, strict=False):
+        for before, after in ((was.threads_reference_s, now.threads_reference_s), (was.reference_s, now.reference_s)):
+            if before and after and min(before, after) > 0:
+                return after / before
+    return 1.0

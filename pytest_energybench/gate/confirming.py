@@ -60,8 +60,9 @@ def next_limits(nodeid: str, attempts: Sequence[Evidence], policy: Policy, limit
 def _lasting(wanted_s: float, longest_s: float, evidence: Evidence, limits: Limits) -> Limits:
     """A CPU is measured when it runs as fast as it did for a saved baseline, if such a moment comes."""
     floor_s, saved = max(wanted_s, limits.min_s or 0), None if evidence.paired else evidence.baseline
-    reference_s = saved.meter.devices[0].reference_s if saved and saved.meter.devices else None
-    return dataclasses.replace(limits, min_s=floor_s, max_s=min(2 * floor_s, longest_s), reference_s=reference_s)
+    for cpu in saved.meter.devices[:1] if saved else ():
+        limits = dataclasses.replace(limits, reference_s=cpu.reference_s, threads_reference_s=cpu.threads_reference_s)
+    return dataclasses.replace(limits, min_s=floor_s, max_s=min(2 * floor_s, longest_s))
 
 
 def _overtime(attempts: Sequence[Evidence], limits: Limits) -> Limits | None:
@@ -114,7 +115,7 @@ def _more_time_helps(verdict: Verdict, evidence: Evidence, attempts: int) -> boo
         return True  # a quieter moment may come
     unclear = {name: change for name, change in verdict.changes.items() if change.status == "inconclusive"}
     return (
-        attempts == 1
+        (attempts == 1 and not is_on_a_vm(record))  # whose allowance is most of any interval
         or not unclear
         or any(
             record.metrics[name].half_width_share > _OWN_WIDTH_SHARE * (change.high - change.low)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytest_energybench.errors import suggestion
 from pytest_energybench.gate import explanation, quality, renames
-from pytest_energybench.gate.change import change, is_on_a_vm, is_threaded_on_a_vm, machine_slowdown
+from pytest_energybench.gate.change import change, has_unwatched_threads, is_on_a_vm, machine_slowdown
 from pytest_energybench.gate.comparability import ACCEPT_FLAG, IF_INTENDED, NEW_BASELINE, Reason, obstacles
 from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.paired_change import PairedJudge
@@ -196,8 +196,10 @@ def _what_would_help(metric: str, found: Change, evidence: Evidence) -> str:
             f"than for the baseline, which alone makes {heat.low:+.1%} to {heat.high:+.1%}. "
             "Compare at like temperatures, or save more runs on this card."
         )
-    if is_threaded_on_a_vm(record):
-        return "Threads on a virtual CPU vary that much between runs. Use --energybench-against, or OMP_NUM_THREADS=1."
+    if has_unwatched_threads(baseline, record):
+        can_watch = any(one.threads_reference_s for one in record.meter.devices)
+        way_out = "Save the baseline again" if can_watch else "Set OMP_NUM_THREADS=1"
+        return f"Threads on a virtual CPU vary that much between runs. {way_out}, or use --energybench-against."
     if is_on_a_vm(record):
         return "A virtual CPU varies that much between runs. Use --energybench-against, or a higher threshold."
     more_runs = ", more saved runs, which show how alike two processes are" if record.meter.is_gpu else ""
@@ -299,7 +301,7 @@ def _circumstances(baseline: Record, record: Record, in_turns: bool) -> Iterator
     if in_turns:  # the machine and the card were the same for both
         yield from (f"the baseline had a warning: {text}" for text in baseline.warnings if text not in record.warnings)
         return
-    if is_threaded_on_a_vm(baseline) and is_threaded_on_a_vm(record):
+    if has_unwatched_threads(baseline, record):
         yield "several threads on a virtual machine vary a lot between runs. OMP_NUM_THREADS=1 narrows the interval."
     elif not 1 / _NOTABLE_SLOWDOWN < (slowdown := machine_slowdown(baseline, record)) < _NOTABLE_SLOWDOWN:
         pace = "slower" if slowdown > 1 else "faster"

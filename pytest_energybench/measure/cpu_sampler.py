@@ -19,12 +19,12 @@ from pytest_energybench.measure import cpu_speed, heap
 from pytest_energybench.measure.loop import CHUNK_S, Loop
 from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import CPU_RULE, Limits
-from pytest_energybench.meters.cpu import CpuMeter, cpu_identity, starved_s
+from pytest_energybench.meters.cpu import CpuMeter, CpuTimeEstimate, cpu_identity, starved_s
 from pytest_energybench.meters.readings import Identity, MeterKind
 
 _RERUN_SCATTER = 0.05  # taken for work on a CPU when there are too few calls to measure it
 _WARM_UP_SHARE = 0.2
-_WAIT_FOR_QUIET_S = 2.5
+_WAIT_FOR_QUIET_S, _WAIT_FOR_QUIET_CORES_S = 2.5, 6.0
 _FEWEST_SAMPLES = 4
 _RESOLUTION_S = 0.01  # of other processes' CPU time; RAPL's is finer
 _SHORTEST_WINDOW_S = 10 * _RESOLUTION_S
@@ -37,13 +37,19 @@ class _Sample(NamedTuple):
     joules: float
     reference_s: float
     """The slower of the references just before and just after it."""
+    threads_reference_s: float | None = None
+    """The same across cores, where it kept several virtual ones busy."""
+
+    @property
+    def pace_s(self) -> float:
+        return self.threads_reference_s or self.reference_s
 
 
 class CpuSampler:
     is_gpu = False
 
     def __init__(self, meter: CpuMeter, speed: cpu_speed.CpuSpeed) -> None:
-        self.meter, self._speed = meter, speed
+        self.meter, self._speed, self._threads_speed = meter, speed, cpu_speed.CpuSpeed(of_threads=True)
         self.kind: MeterKind = meter.kind
         self.identities: Sequence[Identity] = [cpu_identity()]
 
@@ -57,25 +63,40 @@ class CpuSampler:
         rule, began_s = CPU_RULE.under(limits), now_s()
         loop.first_calls.place_on_a_cpu()
         samples: list[_Sample] = []
-        stopped_by, before_s = "max-time", cpu_speed.reference_s()
+        stopped_by, before_s, across_before_s = "max-time", cpu_speed.reference_s(), 0.0
         for calls in loop.sizes(limits.max_s):
             chunk, joules = self.metered_chunk(loop, calls)
             after_s = cpu_speed.reference_s()
-            samples.append(_Sample(chunk, joules, max(before_s, after_s)))
+            across_s = cpu_speed.threads_reference_s() if self._is_threaded_on_a_vm(samples, chunk, joules) else None
+            samples.append(_Sample(chunk, joules, max(before_s, after_s), across_s and max(across_before_s, across_s)))
             steady = samples[loop.first_calls.steady_from([one.chunk for one in samples]) :]
-            before_s, elapsed_s = after_s, now_s() - steady[0].chunk.start_s
-            at_pace = _at_pace(steady, limits.reference_s)
+            before_s, across_before_s, elapsed_s = after_s, across_s or 0.0, now_s() - steady[0].chunk.start_s
+            steady = [one for one in steady if bool(one.threads_reference_s) == bool(across_s)]
+            speed, wanted_s, patience_s = (
+                (self._threads_speed, limits.threads_reference_s, _WAIT_FOR_QUIET_CORES_S)
+                if across_s
+                else (self._speed, limits.reference_s, _WAIT_FOR_QUIET_S)
+            )
+            at_pace = _at_pace(steady, wanted_s)
             used = at_pace or _warm_and_quiet(steady)
             uncertainty_share = loop.first_calls.uncertainty_share([one.chunk for one in used])
-            waiting = self._speed.is_slowed(_reference_s(used)) and elapsed_s < _WAIT_FOR_QUIET_S
-            waiting = not at_pace if limits.reference_s else waiting
+            is_slowed = speed.is_slowed(pace_s := statistics.fmean(one.pace_s for one in used))
+            waiting = not at_pace if wanted_s else is_slowed and elapsed_s < patience_s
             if not waiting and rule.is_met(elapsed_s, max(_per_call(used).half_width_share, uncertainty_share)):
                 stopped_by = "precision"
                 break
-        self._speed.note(_reference_s(used), waited=self._speed.is_slowed(_reference_s(used)) and not waiting)
+        speed.note(pace_s, waited=is_slowed and not waiting and not wanted_s)
         measurement = self._measurement([one.chunk for one in used], _per_call(used), _reference_s(used))
+        measurement.devices[0].threads_reference_s = pace_s if across_s else None
         measurement.trace = _trace(samples)
         return dataclasses.replace(measurement, stopped_by=stopped_by, seconds=now_s() - began_s)
+
+    def _is_threaded_on_a_vm(self, earlier: Sequence[_Sample], chunk: Chunk, joules: float) -> bool:
+        """Whether the work so far, of which `chunk` is the latest, has kept several virtual cores busy."""
+        if not (isinstance(self.meter, CpuTimeEstimate) and self.identities[0].virtual):
+            return False
+        cpu_s = (joules + sum(one.joules for one in earlier)) / self.meter.watts_per_core
+        return cpu_s > cpu_speed.SEVERAL_CORES * (seconds_of(chunk) + sum(seconds_of(one.chunk) for one in earlier))
 
     def wait_until_undisturbed(self, most_s: float) -> bool:
         return True
@@ -164,7 +185,7 @@ def _trace(samples: Sequence[_Sample]) -> list[tuple[float, float]]:
 
 def _at_pace(samples: Sequence[_Sample], reference_s: float | None) -> list[_Sample]:
     """The samples in which the machine ran as fast as it did for that reference. Empty unless there are a few."""
-    ratios = ((one, one.reference_s / reference_s) for one in samples) if reference_s else ()
+    ratios = ((one, one.pace_s / reference_s) for one in samples) if reference_s else ()
     alike = [one for one, ratio in ratios if 1 / cpu_speed.QUIET_SHARE <= ratio <= cpu_speed.QUIET_SHARE]
     return alike if len(alike) >= _FEWEST_SAMPLES else []
 
@@ -176,9 +197,9 @@ def _warm_and_quiet(samples: Sequence[_Sample]) -> list[_Sample]:
     """
     start_s, end_s = samples[0].chunk.start_s, samples[-1].chunk.end_s
     warm = [one for one in samples if one.chunk.end_s >= start_s + _WARM_UP_SHARE * (end_s - start_s)]
-    references_s = sorted(one.reference_s for one in warm)
+    references_s = sorted(one.pace_s for one in warm)
     limit_s = max(cpu_speed.QUIET_SHARE * references_s[0], references_s[:_FEWEST_SAMPLES][-1])
-    return [one for one in warm if one.reference_s <= limit_s]
+    return [one for one in warm if one.pace_s <= limit_s]
 
 
 def _reference_s(samples: Sequence[_Sample]) -> float:

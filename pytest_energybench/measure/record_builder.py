@@ -161,4 +161,5 @@ def _device(figures: DeviceFigures, batch: int) -> Device:
         busy_share=figures.busy_share,
         capped_share=figures.capped_share,
         reference_s=figures.reference_s,
+        threads_reference_s=figures.threads_reference_s,
     )

@@ -18,6 +18,8 @@ class Limits:
     precision_share: float | None = None
     reference_s: float | None = None
     """For a CPU: count the moments in which the reference loop takes about this long. None takes the quietest."""
+    threads_reference_s: float | None = None
+    """The same, for work on several virtual cores."""
 
 
 @dataclasses.dataclass(frozen=True)

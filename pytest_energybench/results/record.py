@@ -102,6 +102,8 @@ class Device(Stored):
     """The share of the time at the power cap."""
     reference_s: float | None = None
     """For a CPU: the time of a fixed piece of work beside the measurement, which shows how fast the machine was."""
+    threads_reference_s: float | None = None
+    """The same across cores, for work that kept several virtual ones busy."""
 
 
 class MeterInfo(Stored):

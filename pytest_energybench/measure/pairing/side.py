@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
 import time
 
 from pytest_energybench.clock import now_s, process_cpu_s, thread_cpu_s
@@ -34,7 +32,8 @@ class Side:
         """Make whole calls for about that long, one at least, starting on that core."""
         loop, work, joules, reference_s = self._loop, self._loop.work, 0.0, 0.0
         if self._cpu:
-            _move_to(core)
+            # A virtual machine's cores have neighbours of their own. Two sides that each kept to one would differ.
+            cpu_speed.move_to(core)
             reference_s = cpu_speed.reference_s()
             others_before_s = _other_threads_s()
             chunk, joules = self._cpu.metered_chunk(loop, loop.calls_in(seconds))
@@ -74,15 +73,3 @@ def _wait_for_threads() -> bool:
         if _other_threads_s() - before_s < _QUIET_SHARE * _POLL_S:
             return True
     return False
-
-
-def _move_to(core: int | None) -> None:
-    """Move this thread there, and leave it free to move on.
-
-    A virtual machine's cores have neighbours of their own, so two sides that each kept to one would differ by those.
-    """
-    allowed = os.sched_getaffinity(0)
-    if core is not None and core in allowed:
-        with contextlib.suppress(OSError):  # a sandbox may forbid it
-            os.sched_setaffinity(0, {core})
-            os.sched_setaffinity(0, allowed)

@@ -29,6 +29,7 @@ def test_power_and_time_are_told_apart_while_the_card_warms(project, gpus):
         shares = [verdict["changes"][metric]["share"] for metric in ("power", "time")]
         assert shares == pytest.approx(truths[name], abs=0.025)
         assert verdict["pairing"]["turns"] == "blocks"
+    assert "another process" not in str(project.records())
     assert project.records()["test_time"]["metrics"]["energy"]["value"] == pytest.approx(300 * 0.0022, rel=0.05)
 
 

@@ -151,6 +151,7 @@ def test_the_gate_on_a_real_a100(saved_runs, with_idle, monkeypatch):
     import real_pairs
 
     rates = real_pairs.rates(REAL_RUNS, saved_runs, with_idle)
-    assert rates.regressed <= rates.pairs / 200
+    assert rates.failed <= rates.pairs / 200
+    assert rates.missed == 0
     assert rates.holds_zero >= 0.9 * rates.pairs
     assert saved_runs < 5 or rates.caught >= 0.9 * rates.near_pairs

@@ -43,6 +43,20 @@ def test_a_check_that_a_cheap_wrong_answer_would_pass_is_warned_of(repo, body, m
     assert warning in str(warnings) if warning else not warnings
 
 
+@pytest.mark.parametrize(
+    ("reference", "code"), [(", reference=lambda x: x * 0", "blind-spot"), ("", "unproven-saving")]
+)
+def test_a_kernel_of_zeros_is_no_improvement_where_the_check_cannot_fail(repo, reference, code):
+    source = f"def test_it(energybench): energybench.kernel(lambda x: BODY, (torch.randn(256, 256),){reference})"
+    flags = ("--energybench-cache=warm", "--benchmark-autosave")
+    repo.tests(source.replace("BODY", "(x @ x @ x @ x) * 0")).measure(*flags).assert_passed(1)
+    gate = ("--benchmark-compare", "--energybench-compare-fail=energy:5%")
+    verdict = (
+        repo.tests(source.replace("BODY", "torch.zeros_like(x)")).measure(*flags, *gate).record("test_it")["verdict"]
+    )
+    assert (verdict["failed"], verdict["codes"]) == (True, [code])
+
+
 def test_a_random_reference_is_blamed_and_not_the_kernel(repo):
     body = "torch.nn.functional.dropout(x)"
     repo.simple(f"@kernel('op')\ndef same(x): return {body}", body=body)

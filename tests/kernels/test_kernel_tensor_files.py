@@ -147,6 +147,18 @@ def test_uris_are_fetched_once_and_before_any_item_runs(repo, server, tmp_path):
     assert asked == ["/first", "/absent", "/cut", "/the%20last", "/absent", "/cut"]
 
 
+def test_a_download_has_a_limit_and_its_url_is_shown_without_secrets(repo, server, tmp_path, monkeypatch):
+    monkeypatch.setattr("pytest_energybench.kernels.formats.locations.MOST_DOWNLOAD_BYTES", 50)
+    url, _ = server
+    save(tmp_path / "large")
+    paths = [f"{url}/large", f"{url}/absent?sig=hunter2", url.replace("//", "//me:hunter2@") + "/large"]
+    run = repo.simple("", *(entry(x=file(path)) for path in paths)).check()
+    assert list(run.outcomes.values()) == ["error"] * 3
+    assert "over the limit" in run.text(run.ids[0])
+    assert "hunter2" not in str(run.texts)
+    assert not list(tmp_path.glob("cache/**/*large"))
+
+
 def test_collection_loads_no_tensor_and_not_even_torch(repo):
     save(repo.path / "x")
     torch.save(X, "x.pt")

@@ -1,5 +1,7 @@
 """The stopping rule, and the CPU's sampler on a scripted clock, meter and machine."""
 
+import dataclasses
+import time
 import types
 
 import pytest
@@ -10,6 +12,7 @@ from pytest_energybench.measure.cpu_speed import CpuSpeed
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
 from pytest_energybench.measure.work import Work
+from pytest_energybench.meters.cpu import CpuTimeEstimate
 
 WATTS, CALL_S = 10, 0.002
 
@@ -98,3 +101,24 @@ def test_a_machine_that_stays_slow_is_waited_for_only_once(measure):
 def test_a_frozen_meter_is_an_error(measure):
     with pytest.raises(MeterError, match="did not move"):
         measure(watts=0)
+
+
+def test_threaded_work_counts_only_while_all_its_virtual_cores_are_quiet(monkeypatch, scripted_clock):
+    def slowdown():
+        return 1.5 if time.thread_time() % 0.8 < 0.4 else 1
+
+    def call():
+        until_s = time.thread_time() + CALL_S * slowdown()
+        while time.thread_time() < until_s:
+            pass
+
+    class TwoCores(CpuTimeEstimate):
+        def pause(self):
+            return 2 * super().pause()
+
+    monkeypatch.setattr("pytest_energybench.measure.cpu_speed.threads_reference_s", slowdown)
+    sampler, loop = CpuSampler(TwoCores(WATTS), CpuSpeed()), Loop(Work(call), sync=lambda: None)
+    sampler.identities = [dataclasses.replace(sampler.identities[0], virtual=True)]
+    (cpu,) = sampler.measure(loop, Limits(min_s=2), loop.warm_up()).devices
+    assert cpu.energy_j.value == pytest.approx(2 * WATTS * CALL_S, rel=0.1)
+    assert cpu.threads_reference_s == 1

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from pytest_energybench.cli import main
+
 pytestmark = pytest.mark.filterwarnings("ignore:Not saving anything")
 GATE = ("--benchmark-compare", "--energybench-compare-fail=energy_per_token:100000%")
 # Each word follows from the text so far, so one other word changes all the rest, as in a real model.
@@ -13,13 +15,18 @@ from pytest_energybench import engine
 
 @engine
 def words(config):
+    fault = config.options.get("fault")
+
     def reply(text, length):
         start = len(text)
         for _ in range(length):
             state = zlib.crc32(text.encode()) + config.options.get("sampled", 0) * random.randrange(10**6)
             text += f" w{state % 1000}" + "x" * (state // 1000 % 100 < config.options.get("wrong", 0))
-        input_tokens = round(start * config.options.get("split", 1))
-        return {"text": text[start:], "output_tokens": length, "input_tokens": input_tokens}
+        input_tokens, words = round(start * config.options.get("split", 1)), text[start:].split()
+        broken = {"ends": words[:1], "repeats": words[:1] * length, "shouts": ["!"] * length, "is_empty": []}
+        broken["goes_astray"] = words[:10] + [f"z{word}" for word in words[10:]]
+        words = ["<think>", "Let", "me", "see"] * config.options.get("opening", 0) + broken.get(fault, words)
+        return {"text": " ".join(words[:length]), "output_tokens": length, "input_tokens": input_tokens}
 
     def generate(prompts):
         assert not config.options.get("own_only") or all("private" in prompt for prompt in prompts)
@@ -82,6 +89,33 @@ def test_what_cannot_be_compared_says_so_and_does_not_fail(compared, before, aft
     run, record = compared(before, after)
     assert run.result.ret == 0
     assert phrase in str(record["verdict"]["notes"] + record["notes"])
+
+
+@pytest.mark.parametrize("opening", [0, 2], ids=["", "after an opening"])
+@pytest.mark.parametrize("fault", ["ends", "repeats", "shouts", "is_empty", "goes_astray"])
+def test_replies_that_break_fail(compared, fault, opening):
+    _, record = compared(
+        {"options": {"opening": opening}}, {"options": {"opening": opening, "fault": fault}}, prompts=16
+    )
+    assert (record["verdict"]["failed"], record["verdict"]["codes"]) == (True, ["quality"])
+
+
+@pytest.mark.parametrize("how", [{"own_only": 1}, {"sampled": 1}], ids=["no probes", "sampled"])
+def test_garbage_fails_where_few_or_no_words_can_be_compared(compared, how):
+    compared({"options": how}, {"options": how | {"fault": "shouts"}})[0].assert_refused("or repeat themselves")
+
+
+def test_quality_cannot_be_switched_off_in_silence(compared):
+    compared({}, {"quality": False})[0].assert_refused("quality could be compared before, and now cannot")
+
+
+@pytest.mark.parametrize("faults", [["shouts", "a", "b"], ["a", "shouts", "b"], ["repeats", "shouts", "a"]], ids=str)
+def test_garbage_is_never_a_sweeps_cheapest_and_fails_both_commands(project, faults):
+    project.write("conftest.py", ENGINE)
+    run = project.run("--benchmark-save=main", n=4, max_new_tokens=12, sweep={"options.fault": faults})
+    run.assert_refused("or repeat themselves")
+    assert not re.search(r"=(shouts|repeats) .*cheapest", run.output)
+    assert main(["compare", "0001", "0001"]) == 1
 
 
 def test_an_engine_that_turns_random_fails(compared):

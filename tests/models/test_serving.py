@@ -39,6 +39,16 @@ def is_gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+def test_a_reply_of_one_token_is_no_reason_to_ask_for_more_requests(project):
+    prompts = project.prompts(
+        *({"prompt": f"p{index}", "max_new_tokens": 1 if index == 7 else 3} for index in range(100))
+    )
+    record = project.run(
+        server=server("--step-ms=5"), **prompts, concurrency=4, slo={"tpot_p99": "5 s"}, quality=False
+    ).record
+    assert "too few" not in str(record["warnings"])
+
+
 def test_a_slow_server_does_not_slow_the_arrivals(project):
     """One slot, and 100 ms for each request, against one request every 10 ms."""
     slow = server("--slots=1", "--step-ms=20")

@@ -82,6 +82,7 @@ print(json.dumps([[joules(base), joules(change)] for base, change in zip(*sides)
 CHANGES = ("unchanged", "unchanged", "power", "time")
 DEARER, THRESHOLD, CPU_THRESHOLD, ZEUS_WINDOW_S = 1.02, 0.01, 0.05, 2.5
 COLD_C, USUAL_K = 35, 10
+FAILING = ("regressed", "not comparable", "discredited", "no evidence")
 
 
 class Case(NamedTuple):
@@ -180,7 +181,9 @@ def scored(card: rig.Card, case: Case, record: dict, seconds: float) -> Score:
 
 def found_in(record: dict, truth: float) -> tuple[str, float, float | None, float | None, float]:
     change = record["verdict"]["changes"].get("energy", {})
-    return record["verdict"]["status"], change.get("share", 0), change.get("low"), change.get("high"), truth
+    verdict = record["verdict"]
+    status = "no evidence" if verdict["failed"] and verdict["status"] == "inconclusive" else verdict["status"]
+    return status, change.get("share", 0), change.get("low"), change.get("high"), truth
 
 
 def on_the_cpu(change: str, options: argparse.Namespace) -> list[Score]:
@@ -202,7 +205,7 @@ def report(scores: Sequence[Score]) -> None:
             print(f"{title}: {sum(map(counts, among))} of {len(among)}")
 
     unchanged = [one for one in scores if one.change == "unchanged"]
-    tally("unchanged code fails", unchanged, lambda one: one.status in ("regressed", "not comparable"))
+    tally("unchanged code fails", unchanged, lambda one: one.status in FAILING)
     tally("unchanged code is inconclusive", unchanged, lambda one: one.status == "inconclusive")
     for change in sorted({one.change for one in scores} - {"unchanged"}):
         tally(
@@ -245,7 +248,7 @@ def main() -> None:
         runs = list(pool.map(one_run, range(options.first_seed, options.first_seed + options.runs)))
     report(scores := [score for run in runs for score in run])
     if options.part == "many-tests":
-        print(f"runs that fail: {sum(any(one.status == 'regressed' for one in run) for run in runs)} of {len(runs)}")
+        print(f"runs that fail: {sum(any(one.status in FAILING for one in run) for run in runs)} of {len(runs)}")
     if options.save:
         options.save.write_text(json.dumps([one._asdict() for one in scores]))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from simulated import measure
 
-from pytest_energybench.gate.quality import divergence, status_of
+from pytest_energybench.gate.quality import breakdown, divergence, status_of
 from pytest_energybench.results.record import Record
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -39,8 +39,8 @@ FAMILIES = [
 
 
 def record(folder, settings):
-    """Its prompts are synthetic, so the sample is of the built-in ones."""
-    dataset = {"synthetic": {"n": 1, "input_len": 4, "output_len": 2}}
+    """Its prompts are synthetic, so the sample is of the built-in ones. Their replies show any breakdown."""
+    dataset = {"synthetic": {"n": 8, "input_len": 8, "output_len": 16}}
     (folder / "m.energy.json").write_text(json.dumps({"dataset": dataset, "split_phases": False, **settings}))
     [row] = measure(folder, os.environ, "--energybench-max-time=0.1")
     return Record.model_validate(row["energybench"])
@@ -54,9 +54,10 @@ def main():
                 gguf_files.write_models(folder, "Q8_0", "Q4_0")
             before = record(folder, original)
             for name, settings in changes.items():
-                found = divergence(before, record(folder, settings))
+                found = divergence(before, after := record(folder, settings))
                 interval = f"{found.low:.0%} to {found.high:.0%}"
-                print(f"{original['model']}, {name}: {found.share:.0%} ({interval}), {status_of(found)}", flush=True)
+                verdict = breakdown(before, after, "the original's") or status_of(found)
+                print(f"{original['model']}, {name}: {found.share:.0%} ({interval}), {verdict}", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,10 @@ MIG = Fault(
 )
 NEIGHBOUR = Fault("another process is using it, and is in the figures. Stop that process, then rerun.", may_pass=True)
 VISITOR = Fault("another process came or went on it during the measurement. Rerun on a quiet GPU.", may_pass=True)
+WENT_ON = Fault(
+    "it went on working after the work had ended. Stop any other process on it, and have `sync` wait for all the work.",
+    may_pass=True,
+)
 # The ordinary power cap is normal under heavy load, so it is not here.
 _THROTTLES = {
     ClockEvent.HARDWARE_SLOWDOWN: "a hardware slowdown",

@@ -22,7 +22,7 @@ _OWN_WIDTH_SHARE = 1 / 6
 """Once a record's half-width is this share of the change's interval, the rest is the baseline's, heat, or reruns'."""
 _SUSPICIOUS_THRESHOLDS = 2
 _WIDEST_BASELINE_SHARE = 0.1  # with a wider one, unchanged code could not show that it has not risen by much
-_OVERTIME_GROWTH, _OVERTIME_LIMITS, _OVERTIME_CALLS = 3, 12, 120
+_OVERTIME_GROWTH, _OVERTIME_LIMITS, _OVERTIME_CALLS = 3, 12, 500
 """Without evidence, a test goes on for up to this many time limits or this many calls, whichever is longer."""
 _FEWEST_CALLS = 5  # to show their own scatter, with one to spare for the warm-up
 _MOST_ATTEMPTS = 6  # each is another chance for a regression to slip through
@@ -72,10 +72,10 @@ def _overtime(attempts: Sequence[Evidence], limits: Limits) -> Limits | None:
     last_s, call_s = _seconds(record) / sides, record.metrics["time"].value
     allowed_s = max(_OVERTIME_LIMITS * limits.max_s, _OVERTIME_CALLS * call_s)
     left_s = allowed_s - sum(_seconds(one.record) for one in attempts) / sides
-    if len(attempts) >= _MOST_ATTEMPTS or left_s < min(last_s, limits.max_s):
+    steady_s = last_s - (record.sampling.one_off_s if record.sampling else 0.0)
+    if len(attempts) >= _MOST_ATTEMPTS or left_s <= steady_s:  # a shorter attempt would replace a better one
         return None
-    one_off_s = record.sampling.one_off_s if record.sampling else 0.0
-    wanted_s = min(max(_OVERTIME_GROWTH * (last_s - one_off_s), _FEWEST_CALLS * call_s), left_s)
+    wanted_s = min(max(_OVERTIME_GROWTH * steady_s, _FEWEST_CALLS * call_s), left_s)
     return _lasting(wanted_s, max(left_s, wanted_s), evidence, limits)
 
 

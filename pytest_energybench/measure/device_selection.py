@@ -28,7 +28,7 @@ class DeviceSelection:
         self._bystanders = meters.bystanders()
         self._site = self._site_now()
         self._is_sure = loop.work.site is not None or not meters.is_free_to_choose
-        self._was_found_by_waking = False
+        self._was_found_by_waking = self._was_measured = False
         self.sampler = meters.sampler(self._site, self._may_use_gpu)
 
     def after_warm_up(self, earlier: MeterInfo | None) -> Sampler:
@@ -44,6 +44,8 @@ class DeviceSelection:
         return self._reconsidered(self.sampler, may_be_elsewhere=not gpus_before and gpus > 0, wider=gpus_before > gpus)
 
     def after_measuring(self, sampler: Sampler, measurement: Measurement) -> Sampler:
+        if not self._was_measured:  # a trial before this may have seen only calls that compile, and wake nothing
+            self._was_found_by_waking, self._was_measured = False, True
         return self._reconsidered(sampler, may_be_elsewhere=measurement.is_idle, wider=False)
 
     def is_known_to_run_on(self, sampler: Sampler) -> bool:

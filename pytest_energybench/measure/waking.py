@@ -61,9 +61,10 @@ class Bystanders:
     def clear(self, gpus: Sequence[Gpu]) -> None:
         """Note that the work did not wake these.
 
-        One that is busy all the same is not suspected again while it stays so.
+        One that was busy before the work and still is, is not suspected again while it stays so.
         """
-        self._foreign |= {gpu for gpu in gpus if _Reading.of(gpu).busy_share >= _WOKEN_SHARE}
+        busy_before = (gpu for gpu in gpus if gpu in self._before and self._before[gpu].busy_share >= _WOKEN_SHARE)
+        self._foreign |= {gpu for gpu in busy_before if _Reading.of(gpu).busy_share >= _WOKEN_SHARE}
 
 
 def woken_by(work: Callable[[], object], gpus: Sequence[Gpu]) -> list[Gpu]:

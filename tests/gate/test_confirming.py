@@ -97,7 +97,7 @@ def test_a_test_without_evidence_goes_on_past_the_time_limit(later, status):
 def test_a_test_that_never_gives_evidence_fails_in_the_end():
     status, asked_s = gated(UNKNOWN)
     assert status == "no evidence"
-    assert 100 < sum(asked_s) <= 120
+    assert 100 < sum(asked_s) <= 150
 
 
 def test_a_wide_baseline_is_tried_once_more_and_not_waited_for():
@@ -113,3 +113,10 @@ def test_a_budget_needs_evidence_too():
     budget = Policy(budgets={"energy": 1.1})
     assert gated(UNKNOWN, policy=budget)[0] == "no evidence"
     assert gated(VAGUE, policy=budget)[0] == "inconclusive"
+
+
+@pytest.mark.parametrize("max_s", [0.5, 3.5, 4, 10])
+def test_no_attempt_in_overtime_is_shorter_than_the_one_that_it_replaces(max_s):
+    _, asked_s = gated({"joules": 0.01, "width": 500}, max_s=max_s)
+    assert asked_s
+    assert asked_s == sorted(asked_s)

@@ -99,6 +99,36 @@ def test_a_neighbour_that_the_process_list_leaves_out_is_named(gpus, run, saved,
     assert ["another process" in faults(record) for record in saved().values()] == [False, True, False]
 
 
+def test_a_hidden_neighbour_that_leaves_just_after_the_measurement_is_not_in_the_figure(gpus, run, saved):
+    gpus("h100-sxm", **FLAT, hides_idle_event=True)
+    source = """
+        def test_shared(energybench):
+            called_s = [time.monotonic() + 1]
+
+            def leave():
+                while time.monotonic() < called_s[-1] + 0.8:
+                    time.sleep(0.05)
+                gpu.fault(rig.Fault.NEIGHBOUR, 0)
+
+            gpu.fault(rig.Fault.NEIGHBOUR, 150)
+            threading.Thread(target=leave).start()
+            measure(energybench, lambda: (kernel(), called_s.append(time.monotonic())))
+    """
+    run(source).assert_outcomes(passed=2)
+    assert energy(saved()["test_shared"]) == pytest.approx(JOULES, rel=0.03)
+
+
+def test_work_whose_first_calls_wake_no_gpu_is_found_there_all_the_same(gpus, run, saved):
+    gpus("a100", **FLAT)
+    source = """
+        def test_compiles(energybench):
+            pauses_s = iter([1, 1, 1])
+            measure(energybench, lambda: time.sleep(pause_s) if (pause_s := next(pauses_s, 0)) else kernel())
+    """
+    run(source, "-k", "compiles", base=AUTO).assert_outcomes(passed=1, deselected=1)
+    assert energy(saved()["test_compiles"]) == pytest.approx(JOULES, rel=0.03)
+
+
 def test_a_neighbour_that_was_there_first_is_not_taken_for_idle_power(gpus, run, saved):
     gpus("h100-sxm", **FLAT, hides_idle_event=True)
     source = """

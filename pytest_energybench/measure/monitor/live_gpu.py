@@ -25,6 +25,7 @@ _UNPOLLED_S = 0.5
 _SILENT_S = 1.5
 _ALONE_SHARE = 1.04  # of idle power, at most
 _IDLE_RANGE_K = 15.0
+_FALLEN_AFTER_S, _LINGERING_SHARE = 0.2, 0.25  # the second of idle power, and of the load above it
 _POLLS_PER_UPDATE, _CHECK_POLLS_PER_UPDATE = 50, 8
 _FEWEST_UPDATES = 4
 _SILENT_PERIODS, _RESERVE_SILENT_SHARE = 5, 0.6
@@ -51,6 +52,8 @@ class LiveGpu:
         self._idled_alone = False
         """Whether idle power was taken while no other process used the card."""
         self._has_seen_neighbour = False
+        self._fell_promptly = False
+        """From the last load. On a card whose power is always slow to fall, that shows nothing."""
 
     @property
     def needs_pulses(self) -> bool:
@@ -179,6 +182,9 @@ class LiveGpu:
             self._has_seen_neighbour = True
             found.faults.append(diagnosis.NEIGHBOUR)
             return found
+        if not external and self._went_on_working(figures, end_s):
+            found.faults.append(diagnosis.WENT_ON)
+            return found
         if self._has_seen_neighbour and not self._idled_alone:
             card.idle.forget()
         self._idled_alone = True
@@ -205,6 +211,18 @@ class LiveGpu:
                 return False
             time.sleep(_STATUS_NAP_S)
         return False
+
+    def _went_on_working(self, figures: DeviceFigures, work_end_s: float) -> bool:
+        """Whether its power stayed up for a while, as with a hidden neighbour that left while we waited."""
+        card = self.card
+        idle_w = card.idle.most_w(figures.temperature_c)
+        if (load_w := figures.power_w.value - idle_w) < _LINGERING_SHARE * idle_w or not idle_w:
+            return False
+        steps = card.steps(card.sensor.source, work_end_s)
+        after = falling_edge.steps_after(card.sensor, steps, work_end_s + _FALLEN_AFTER_S)
+        lingers = any(after.least_watts > idle_w + _LINGERING_SHARE * max(load_w, idle_w))
+        is_new, self._fell_promptly = lingers and self._fell_promptly, not lingers
+        return is_new
 
     def _refresh_idle(self, figures: DeviceFigures, work_end_s: float) -> None:
         """Measure idle power again, if that is due.

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import textwrap
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
@@ -181,8 +181,8 @@ def trials(name: str, seed: int) -> list[Trial]:
             environment = powered_on(root, cards, chance.getrandbits(31)) | {"COLUMNS": "300"}
             done = subprocess.run(command, cwd=root / side, env=environment, capture_output=True, text=True)
             failures = re.findall(r"^(?:FAILED|ERROR|energybench: ERROR:) (.*)", done.stdout, re.MULTILINE)
-            if done.returncode > 1:
-                sys.exit(f"{name}, seed {seed}: {done.stdout}{done.stderr}")
+            if done.returncode > 1:  # as when the saved run has no sound result at all
+                return f"status {done.returncode}: {done.stderr.strip()}"
             if side == "planted":  # a false alarm beside it would be no catch
                 failures = [one for one in failures if "test_beside_it" not in one]
             return failures[0] if failures and done.returncode else None
@@ -199,12 +199,15 @@ def trials(name: str, seed: int) -> list[Trial]:
         ]
 
 
-def report(found: Sequence[Trial], is_verbose: bool) -> None:
+def show(found: Sequence[Trial], is_verbose: bool) -> None:
     for one in found:
         is_wrong = not one.why_it_failed if one.cost > 1 else one.why_it_failed and one.circumstance in SOUND
         if is_wrong or is_verbose:
             title = f"{'WRONG: ' if is_wrong else ''}{one.circumstance}, seed {one.seed}, {one.gate}"
-            print(f"{title}, {one.cost - 1:+.0%}: {one.why_it_failed or 'passed'}")
+            print(f"{title}, {one.cost - 1:+.0%}: {one.why_it_failed or 'passed'}", flush=True)
+
+
+def report(found: Sequence[Trial]) -> None:
     for gate in ("saved", "paired"):
         for title, names in (("sound", SOUND), ("faulty", FAULTY)):
             some = [one for one in found if one.gate == gate and one.circumstance in names]
@@ -228,7 +231,9 @@ def main() -> int:
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     with ThreadPoolExecutor(options.at_once) as pool:
         started = [pool.submit(trials, name, seed) for seed in seeds for name in names]
-    report(found := [one for future in started for one in future.result()], options.verbose)
+        for future in as_completed(started):
+            show(future.result(), options.verbose)
+    report(found := [one for future in started for one in future.result()])
     return any(one.cost > 1 and not one.why_it_failed for one in found)
 
 

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_energybench.estimation.observations import Chunk
+from pytest_energybench.estimation.observations import Chunk, DeviceFigures
 from pytest_energybench.meters.readings import UTILISATION_LAG_S, Status
 
 WAITING_SHARE = 0.5  # a GPU that is busy for less of the time mostly waits
@@ -65,6 +65,12 @@ def classify(power: Power, status: Sequence[Status], chunks: Sequence[Chunk], ha
     if is_unclear and drew_more and during:
         busy_share = _low_busy_share(*during[-1], start_s)
     return Activity(not drew_more and not was_used, busy_share, is_unclear)
+
+
+def may_have_worked(device: DeviceFigures, seconds: float) -> bool:
+    """Whether a GPU that showed no work for that long may have worked between its sensor's readings."""
+    is_uncertain = bool(device.idle_w and device.power_w.high > _PEAK_ABOVE_IDLE * device.idle_w.high)
+    return is_uncertain and seconds < UTILISATION_LAG_S
 
 
 def _low_busy_share(at_s: float, share: float, start_s: float) -> float | None:

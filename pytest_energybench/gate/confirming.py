@@ -11,7 +11,7 @@ from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.verdicts import judge
 from pytest_energybench.measure.cpu_speed import QUIET_SHARE
-from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.measure.stopping import DEFAULT_MAX_S, Limits
 from pytest_energybench.results.metrics import headline
 from pytest_energybench.results.record import Change, ReasonCode, Record, Verdict
 
@@ -23,7 +23,7 @@ _OWN_WIDTH_SHARE = 1 / 6
 _SUSPICIOUS_THRESHOLDS = 2
 _WIDEST_BASELINE_SHARE = 0.1  # with a wider one, unchanged code could not show that it has not risen by much
 _OVERTIME_GROWTH, _OVERTIME_LIMITS, _OVERTIME_CALLS = 3, 12, 500
-"""Without evidence, a test goes on for up to this many time limits or this many calls, whichever is longer."""
+"""Without evidence, a test goes on for up to this many time limits or this many calls, or the default limit."""
 _FEWEST_CALLS = 5  # to show their own scatter, with one to spare for the warm-up
 _MOST_ATTEMPTS = 6  # each is another chance for a regression to slip through
 
@@ -70,7 +70,7 @@ def _overtime(attempts: Sequence[Evidence], limits: Limits) -> Limits | None:
     evidence = attempts[-1]
     record, sides = evidence.record, 2 if evidence.paired else 1
     last_s, call_s = _seconds(record) / sides, record.metrics["time"].value
-    allowed_s = max(_OVERTIME_LIMITS * limits.max_s, _OVERTIME_CALLS * call_s)
+    allowed_s = max(_OVERTIME_LIMITS * limits.max_s, _OVERTIME_CALLS * call_s, DEFAULT_MAX_S)
     left_s = allowed_s - sum(_seconds(one.record) for one in attempts) / sides
     steady_s = last_s - (record.sampling.one_off_s if record.sampling else 0.0)
     if len(attempts) >= _MOST_ATTEMPTS or left_s <= steady_s:  # a shorter attempt would replace a better one

@@ -161,8 +161,7 @@ class Bench:
         held = [one.uuid for one in known.identities] if known and device.uuids_in_use() else []
         has_allocated = device.allocations() != allocations
         sampler, measurement = windows.where_it_ran(seen, held, has_allocated)
-        if measurement.seconds >= windows.SURELY_SEEN_S:
-            self._say_if_waiting(measurement, "window", is_surely_there=has_allocated and not meters.choice.gpus)
+        self._say_if_waiting(measurement, "window", is_surely_there=has_allocated and not meters.choice.gpus)
         measurement.faults += caveats.of_tracers()
         window.closed = windows.Closed(sampler, measurement, dict(window.units()), window.fingerprint)
         window.record = self.total_of([window])
@@ -238,6 +237,9 @@ class Bench:
     def _say_if_waiting(self, measurement: Measurement, manner: str, is_surely_there: bool) -> None:
         """Tell a GPU that waits for the host from one on which the work may not run at all."""
         busy_share = max((one.busy_share for one in measurement.devices if one.busy_share is not None), default=None)
+        seconds = measurement.chunks[-1].end_s - measurement.chunks[0].start_s
+        if measurement.is_idle and any(activity.may_have_worked(one, seconds) for one in measurement.devices):
+            return  # its interval holds both
         if measurement.is_idle and not is_surely_there:
             measurement.faults.append(Fault(diagnosis.stayed_idle(measurement.devices, bool(self._meters.choice.gpus))))
         elif measurement.is_idle:

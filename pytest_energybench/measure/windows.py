@@ -16,8 +16,7 @@ from pytest_energybench.results.record import Record
 
 __tracebackhide__ = True
 
-SURELY_SEEN_S = 0.1
-"""In a longer window, a GPU that looks idle did a negligible part of the work. In a shorter one, no sensor can tell."""
+_SURELY_SEEN_S = 0.1  # in a longer window, a GPU that stayed idle did a negligible part of the work
 
 
 class Closed(NamedTuple):
@@ -48,7 +47,7 @@ def where_it_ran(
     if not sampler.is_gpu or not measurement.is_idle:
         return seen[0]
     held = [device for device in measurement.devices if device.identity.uuid in held_uuids]
-    if held and (has_allocated or measurement.seconds < SURELY_SEEN_S):
+    if held and (has_allocated or measurement.seconds < _SURELY_SEEN_S):
         return sampler, dataclasses.replace(measurement, devices=held)
     return seen[-1]
 

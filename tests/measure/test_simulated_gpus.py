@@ -163,6 +163,13 @@ def test_a_card_keeps_its_source_from_run_to_run(gpus, run, saved):
     assert [saved(place)["test_first"]["meter"]["source"] for place in (0, 1)] == ["instant", "instant"]
 
 
+def test_a_time_limit_too_short_for_the_sensor_is_not_taken_for_an_idle_gpu(gpus, run, saved):
+    gpus("p100", power_period_s=0.2, power_window_s=0.04)
+    run("", "--energybench-max-time=0.1").assert_outcomes(passed=1)
+    found = saved()["test_first"]["metrics"]["energy"]
+    assert found["low"] < 1.05 * JOULES < 1.1 * found["high"]
+
+
 def test_a_card_without_sensors_is_a_usage_error(gpus, run):
     gpus("jetson")
     result = run()

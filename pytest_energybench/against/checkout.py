@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from pytest_energybench.against import write_guard
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.git import Repository
 
+MOST_COPIED_BYTES = 512 * 2**20
 _TENSORS = {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".npy", ".npz", ".gguf", ".onnx", ".h5", ".pkl"}
 _OTHER_DATA = {".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".model", ".jinja"}
 
@@ -24,6 +28,8 @@ class Checkout:
     ignored: Sequence[Path] = ()
     """What git ignores in the tree, and so was built or fetched."""
     has_same_files: bool = False
+    linked: Collection[Path] = ()
+    """The user's files and folders that the base has links to, and must not be able to change."""
 
 
 def check_out(wanted: str, root: Path, cwd: Path, scratch: Path) -> Checkout:
@@ -44,13 +50,31 @@ def check_out(wanted: str, root: Path, cwd: Path, scratch: Path) -> Checkout:
     commit, folder = repository.base_commit(wanted), scratch / "base" / repository.root.name
     repository.export(commit, folder, scratch / "index")
     new = repository.untracked(ignored=False)
-    for path in [*_data_files(ignored, _TENSORS | _OTHER_DATA), *_data_files(new, _TENSORS)]:
-        if not os.path.lexists(link := folder / path.relative_to(repository.root)):
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(path)
+    data = [*_data_files(ignored, _TENSORS | _OTHER_DATA), *_data_files(new, _TENSORS)]
+    linked = _share(data, repository.root, folder)
     has_same_files = not new and repository.answer("diff-index", "--quiet", commit, "--") is not None
     name = commit[:7] if commit.startswith(wanted) else f"{wanted} ({commit[:7]})"
-    return Checkout(name, repository.root, folder, ignored, has_same_files)
+    return Checkout(name, repository.root, folder, ignored, has_same_files, linked)
+
+
+def _share(data: Sequence[Path], tree: Path, base: Path) -> set[Path]:
+    """Give the base copies of the smallest of these, and links to the rest. Return the places that the links lead to.
+
+    A write through a link would reach the user's own file, so there are none where that cannot be refused.
+    """
+    sizes = {path: path.stat().st_size if path.is_file() else math.inf for path in data if os.access(path, os.R_OK)}
+    left_bytes: float = MOST_COPIED_BYTES
+    linked = set()
+    for path in sorted(sizes, key=sizes.__getitem__):
+        if os.path.lexists(own := base / path.relative_to(tree)):
+            continue
+        own.parent.mkdir(parents=True, exist_ok=True)
+        if (left_bytes := left_bytes - sizes[path]) >= 0:
+            shutil.copy2(path, own)
+        elif write_guard.landlock_version():
+            own.symlink_to(path)
+            linked.add(tree if (real := path.resolve()).is_relative_to(tree) else real)
+    return linked
 
 
 def _data_files(paths: Sequence[Path], suffixes: set[str]) -> Iterator[Path]:

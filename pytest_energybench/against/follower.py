@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 from multiprocessing import Pipe
+from pathlib import Path
 
 import psutil
 
+from pytest_energybench.against import write_guard
 from pytest_energybench.against.launch import Command, redirecting
 from pytest_energybench.against.messages import Finished, Listing, RunBlock
 from pytest_energybench.clock import now_s
@@ -105,13 +107,16 @@ class _Process:
         }
         if launch.redirect["tree"] != launch.redirect["base"] or launch.program[0] != sys.executable:
             environment["TORCH_EXTENSIONS_DIR"] = str(folder / "extensions")  # torch keeps them by name alone
+        if launch.guarded:  # nothing new can be made in a folder above those, and /tmp may be one
+            environment["TMPDIR"] = str(folder)
+        program = write_guard.guarded(launch.program, launch.guarded, [folder, Path(str(launch.redirect["base"]))])
         (their_requests, self.requests), (self._responses, their_responses) = Pipe(False), Pipe(False)
         with their_requests, their_responses, self._log.open("wb") as log:
             theirs = [their_requests.fileno(), their_responses.fileno()]
             own = [f"--energybench-follow={theirs[0]},{theirs[1]}"]
             own += [f"--override-ini=cache_dir={folder / 'cache'}"] * launch.has_cache
             self._popen = subprocess.Popen(
-                [*launch.program, *own, *launch.arguments],
+                [*program, *own, *launch.arguments],
                 cwd=launch.cwd,
                 env=environment,
                 pass_fds=theirs,

@@ -42,6 +42,8 @@ class Command(BaseModel):
     has_cache: bool
     redirect: dict[str, object]
     """The arguments of `Redirect`, but for its log."""
+    guarded: list[Path]
+    """Where it may not write."""
 
 
 def find_interpreter(text: str, cwd: Path) -> str:
@@ -93,6 +95,7 @@ def launch_in(checkout: Checkout, python: str, invocation: Invocation) -> Comman
         leaders_cwd=invocation.cwd,
         has_cache=invocation.has_cache,
         redirect=settings,
+        guarded=list(checkout.linked),
     )
 
 

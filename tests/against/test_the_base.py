@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from pytest_energybench.against.checkout import check_out
+from pytest_energybench.against.write_guard import landlock_version
 from pytest_energybench.errors import EnergybenchError
 
 
@@ -201,3 +202,31 @@ def test_what_only_the_change_has_built_fails_by_name(project, monkeypatch, load
     result = project.run(new_process=True)
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.fnmatch_lines([f"the base cannot run its own code: it needs {named}"])
+
+
+@pytest.mark.parametrize("most_copied_bytes", [2**20, 0], ids=["copied", "linked"])
+def test_the_base_reads_the_users_data_and_cannot_change_it(project, monkeypatch, tmp_path_factory, most_copied_bytes):
+    if not landlock_version():
+        pytest.skip("this kernel has no Landlock")
+    monkeypatch.setattr("pytest_energybench.against.checkout.MOST_COPIED_BYTES", most_copied_bytes)
+    project.work(1)
+    project.write(".gitignore", "out/\ndata")
+    project.tests("""
+        import tempfile
+
+        def test_it(energybench):
+            assert open("out/weights.pt").read() == open("data/table.csv").read() == "precious"
+            if work.COST == 1:
+                tempfile.TemporaryFile().close()
+                os.system("echo x > out/weights.pt; truncate -s0 data/table.csv; rm -r data/*; touch data/new")
+            energybench(work.burn, 0.002 / work.COST)
+    """)
+    project.commit()
+    project.work(2)
+    weights, elsewhere = project.write("out/weights.pt", "precious"), tmp_path_factory.mktemp("elsewhere")
+    (elsewhere / "table.csv").write_text("precious")
+    (project.path / "data").symlink_to(elsewhere)
+    result = project.run()
+    assert weights.read_text() == "precious"
+    assert {path.name: path.read_text() for path in elsewhere.iterdir()} == {"table.csv": "precious"}
+    result.assert_outcomes(passed=1)

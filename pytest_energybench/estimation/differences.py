@@ -14,6 +14,8 @@ from pytest_energybench.estimation.steps import Array
 
 ALPHA = 0.05
 _EXPECTATION_ROUNDS = 6  # how many rounds the expected error counts for, beside those that were seen
+REFUTING_MULTIPLE = 4
+"""A scatter of this many times the expected one shows that the expectation is not of this work."""
 _MOST_GROUPS = 24
 _FEWEST_TO_FIT_ORDER = 4
 _QUANTILE_POINTS = 20_000
@@ -62,9 +64,12 @@ def difference(
     effects = inverse @ design.T @ paired
     freedom = len(paired) - design.shape[1]
     squares = ((paired - design @ effects) ** 2).sum() * inverse[0, 0]
-    variance = (squares + _EXPECTATION_ROUNDS * expected_error**2) / (freedom + _EXPECTATION_ROUNDS)
+    expected_rounds = (
+        0 if freedom and squares > freedom * (REFUTING_MULTIPLE * expected_error) ** 2 else _EXPECTATION_ROUNDS
+    )
+    variance = (squares + expected_rounds * expected_error**2) / (freedom + expected_rounds)
     log_ratio = math.log(rates[1] / rates[0]) + float(effects[0])
-    return Difference(log_ratio, max(math.sqrt(variance), least_error), freedom + _EXPECTATION_ROUNDS)
+    return Difference(log_ratio, max(math.sqrt(variance), least_error), freedom + expected_rounds)
 
 
 @functools.lru_cache(maxsize=256)

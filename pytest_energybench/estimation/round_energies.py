@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pytest_energybench.estimation.differences import Difference, difference
+from pytest_energybench.estimation.differences import ALPHA, REFUTING_MULTIPLE, Difference, difference, student_t
+from pytest_energybench.estimation.intervals import Z95
 from pytest_energybench.estimation.observations import Block, Chunk, Round, without_stalls
 from pytest_energybench.estimation.one_offs import seconds_of
 from pytest_energybench.estimation.steps import Array
@@ -43,6 +44,9 @@ class RoundEnergies:
         calls = np.array([[block.calls for block in pair] for pair in pairs], dtype=float)
         pace_error, pace_bias = self.pace_scatter / math.sqrt(len(pairs)), PROCESS_BIAS * self.host_share
         pace_bias *= in_two_processes
+        chunks = [chunks_of(self.rounds, one) for one in (0, side)]
+        if (uneven_error := math.hypot(*map(_pace_error, chunks))) > REFUTING_MULTIPLE * pace_error:
+            pace_error = uneven_error * student_t(ALPHA, sum(map(len, chunks)) - 2) / Z95  # few say little of it
         sensor_error = heat_bias = 0.0
         if self.power_errors is not None:
             watts = joules.sum(axis=0) / seconds.sum(axis=0)
@@ -70,6 +74,16 @@ class RoundEnergies:
 
 def chunks_of(rounds: Sequence[Round], side: int) -> list[Chunk]:
     return [chunk for blocks in rounds for chunk in blocks[side].chunks]
+
+
+def _pace_error(chunks: Sequence[Chunk]) -> float:
+    """The error in the time of a call that uneven calls cause, as a share. A few rounds of those can agree by chance.
+
+    It comes from the steps between neighbouring chunks, which a drift hardly touches.
+    """
+    seconds, calls = np.array([(seconds_of(chunk), chunk.calls) for chunk in chunks]).T
+    steps = np.diff(seconds / seconds.sum() - calls / calls.sum())
+    return math.sqrt(len(chunks) * float(np.mean(steps**2)) / 2) if len(steps) else 0.0
 
 
 def seconds_by_block(rounds: Sequence[Round]) -> Array:

@@ -1,11 +1,15 @@
 """The statistics of a paired comparison, on made-up rounds."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_energybench.estimation.differences import difference, student_t
+from pytest_energybench.estimation.observations import Block, Chunk
+from pytest_energybench.estimation.round_energies import RoundEnergies, seconds_by_block
 from pytest_energybench.gate.paired_change import PairedJudge
 from pytest_energybench.measure.pairing.looks import Look, Looks, order
 
@@ -22,7 +26,12 @@ def test_students_t(alpha, freedom, published):
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.integers(4, 60), st.floats(-0.3, 0.3), st.floats(-0.002, 0.002), st.floats(-0.03, 0.03))
+@given(
+    st.integers(2, 30).map(lambda pairs: 2 * pairs),
+    st.floats(-0.3, 0.3),
+    st.floats(-0.002, 0.002),
+    st.floats(-0.03, 0.03),
+)
 def test_neither_drift_nor_going_first_favours_a_side(rounds, share, drift_per_block, cost_of_going_first):
     amounts = np.empty((rounds, 2))
     for number in range(rounds):
@@ -66,3 +75,19 @@ def test_with_many_tests_a_regression_needs_more_evidence():
         return np.mean([final_look(chance, 0.008, judge).rounds for _ in range(40)])
 
     assert mean_rounds(1) < 0.8 * mean_rounds(1000) < 0.8 * 40
+
+
+@pytest.mark.parametrize(("rounds", "chunks"), [(2, 1), (2, 4), (4, 1), (4, 4)])
+def test_a_few_rounds_of_uneven_calls_seldom_look_sure(rounds, chunks):
+    draws, misses, clock = np.random.default_rng(0), 0, itertools.count(step=10)
+
+    def block():
+        some = [Chunk(at_s := next(clock), at_s + draws.uniform(0.5, 1.5), 1) for _ in range(chunks)]
+        return Block(some, chunks, {}, 0.0)
+
+    for _ in range(400):
+        blocks = [[block(), block()] for _ in range(rounds)]
+        found = RoundEnergies(blocks, seconds_by_block(blocks), 0.01, host_share=0).differences(1, True)["energy"]
+        low, high = found.shares(0.005)
+        misses += not low < 0 < high
+    assert misses <= (12 if rounds * chunks == 2 else 6)

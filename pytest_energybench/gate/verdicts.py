@@ -186,7 +186,8 @@ def _what_would_help(metric: str, found: Change, evidence: Evidence) -> str:
     assert baseline is not None
     theirs, ours = (one.metrics[metric].half_width_share for one in (baseline, record))
     half_width = (found.high - found.low) / (2 + found.high + found.low)
-    if evidence.paired or ours >= max(theirs, half_width / 2):
+    is_once = record.method.get("launch") == "window"  # which no time limit lengthens
+    if evidence.paired or (max(theirs, ours) if is_once else ours) >= max(theirs, half_width / 2):
         return _how_to_narrow(metric, record)
     if theirs > half_width / 2:
         return f"The baseline's own figure is ±{theirs:.0%}. Save it again, with a longer --energybench-min-time."

@@ -44,9 +44,9 @@ class RoundEnergies:
         calls = np.array([[block.calls for block in pair] for pair in pairs], dtype=float)
         pace_error, pace_bias = self.pace_scatter / math.sqrt(len(pairs)), PROCESS_BIAS * self.host_share
         pace_bias *= in_two_processes
-        chunks = [chunks_of(self.rounds, one) for one in (0, side)]
-        if (uneven_error := math.hypot(*map(_pace_error, chunks))) > REFUTING_MULTIPLE * pace_error:
-            pace_error = uneven_error * student_t(ALPHA, sum(map(len, chunks)) - 2) / Z95  # few say little of it
+        costs = [self._chunk_costs(one) for one in (0, side)]
+        if (uneven_error := math.hypot(*map(_uneven_error, costs))) > REFUTING_MULTIPLE * pace_error:
+            pace_error = uneven_error * student_t(ALPHA, sum(map(len, costs)) - 2) / Z95  # few say little of it
         sensor_error = heat_bias = 0.0
         if self.power_errors is not None:
             watts = joules.sum(axis=0) / seconds.sum(axis=0)
@@ -71,19 +71,25 @@ class RoundEnergies:
             found[f"energy_per_{unit}"] = compared(joules, counts, 1, 1)
         return {metric: one for metric, one in found.items() if one}
 
+    def _chunk_costs(self, side: int) -> Array:
+        """Each chunk's cost and calls. The cost is time on a GPU, and energy on a CPU, where a wait costs nothing."""
+        if self.power_errors is None:
+            return np.column_stack([self.joules[:, side], [blocks[side].calls for blocks in self.rounds]])
+        return np.array([(seconds_of(chunk), chunk.calls) for chunk in chunks_of(self.rounds, side)])
+
 
 def chunks_of(rounds: Sequence[Round], side: int) -> list[Chunk]:
     return [chunk for blocks in rounds for chunk in blocks[side].chunks]
 
 
-def _pace_error(chunks: Sequence[Chunk]) -> float:
-    """The error in the time of a call that uneven calls cause, as a share. A few rounds of those can agree by chance.
+def _uneven_error(chunk_costs: Array) -> float:
+    """The error in the cost of a call that uneven calls cause, as a share. A few rounds of those can agree by chance.
 
     It comes from the steps between neighbouring chunks, which a drift hardly touches.
     """
-    seconds, calls = np.array([(seconds_of(chunk), chunk.calls) for chunk in chunks]).T
-    steps = np.diff(seconds / seconds.sum() - calls / calls.sum())
-    return math.sqrt(len(chunks) * float(np.mean(steps**2)) / 2) if len(steps) else 0.0
+    costs, calls = chunk_costs.T
+    steps = np.diff(costs / costs.sum() - calls / calls.sum())
+    return math.sqrt(len(costs) * float(np.mean(steps**2)) / 2) if len(steps) else 0.0
 
 
 def seconds_by_block(rounds: Sequence[Round]) -> Array:

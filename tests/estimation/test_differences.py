@@ -87,7 +87,9 @@ def test_a_few_rounds_of_uneven_calls_seldom_look_sure(rounds, chunks):
 
     for _ in range(400):
         blocks = [[block(), block()] for _ in range(rounds)]
-        found = RoundEnergies(blocks, seconds_by_block(blocks), 0.01, host_share=0).differences(1, True)["energy"]
+        found = RoundEnergies(blocks, seconds_by_block(blocks), 0.01, 0, power_errors=np.zeros(2)).differences(1, True)[
+            "energy"
+        ]
         low, high = found.shares(0.005)
         misses += not low < 0 < high
     assert misses <= (12 if rounds * chunks == 2 else 6)

@@ -177,9 +177,10 @@ def _left_over(whole: Record, busy_s: Figure, not_replayed: dict[str, str], seco
         cards = len(whole.meter.devices)
         waiting_j = figure_of(whole.metrics["time"]).minus(busy_s.scaled(1 / cards)).scaled(idle_w)
         most_j = max(0.0, rest.energy.value)
-        rest.waiting = _joules(
+        waiting = _joules(
             Figure(min(max(0, waiting_j.value), most_j), min(max(0, waiting_j.low), most_j), max(0, waiting_j.high))
         )
+        return rest.replaced(waiting=waiting)
     return rest
 
 

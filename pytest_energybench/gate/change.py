@@ -9,7 +9,7 @@ from pytest_energybench.gate import heat
 from pytest_energybench.gate.heat import History
 from pytest_energybench.measure.cpu_speed import SEVERAL_CORES
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, is_metered
-from pytest_energybench.results.record import Change, Heat, Record, Status
+from pytest_energybench.results.record import Change, Heat, Metric, Record, Status
 
 # One process's samples do not show how much another process's differ. These are 95% half-widths. A GPU's is from real
 # A100s and H100s, whose power steps by 1.5% in some processes for no known reason.
@@ -19,6 +19,7 @@ VM_RUN_TO_RUN_SHARE, UNWATCHED_THREADS_SHARE = 0.15, 0.6
 OTHER_CARD_SHARE = 0.10  # two cards of one model read this far apart
 OTHER_CARD_TIME_SHARE = 0.03
 _MOST_HEAT = 5.0  # as a logarithm; only so that absurd records do not overflow
+_LEAST_SHARE = 1e-3  # of a figure whose interval reaches zero
 NO_HISTORY = History()
 
 
@@ -38,8 +39,8 @@ def change(
     spread = run_to_run_share(metric, baseline, current)
     if (trend := history.trends.get(metric)) and spread == run_to_run_share(metric, baseline, baseline):
         spread = trend.spread_share
-    below = math.hypot(1 - after.low / after.value, before.high / before.value - 1, spread)
-    above = math.hypot(after.high / after.value - 1, 1 - before.low / before.value, spread)
+    below = math.hypot(_room_below(after), before.high / before.value - 1, spread)
+    above = math.hypot(after.high / after.value - 1, _room_below(before), spread)
 
     shift = heat.shift(metric, baseline, current, history)
     by_heat, heat_uncertainty = (
@@ -74,6 +75,11 @@ def change(
         status=status_of(metric, low - 1, high - 1, threshold),
         heat=warmth if heat_uncertainty else None,
     )
+
+
+def _room_below(metric: Metric) -> float:
+    """By what share the value may exceed the truth."""
+    return metric.value / max(metric.low, _LEAST_SHARE * metric.value) - 1
 
 
 def run_to_run_share(metric: str, baseline: Record, current: Record) -> float:

@@ -47,14 +47,23 @@ def test_it(energybench):
     assert saved()["test_it"]["verdict"]["status"] == "unchanged"
 
 
-def test_an_inconclusive_test_is_measured_for_longer_then_warns_or_fails_when_strict(run, baseline, saved):
-    baseline(lambda record: record["metrics"]["energy_per_token"].update(low=1e-9, high=1.0))
+def test_an_inconclusive_test_is_measured_for_longer_then_warns_or_fails_when_strict(run, baseline, saved, monkeypatch):
+    monkeypatch.setattr("pytest_energybench.gate.confirming.is_on_a_vm", lambda _: False)  # there, time may not help
+    at_the_threshold = "def test_it(energybench): measure(energybench, 1.41)"
     longer = ("--energybench-max-time=0.5", "--energybench-min-time=0.05", "--energybench-precision=50")
-    result = run(SAME, *GATE, *longer, "--benchmark-autosave")
+    result = run(at_the_threshold, *GATE, *longer, "--benchmark-autosave")
     result.assert_outcomes(passed=2, warnings=1)
     result.stdout.fnmatch_lines(["*InconclusiveWarning*either side of the threshold of 40%*"])
     assert saved()["test_it"]["sampling"]["attempts"] > 1
-    run(SAME, *GATE, "--benchmark-compare=0001", "--energybench-strict").assert_outcomes(passed=1, failed=1)
+    strict = ("--benchmark-compare=0001", "--energybench-strict")
+    run(at_the_threshold, *GATE, *strict).assert_outcomes(passed=1, failed=1)
+
+
+def test_a_baseline_that_may_have_been_near_zero_rules_no_rise_out(run, baseline):
+    baseline(lambda record: record["metrics"]["energy_per_token"].update(low=0.0))
+    result = run(SAME, *GATE)
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["*which a pass must rule out. The baseline's own figure*"])
 
 
 def test_a_slowed_machine_is_no_regression_and_hides_no_large_one(run, baseline, monkeypatch):

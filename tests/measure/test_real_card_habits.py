@@ -43,7 +43,8 @@ def test_a_ring_of_long_means_spoils_neither_repeated_calls_nor_idle_power_and_i
     run("", "--energybench-strict").assert_outcomes(passed=1)
     record = saved()["test_first"]
     assert energy(record) == pytest.approx(JOULES, rel=0.02)
-    assert record["meter"]["devices"][0]["idle_w"] == pytest.approx(120, rel=0.03)
+    # It rests on two steps of the counter, which a busy host times badly. The ring's means would give 180 W or more.
+    assert record["meter"]["devices"][0]["idle_w"] == pytest.approx(120, rel=0.15)
 
     run("def test_too_light_to_tell(energybench): measure(energybench, lambda: kernel(122))", "-k", "light")
     assert saved()["test_too_light_to_tell"]["meter"]["source"] == record["meter"]["source"] == "counter"

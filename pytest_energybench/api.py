@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, MeterError, in_library_call
-from pytest_energybench.gate.candidates import Comparison, compare
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterChoice, MeterPool
 from pytest_energybench.measure.settings import read_choice, read_limits
 from pytest_energybench.measure.task import Task, candidate_tasks
 from pytest_energybench.measure.work import Count
 from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.paired.candidates import Comparison, compare
 from pytest_energybench.results.record import Record
 
 _one_thread_at_a_time = threading.Lock()  # the sensors' locks only keep other processes out

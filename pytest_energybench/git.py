@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from pytest_energybench.errors import EnergybenchError
 
 _SUBMODULE_MODE = "160000"
 _MOST_ANCESTORS = 100_000
+HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
 
 
 class Repository:
@@ -24,7 +26,7 @@ class Repository:
 
     def run(self, *arguments: str, **variables: str) -> str:
         # A git hook's variables would point a submodule's commands at the outer repository.
-        inherited = {name: text for name, text in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+        inherited = {name: text for name, text in os.environ.items() if name not in HOOK_VARIABLES}
         environment = inherited | {"GIT_OPTIONAL_LOCKS": "0"} | variables
         try:
             done = subprocess.run(["git", *arguments], cwd=self.root, env=environment, capture_output=True)
@@ -68,20 +70,47 @@ class Repository:
         index.unlink(missing_ok=True)
         self.run(*whole, "read-tree", commit, GIT_INDEX_FILE=str(index))
         self.run(*whole, f"--work-tree={folder}", "checkout-index", "--all", GIT_INDEX_FILE=str(index))
-        for line in self._listed("ls-tree", "-rz", commit):
-            facts, _, path = line.partition("\t")
-            mode, _, pinned = facts.split()
-            if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists():
-                submodule = Repository(self.root / path)
-                if not submodule.commit_of(pinned):
-                    fetch = shlex.join(["git", "-C", str(submodule.root), "fetch", "origin", pinned])
-                    raise EnergybenchError(f"its submodule {path} is at a commit that is not here. Run `{fetch}`.")
-                submodule.export(pinned, folder / path, index)
+        for path, pinned in self.submodules(commit).items():
+            submodule = Repository(self.root / path)
+            if not submodule.commit_of(pinned):
+                fetch = shlex.join(["git", "-C", str(submodule.root), "fetch", "origin", pinned])
+                raise EnergybenchError(f"its submodule {path} is at a commit that is not here. Run `{fetch}`.")
+            submodule.export(pinned, folder / path, index)
+
+    def lend_history(self, commit: str, folder: Path) -> None:
+        """Make a repository of an exported commit, as builds ask git for their version. It borrows our objects."""
+        copy = Repository(folder)
+        copy.run("init", "--quiet", "--template=", f"--object-format={self.run('rev-parse', '--show-object-format')}")
+        (folder / ".git/objects/info/alternates").write_bytes(os.fsencode(f"{self.git_path('objects')}\n"))
+        if self.is_shallow():
+            shutil.copy(self.git_path("shallow"), folder / ".git")
+        if tags := self.run("for-each-ref", "--format=%(objectname) %(refname)", "refs/tags"):
+            (folder / ".git/packed-refs").write_bytes(os.fsencode(f"{tags}\n"))
+        (folder / ".git/HEAD").write_text(f"{commit}\n")
+        copy.run("read-tree", commit)
+
+    def git_path(self, name: str) -> Path:
+        return (self.root / self.run("rev-parse", "--git-path", name)).resolve()
+
+    def submodules(self, commit: str) -> dict[str, str]:
+        """By path, the commit of each of its submodules that is checked out here."""
+        rows = (line.split(maxsplit=3) for line in self._listed("ls-tree", "-rz", commit))
+        return {path: pinned for mode, _, pinned, path in rows if mode == _SUBMODULE_MODE and self._has_submodule(path)}
+
+    def changed_since(self, commit: str) -> list[Path]:
+        """The tracked files that differ from the commit's."""
+        return [self.root / path for path in self._listed("diff", "--name-only", "--no-renames", "-z", commit, "--")]
+
+    def _has_submodule(self, path: str) -> bool:
+        return (self.root / path / ".git").exists()
 
     def untracked(self, ignored: bool) -> list[Path]:
         """The files and whole folders that git ignores, or else those that it neither tracks nor ignores."""
         flags = ["--others", "--exclude-standard", "--directory", "-z", *["--ignored"] * ignored]
-        return [self.root / path for path in self._listed("ls-files", *flags)]
+        found = [self.root / path for path in self._listed("ls-files", *flags)]
+        for path in self.submodules("HEAD") if self.commit_of("HEAD") else ():
+            found += Repository(self.root / path).untracked(ignored)
+        return found
 
     def _listed(self, *arguments: str) -> list[str]:
         return self.run(*arguments).split("\0")[:-1]

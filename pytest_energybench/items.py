@@ -77,6 +77,8 @@ class ItemSpec(Generic[Job]):
     """What the `energybench_config` fixture gives."""
     contest: str | None = None
     """Shared by the items that are ranked together. By default, those of one entry."""
+    fills_the_card: bool = False
+    """Whether it may size itself by the memory that is free, as a server does, and so must have the card to itself."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +119,10 @@ class RunningTest(Protocol):
     """The values of the declared function's parameters that pytest supplies."""
     variant: str
     """The part of the test's id that comes from the declared function's own parametrisation."""
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether the test's output has been probed for its quality in this run already."""
 
     def measure(self, task: Task) -> Any:
         """Measure the task, or run it once if measuring is off. Returns the work's last result."""
@@ -174,6 +180,10 @@ class ItemKind(Protocol[Job]):
         Equal for items that share something costly, and so run together. None for one that shares nothing.
         """
         return None
+
+    def files_named(self, job: Job) -> Iterable[Path]:
+        """The files and folders of data that the item's own file names. A paired run's base may read them."""
+        return ()
 
     def prefetch(self, job: Job) -> None:
         """Download what the item needs. Called for every item before any is measured."""

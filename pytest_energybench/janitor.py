@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 VARIABLE = "ENERGYBENCH_SCRATCH"
+_RUNNERS_MARK = "RUNNER_TRACKING_ID"
 _POLL_S = 0.1
 _MOST_POLLS = 50
 
@@ -29,8 +30,8 @@ class Scratch:
         """A process with this in its environment is ended, wherever it has moved in the tree of processes."""
         self.janitor = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, self.path, str(os.getpid()), str(grace_s)],
-            # With no mark of an outer folder, whose janitor would end this one before its work.
-            env={name: text for name, text in os.environ.items() if not name.startswith(VARIABLE)},
+            # With no mark by which an outer folder's janitor, or a GitHub runner, would end this one before its work.
+            env={name: text for name, text in os.environ.items() if not name.startswith((VARIABLE, _RUNNERS_MARK))},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

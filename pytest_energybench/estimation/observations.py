@@ -45,6 +45,10 @@ class Block(NamedTuple):
     joules: float = 0.0
     """On a CPU, whose meter each side reads itself."""
     reference_s: float = 0.0
+    stack_depth: int = 0
+    """In Python's frames, from which the side would call its work if left to itself."""
+    background_share: float = 0.0
+    """How many cores the side's other threads and processes kept busy since its last turn."""
 
     @property
     def start_s(self) -> float:

@@ -31,8 +31,17 @@ class Reason(NamedTuple):
     """Advice that an accepted test has no need of."""
 
 
-def obstacles(baseline: Record, current: Record, other_card: bool = False) -> list[Reason]:
-    """The reasons why the two cannot be compared, if any. `current` may be a blank record, which has no source yet."""
+def obstacles(baseline: Record, current: Record, other_card: bool = False, in_turns: bool = False) -> list[Reason]:
+    """The reasons why the two cannot be compared, if any. `current` may be a blank record, which has no source yet.
+
+    Two sides that took turns had the same cards to choose from, so using fewer of them is a change in the work.
+    """
+    if in_turns and (uuids := {one.uuid for one in current.meter.devices}) < {
+        one.uuid for one in baseline.meter.devices
+    }:
+        shared = [one for one in baseline.meter.devices if one.uuid in uuids]
+        source = "+".join({one.source or "" for one in shared})
+        baseline = baseline.replaced(meter=baseline.meter.replaced(devices=shared, source=source))
     was, now = baseline.meter, current.meter
     if was.kind != now.kind:
         text = f"the baseline's meter was {was.kind} and this one is {now.kind}."

@@ -9,17 +9,14 @@ from typing import NamedTuple
 from pytest_energybench.gate.change import NO_HISTORY
 from pytest_energybench.gate.comparability import Reason
 from pytest_energybench.gate.heat import History
-from pytest_energybench.measure.pairing.looks import Look
-from pytest_energybench.results.record import Pairing, Record
+from pytest_energybench.results.record import Change, Pairing, Record
 
 
 class PairedDifferences(NamedTuple):
     """What the turns with the base showed."""
 
-    looks: Mapping[str, Look]
-    """The last look at each part. Empty if the base's work was too different for any turns."""
-    comparisons: int
-    """How many the whole run makes."""
+    changes: Mapping[str, Change]
+    """By metric. Empty if the base's work was too different for any turns."""
     pairing: Pairing | None = None
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.gate.candidates import Comparison, compare
 from pytest_energybench.gate.confirming import next_limits
 from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.expectation import Expectation
@@ -26,11 +25,13 @@ __tracebackhide__ = True
 class GatedBench:
     takes_turns = False
     """Whether `measure` alternates with another process."""
+    is_repeat = False
+    """Whether the test's output has been probed for its quality in this run already."""
     profiler: Callable[[Bench, Record, Work], Record] | None = None
     """Gives the record with the operators of some work."""
 
     def __init__(self, expected: Expectation, meters: MeterPool, locks: SensorLocks, limits: Limits) -> None:
-        self.expected, self._meters, self._locks = expected, meters, locks
+        self.expected, self.meters, self.locks = expected, meters, locks
         earlier_meter = next((result.record.meter for result in expected.results), None)
         # No bound method: that would be a cycle, which keeps the work's tensors until Python next collects.
         self.bench = Bench(meters, locks, limits, earlier_meter, vet=expected.vet)
@@ -40,7 +41,7 @@ class GatedBench:
 
     def measure(self, task: Task) -> object:
         """Measure until the judge needs no more, and return the work's last result."""
-        self._require_unmeasured()
+        self.require_unmeasured()
         result = self._measure(task)
         if task.shows_operators:
             self.profile(task.work)
@@ -50,7 +51,7 @@ class GatedBench:
     def window(self, window: Window) -> Iterator[None]:
         """Measure all that happens inside it. The test's record is of all its windows together."""
         if not self._windows:
-            self._require_unmeasured()
+            self.require_unmeasured()
         with self.bench.window(window):
             yield
         self._windows.append(window)
@@ -61,17 +62,6 @@ class GatedBench:
         if self.profiler and self.record and not self.record.faults:
             self.record = self.profiler(self.bench, self.record, work)
 
-    def compare(self, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
-        """Measure the tasks in turns with each other. The test's record is the first one's."""
-        self._require_unmeasured()
-        bench = Bench(self._meters, self._locks, self.bench.limits) if self.takes_turns else self.bench
-        if self.takes_turns:
-            self.measure(next(iter(tasks.values())))
-        comparison = compare(bench, self._meters, tasks, threshold)
-        first = self.record or self.expected.labelled(next(iter(comparison.records.values())))
-        self.record = comparison.noted_in(first)
-        return comparison
-
     def gather_evidence(self, record: Record) -> Evidence | None:
         """All that the test is judged on, once its own code has passed. None if another process judges it."""
         return self.expected.evidence(record)
@@ -80,7 +70,7 @@ class GatedBench:
         """Find out whether the gate fails the test for ending with no figure."""
         return self.expected.must_measure
 
-    def _require_unmeasured(self) -> None:
+    def require_unmeasured(self) -> None:
         if self.record:
             raise EnergybenchError("this test has been measured already, and stores one result. Parametrise it.")
 

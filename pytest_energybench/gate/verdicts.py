@@ -10,7 +10,6 @@ from pytest_energybench.gate import explanation, quality, renames
 from pytest_energybench.gate.change import change, has_unwatched_threads, is_on_a_vm, machine_slowdown
 from pytest_energybench.gate.comparability import ACCEPT_FLAG, IF_INTENDED, NEW_BASELINE, Reason, obstacles
 from pytest_energybench.gate.evidence import Evidence
-from pytest_energybench.gate.paired_change import PairedJudge
 from pytest_energybench.gate.policy import LARGE_SHARE, Policy, accept_flag, large_share
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, headline
 from pytest_energybench.results.record import Change, Divergence, ReasonCode, Record, Status, Verdict
@@ -93,9 +92,8 @@ def obstacles_in(nodeid: str, evidence: Evidence, policy: Policy) -> list[Reason
     record, baseline, earlier_id = evidence.record, evidence.baseline, evidence.baseline_id
     if not baseline:
         return []
-    found = obstacles(
-        renames.as_renamed(baseline, nodeid, earlier_id) if earlier_id else baseline, record, policy.other_card
-    )
+    baseline = renames.as_renamed(baseline, nodeid, earlier_id) if earlier_id else baseline
+    found = obstacles(baseline, record, policy.other_card, in_turns=bool(evidence.paired))
     if earlier_id and not found and renames.has_other_numbers(nodeid, earlier_id, record):
         text = f"it appeared as {earlier_id} vanished, and other numbers in its parameters may mean other work."
         found.append(Reason(ReasonCode.RENAMED, text, IF_INTENDED))
@@ -108,8 +106,8 @@ def _changes(evidence: Evidence, policy: Policy) -> dict[str, Change]:
     record, baseline = evidence.record, evidence.baseline
     if not baseline:
         return {}
-    if paired := evidence.paired:
-        return PairedJudge(policy.thresholds, paired.comparisons).changes(baseline, record, paired.looks)
+    if evidence.paired:
+        return dict(evidence.paired.changes)
     return {
         metric: found
         for metric in record.metrics

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -68,6 +69,12 @@ class Kernels(ItemKind[Job]):
             self._collector.check_sweep()
         replaced = (item for item in items if self._collector.gives_way(item.job))
         return [*replaced, *self._filtered_out(items), *_repeated_searches(items)]
+
+    def files_named(self, job: Job) -> Iterable[Path]:
+        for descriptor in job.case.entry.inputs.values():
+            if descriptor.path and not is_remote(descriptor.path):
+                with contextlib.suppress(EnergybenchError):  # the item says so when it runs
+                    yield self._locator.locate(descriptor.path, self._catalog.folders(job.case.listed.path))
 
     def prefetch(self, job: Job) -> None:
         for descriptor in () if job.searches else job.case.entry.inputs.values():

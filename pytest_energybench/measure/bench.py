@@ -12,7 +12,7 @@ from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation import activity, diagnosis
 from pytest_energybench.estimation.observations import Chunk, Fault, Measurement
-from pytest_energybench.measure import caveats, tracers, windows
+from pytest_energybench.measure import caveats, stack, tracers, windows
 from pytest_energybench.measure.device_selection import DeviceSelection
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.meter_pool import MeterPool
@@ -133,6 +133,13 @@ class Bench:
         if isinstance(metrics := self._part(self._placed, WHOLE, work, None, limits), MeterError):
             raise metrics
         return metrics
+
+    @contextlib.contextmanager
+    def reopened(self, part: str) -> Iterator[Opening]:
+        """Read the task's meter again, while other processes do that part of its work."""
+        assert self._placed is not None
+        with self._sampling(self._placed.sampler):
+            yield Opening(part, self._placed.sampler, self._placed.loop, None, self._placed.blank)
 
     def let_go(self) -> None:
         """Drop the work, with all that it holds."""
@@ -263,12 +270,12 @@ def _taken(opening: Opening, limits: Limits, in_turns: InTurns | None) -> Measur
 
 def _measured(sampler: Sampler, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement:
     with tracers.paused():  # the warm-up is traced, so that the work still counts as covered
-        measurement = sampler.measure(loop, limits, warm_up)
+        measurement = stack.call_in_a_new_chunk(lambda: sampler.measure(loop, limits, warm_up))
         for _ in range(_MOST_RESTARTS):
             had_one_off = loop.work.had_one_off if loop.calls_made == 1 else None
             if not loop.compiled_since(measurement.chunks[0]) and not (had_one_off and had_one_off()):
                 break
-            first, measurement = measurement, sampler.measure(loop, limits, None)
+            first, measurement = measurement, stack.call_in_a_new_chunk(lambda: sampler.measure(loop, limits, None))
             measurement.seconds, measurement.learning_s = first.seconds + measurement.seconds, first.learning_s
     caveats.widen(measurement, loop)
     caveats.add_remarks(measurement, loop, limits)

@@ -89,7 +89,7 @@ class CpuTimeEstimate:
     # The order of the two reads keeps the cost of reading the other processes out of our own time.
     def resume(self) -> None:
         self._find_others()
-        self._others_s = self._others_cpu_s()
+        self._others_s = self.others_cpu_s()
         self._own_s = self._own_cpu_s()
 
     def pause(self) -> float:
@@ -101,7 +101,7 @@ class CpuTimeEstimate:
         return self._joules(self._own_cpu_s() - self._own_s)
 
     def _joules(self, own_s: float) -> float:
-        return self.watts_per_core * (own_s + max(0.0, self._others_cpu_s() - self._others_s))
+        return self.watts_per_core * (own_s + max(0.0, self.others_cpu_s() - self._others_s))
 
     def _find_others(self) -> None:
         if now_s() - self._scanned_s >= _RESCAN_S:
@@ -120,7 +120,8 @@ class CpuTimeEstimate:
             self._others = [one for one in self._others if one.pid not in helping]
             self._scanned_s = now_s()
 
-    def _others_cpu_s(self) -> float:
+    def others_cpu_s(self) -> float:
+        """The CPU time so far of the work's other processes."""
         total_s = 0.0
         for process in self._others:
             with contextlib.suppress(psutil.Error):  # it ended, and its parent now has its time

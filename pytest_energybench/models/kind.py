@@ -5,7 +5,8 @@ from __future__ import annotations
 import fnmatch
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError, InputError, suggestion
@@ -19,7 +20,7 @@ from pytest_energybench.models.engines.pretrained import ModelCache, load_key
 from pytest_energybench.models.engines.server_process import ServerCache
 from pytest_energybench.models.formats.config_detection import is_model_config
 from pytest_energybench.models.formats.model_config import BUILT_IN_BACKENDS, ModelConfig
-from pytest_energybench.models.formats.server_command import filled_in
+from pytest_energybench.models.formats.server_command import PORT, filled_in
 from pytest_energybench.models.formats.sweep import read_config
 from pytest_energybench.models.run import run_case
 from pytest_energybench.models.selection import Selector
@@ -48,6 +49,16 @@ class Models(ItemKind[ModelCase]):
 
     def group_of(self, job: ModelCase) -> Hashable:
         return job.command.key if job.command else load_key(job.config)
+
+    def files_named(self, job: ModelCase) -> Iterable[Path]:
+        """A server's programs are left out, as they are code, and the base must have its own."""
+        command = [*job.command.arguments, *job.command.environment.values()] if job.command else []
+        words = [word.rpartition("=")[2] for word in command if PORT not in word]
+        named = [job.config.model, job.config.tokenizer, job.selection.path]
+        for text in filter(None, [*named, *words]):
+            path = self._options.cwd / os.path.expanduser(text)
+            if os.path.exists(path) and (text in named or not _is_program(path)):
+                yield path
 
     def run(self, job: ModelCase, test: RunningTest) -> None:
         __tracebackhide__ = True
@@ -88,6 +99,12 @@ class Models(ItemKind[ModelCase]):
         ]
 
 
+def _is_program(path: Path) -> bool:
+    if path.is_dir():
+        return any(next(path.glob(pattern), None) for pattern in ("*.py", "*/*.py", "*.so"))
+    return path.suffix in (".py", ".sh") or ".so" in path.suffixes or (os.access(path, os.X_OK) and not path.suffix)
+
+
 def _is_named(file: DataFile) -> bool:
     return file.is_named or ".energy." in file.path.name.lower()
 
@@ -117,6 +134,7 @@ def _item(path: Path, case: ModelCase) -> ItemSpec[ModelCase]:
         limits,
         case.config,
         case.contest,
+        fills_the_card=bool(case.set_up or case.implementation == "openai" or case.config.device_map),
     )
 
 

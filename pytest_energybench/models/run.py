@@ -19,7 +19,7 @@ from pytest_energybench.models import first_pass, latency, metrics, quality
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.engines.base import Engine
 from pytest_energybench.models.engines.pretrained import ModelCache
-from pytest_energybench.models.engines.server_address import address_of, check_sockets, listening_pid
+from pytest_energybench.models.engines.server_address import address_of, check_sockets, listening_pid, listening_sockets
 from pytest_energybench.models.engines.server_process import ServerCache, ServerProcess
 from pytest_energybench.models.engines.server_reply import ServerError
 from pytest_energybench.models.engines.transformers_engine import TransformersEngine
@@ -94,8 +94,8 @@ def _server(case: ModelCase, test: RunningTest, server: ServerProcess | None) ->
         )
     engine = ServerEngine(case.config, address, server.pid if server else listening_pid(address.port), case.due_s)
     engine.notes += ["The openai backend does not use options."] * bool(are_options_unread and case.config.options)
-    if not server and (engine.pid or not from_fixture):  # a fixture may start another one on the same port
-        engine.details["server_id"] = digest(f"{address.port} {engine.pid}")
+    if not server and ((sockets := listening_sockets(address.port)) or not from_fixture):
+        engine.details["server_id"] = digest(f"{address.port} {sockets}")  # a fixture may start another on that port
     return engine, Site(external=True, server_pid=engine.pid)
 
 
@@ -122,7 +122,7 @@ def _task(case: ModelCase, engine: Engine, site: Site | None, test: RunningTest)
     def annotate(measured: Measured) -> Annotations:
         logs = passes.since(measured.since_s)
         if not sampled:  # once, however often the gate has it measured
-            sampled.append(_quality(case, engine, asked, prompts, logs))
+            sampled.append(None if test.is_repeat else _quality(case, engine, asked, prompts, logs))
         added = metrics.describe(measured.whole, case, engine, prompts, logs)
         added.quality, prefills = sampled[0], []
         if prefill_passes and not isinstance(measured.parts[PREFILL], MeterError):

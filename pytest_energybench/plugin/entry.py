@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.add_options(parser)
     pluginmanager.register(options.CompareFailParser(parser), "energybench-compare-fail")
+    # Before any conftest.py has run, and imported code that sets variables.
+    pluginmanager.register(options.StartingEnvironment(), "energybench-environment")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     if config.getoption("energybench_follow"):
-        from pytest_energybench.plugin.paired.following import take_over
+        from pytest_energybench.plugin.following import take_over
 
         take_over(config)
     return (yield)

@@ -17,11 +17,11 @@ from pytest_energybench.plugin import benchmark_compat
 if TYPE_CHECKING:
     import torch
 
-    from pytest_energybench.gate.candidates import Comparison
     from pytest_energybench.gate.gated_bench import GatedBench
     from pytest_energybench.kernels.declare import Mode, Names
     from pytest_energybench.kernels.options import KernelOptions
     from pytest_energybench.measure.work import Count, Work
+    from pytest_energybench.paired.candidates import Comparison
     from pytest_energybench.results.record import Record
 
 Parameters = ParamSpec("Parameters")
@@ -70,6 +70,10 @@ class FixtureTest:
 
     def __init__(self, item: pytest.Item) -> None:
         self.item, self.measuring = item, BENCH in item.stash
+
+    @property
+    def is_repeat(self) -> bool:
+        return self.measuring and self.item.stash[BENCH].is_repeat
 
     @property
     def kernel_options(self) -> KernelOptions:
@@ -240,7 +244,9 @@ class EnergyBench:
             for task in tasks.values():
                 task.work.run_once()
             return cast("Comparison", _Unmeasured())
-        return self._gated.compare(tasks, threshold)
+        from pytest_energybench.paired.candidates import compare_in_test
+
+        return compare_in_test(self._gated, tasks, threshold)
 
 
 class Window:

@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import re
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -35,6 +38,8 @@ SINGLE = {
         "Compare with this git revision or folder, measured now, in turns with the code under test.",
     ),
     "against_python": ("PYTHON", "The interpreter for that side. Alone, it compares two interpreters on this tree."),
+    "against_build": ("COMMAND", "Run in the base's folder before its tests, once for each commit."),
+    "against_seal": ("auto|mount|landlock|none", "How the kernel keeps the base from your files. Default: auto."),
     "against_timeout": ("SECONDS", "When that side counts as hung. Default: 60, and more for slow work."),
     "operators_time": ("SECONDS", "The most time for replaying one test's operators. Default: 60."),
     "operators_out": ("DIR", "Write each test's costliest operators there, as Workload Datasets."),
@@ -43,6 +48,7 @@ REPEATED = {
     "compare_fail": ("METRIC:5%", "Fail each test whose METRIC regressed against the baseline."),
     "budget": ("METRIC:0.2J", "Fail each test whose METRIC is above this amount. Needs no baseline."),
     "accept": ("GLOB", "Let these tests change, for an intended cost or new inputs."),
+    "against_share": ("GLOB", "Untracked or ignored files that the base may read."),
     "report": ("FILE", "Write a report; the suffix picks the form."),
     "sweep": ("AXIS=1,8,64", "Run each collected Definition over these axis values, on seeded random inputs."),
     "tolerance": ("'GLOB atol=X rtol=Y'", "The tolerance for the workloads whose names match GLOB."),
@@ -51,6 +57,7 @@ SWITCHES = {
     "all": "Also measure the tests that use pytest-benchmark's own `benchmark` fixture.",
     "strict": "An inconclusive verdict, a warning on the measurement, or a gated test that vanished fails too.",
     "other_card": "Compare with a baseline from another card of the same model, with a wider interval.",
+    "against_both_fit": "Two servers fit on the card at once, each as large as alone, so they may take short turns.",
     "operators": "Also find what each torch operator of the work costs.",
     "search": "Search each kernel for a shape that it gets wrong.",
 }
@@ -129,6 +136,22 @@ def gate_flag(config: pytest.Config) -> str | None:
         if config.getini(f"energybench_{name}") and sign_of_a_gate(config):
             return f"energybench_{name}"
     return flag("strict") if config.getoption("energybench_strict") and is_comparing(config) else _pairing_flag(config)
+
+
+class StartingEnvironment:
+    """The variables that pytest was started with. What the change's code sets later must not reach the base."""
+
+    def __init__(self) -> None:
+        self._when_loaded = dict(os.environ)
+
+    def variables(self, config: pytest.Config) -> dict[str, str]:
+        """Where pytest is the program, they are the kernel's copy, which is from before other plugins were loaded."""
+        program = Path(sys.argv[0])
+        is_pytest = program.name in ("pytest", "py.test") or program.parts[-2:] == ("pytest", "__main__.py")
+        if not is_pytest or list(config.invocation_params.args) != sys.argv[1:]:
+            return self._when_loaded
+        pairs = (os.fsdecode(one).partition("=") for one in Path("/proc/self/environ").read_bytes().split(b"\0"))
+        return {name: text for name, equals, text in pairs if equals} or self._when_loaded  # a new title empties it
 
 
 class _EnergyThreshold(str):

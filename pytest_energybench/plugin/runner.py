@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import operator
 import os
 import sys
 from collections.abc import Generator, Iterator
@@ -46,7 +47,7 @@ class Runner:
         self._locks = SensorLocks(on_wait=functools.partial(say, config))
         self._is_worker, self._pid = hasattr(config, "workerinput"), os.getpid()
         self._cuda_faults = CudaFaults(self._is_worker)
-        self._skipped_modules: list[str] = []
+        self._skipped_modules: list[pytest.CollectReport] = []
         self._is_in_call = self._has_failed_subtest = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -67,14 +68,20 @@ class Runner:
         if problems:
             items[:] = [item for item in items if not is_energy_test(item)]
             self._config.hook.pytest_deselected(items=ours)
-        if problems := problems or self._skipped_modules:
+        if problems := problems or list(self._lost_modules()):
             items.insert(0, ProblemItem.of(session, GATE, "\n".join(problems)))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         """A module that skips as a whole, as by importorskip, has no items that could fail."""
-        within = (f"{report.nodeid}::", f"{report.nodeid}/")
-        if report.skipped and (lost := self._gate.gated(lambda nodeid: nodeid.startswith(within))):
-            self._skipped_modules.append(f"{report.nodeid} has {len(lost)} gated tests: {_now_skips(report)}")
+        if report.skipped:
+            self._skipped_modules.append(report)
+
+    def _lost_modules(self) -> Iterator[str]:
+        for report in self._skipped_modules:
+            if lost := self._gate.gated(
+                operator.methodcaller("startswith", (f"{report.nodeid}::", f"{report.nodeid}/"))
+            ):
+                yield f"{report.nodeid} has {len(lost)} gated tests: {_now_skips(report)}"
 
     # Outermost, so that set-up and checks wait for the sensor too, and no time-out counts the wait.
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -82,11 +82,11 @@ def register(config: pytest.Config) -> None:
 
 def _gate(config: pytest.Config, settings: Settings, meters: MeterPool | None, selection: Selection) -> Gate:
     if config.getoption("energybench_follow"):
-        from pytest_energybench.plugin.paired.following import Following
+        from pytest_energybench.plugin.following import Following
 
         return Following(config, settings.policy, selection)
     if settings.measuring and options.is_pairing(config):
-        from pytest_energybench.plugin.paired.leading import Leading
+        from pytest_energybench.plugin.leading import Leading
 
         with usage_errors():
             return Leading(config, settings, meters, selection)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from pytest_energybench.estimation.differences import difference, student_t
 from pytest_energybench.estimation.observations import Block, Chunk
 from pytest_energybench.estimation.round_energies import RoundEnergies, seconds_by_block
-from pytest_energybench.gate.paired_change import PairedJudge
-from pytest_energybench.measure.pairing.looks import Look, Looks, order
+from pytest_energybench.measure.pairing.turns import Look, Looks, order
+from pytest_energybench.paired.judge import PairedJudge
 
 
 def went_later(rounds):

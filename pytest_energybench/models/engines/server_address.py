@@ -8,6 +8,7 @@ import ipaddress
 import os
 import re
 import socket
+from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import psutil
@@ -18,6 +19,7 @@ from pytest_energybench.models.formats.model_config import ModelConfig
 
 URL_VARIABLE = "OPENAI_BASE_URL"
 # These only pass bytes on, so their CPU time says nothing of the server's.
+_LISTENING = "0A"  # a socket's state in /proc/net/tcp
 _RELAYS = ("docker-proxy", "rootlessport", "rootlesskit", "slirp4netns", "pasta", "socat", "ssh", "nginx")
 _SHORT_SECRET = 6  # characters; a shorter one is hidden only as a whole word, as it may be part of others
 
@@ -134,6 +136,13 @@ def listening_pid(port: int) -> int | None:
         return None if process.name() in _RELAYS else process.pid
     except psutil.Error:
         return None
+
+
+def listening_sockets(port: int) -> list[str]:
+    """The inodes of the sockets that listen on the port. Unlike their process, they show in a sealed base too."""
+    tables = (path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*"))
+    rows = (line.split() for table in tables for line in table)
+    return sorted(row[9] for row in rows if row[3] == _LISTENING and row[1].endswith(f":{port:04X}"))
 
 
 def _listens(process: psutil.Process, port: int) -> bool:

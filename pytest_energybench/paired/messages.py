@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_energybench.estimation.observations import Measurement
+from pytest_energybench.measure.pairing.side import Turn
+from pytest_energybench.paired.autotuning import Choices
 
 
 class ListedTest(NamedTuple):
@@ -21,7 +23,6 @@ class Listing(NamedTuple):
     tests: Mapping[str, ListedTest]
     errors: Mapping[str, str]
     """What became of each file or folder that gave no tests, as it failed or skipped."""
-    shared_code: Sequence[str]
 
 
 class RunTest(NamedTuple):
@@ -32,6 +33,9 @@ class RunTest(NamedTuple):
     meter: str | None = None
     """The meter on which it is to take turns. None measures it alone."""
     wants_operators: bool = False
+    is_repeat: bool = False
+    """Whether this side's output has been probed for its quality already."""
+    autotuned: Choices = Choices()
 
 
 class Ready(NamedTuple):
@@ -52,8 +56,11 @@ class RunBlock(NamedTuple):
     """Answered by a Block."""
 
     part: str
-    seconds: float
-    core: int | None
+    turn: Turn
+
+
+class FindOtherGpus(NamedTuple):
+    """Answered by whether the work wakes a GPU that was not metered."""
 
 
 class Conclude(NamedTuple):
@@ -72,10 +79,11 @@ class Finished(NamedTuple):
     record: str | None = None
     """Only of a test that passed."""
     problem: str = ""
+    output: str = ""
+    """All that a failure or a skip said, with what its processes printed. It is searched, and never stored."""
     is_marked_to_skip: bool = False
     has_no_figure_by_design: bool = False
     """It skipped, or passed without measuring."""
     ran_out_of_memory: bool = False
     is_last: bool = False
     """The process can run no more tests."""
-    shared_code: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""Finds what `pip install .` copied out of the user's tree, and which both sides would therefore import.
+"""Describes the base's interpreter: its folders, its packages, and what `pip install .` copied there from the tree.
 
 The base's interpreter runs this as a script, which also shows that it can, so it imports only the standard library.
 """
@@ -44,14 +44,18 @@ def _top_level_sources(folder: Path, depth: int) -> Iterator[Path]:
 def _built_from(tree: Path, shared_paths: Collection[str]) -> Iterator[Path]:
     """What pip says that it installed from the tree."""
     for distribution in importlib.metadata.distributions(path=list(shared_paths)):
-        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-        url = urllib.parse.urlsplit(origin.get("url", ""))
-        source = Path(urllib.parse.unquote(url.path)).resolve()
-        if url.scheme == "file" and "dir_info" in origin and source.is_relative_to(tree):
+        if _is_from(tree, distribution):
             code = (file for file in distribution.files or () if file.name.endswith(tuple(all_suffixes())))
             for name in {file.parts[0] for file in code} - {"..", "__pycache__"}:
                 if not name.startswith(("_editable", "__editable")) and not name.endswith("_editable.py"):
                     yield Path(str(distribution.locate_file(name))).resolve()
+
+
+def _is_from(tree: Path, distribution: importlib.metadata.Distribution) -> bool:
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    url = urllib.parse.urlsplit(origin.get("url", ""))
+    source = Path(urllib.parse.unquote(url.path)).resolve()
+    return url.scheme == "file" and "dir_info" in origin and source.is_relative_to(tree)
 
 
 def _is_copy(copy: Path, source: Path) -> bool:
@@ -69,7 +73,20 @@ def _lacking() -> list[str]:
     return lacking if is_installed else ["pytest-energybench"]
 
 
+def _packages(tree: Path, sites: Collection[str]) -> list[str]:
+    """All that a build may be made against. The user's own project is left out, as each commit moves its version."""
+    folders = (folder for site in sites for folder in Path(site).glob("*.dist-info"))
+    return sorted(one.name for one in folders if not _is_from(tree, importlib.metadata.Distribution.at(one)))
+
+
 if __name__ == "__main__":
     tree, base, *shared_paths = sys.argv[1:]
-    found = installed_copies(Path(tree), Path(base), shared_paths) if tree != base else {}
-    print(f"\n{json.dumps({'lacking': _lacking(), 'copies': found})}")
+    sites = [entry for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
+    description = {
+        "lacking": _lacking(),
+        "prefix": sys.prefix,
+        "folders": [sys.prefix, sys.base_prefix, *sites],
+        "packages": [sys.version, *_packages(Path(tree), sites)],
+        "copies": installed_copies(Path(tree), Path(base), shared_paths) if tree != base else {},
+    }
+    print(f"\n{json.dumps(description)}")

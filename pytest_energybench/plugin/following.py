@@ -13,21 +13,21 @@ from pathlib import Path
 import pytest
 
 from pytest_energybench import device, janitor
-from pytest_energybench.against.following_bench import FollowingBench
-from pytest_energybench.against.messages import (
-    Finished,
-    ListedTest,
-    Listing,
-    Release,
-    RunTest,
-)
-from pytest_energybench.against.redirect import Redirect
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.paired.autotuning import Autotuners
+from pytest_energybench.paired.following_bench import FollowingBench
+from pytest_energybench.paired.messages import (
+    Finished,
+    ListedTest,
+    Listing,
+    Release,
+    RunTest,
+)
 from pytest_energybench.plugin import isolation
 from pytest_energybench.plugin.collect.selection import Selection, may_measure, will_measure
 from pytest_energybench.plugin.gate import Gate
@@ -47,8 +47,9 @@ _SWITCHED_OFF: dict[str, object] = {
     "distload": False,
     "no_cov": True,
     "continue_on_collection_errors": True,
+    "tbstyle": "line",  # only the error is searched for a file's name, and not the source around it
 }
-_LONGEST_PROBLEM = 300
+_LONGEST_PROBLEM, _LONGEST_OUTPUT = 300, 20_000
 
 
 def take_over(config: pytest.Config) -> None:
@@ -68,7 +69,7 @@ class Following(Gate):
             os.set_inheritable(descriptor, False)
         self._requests = Connection(descriptors[0], writable=False)
         self._responses = Connection(descriptors[1], readable=False)
-        self._redirect = Redirect.from_environment()
+        self._autotuners, self._is_repeat = Autotuners(), False
         self._errors: dict[str, str] = {}
         self._meter: MeterInfo | None = None
         self._finished = Finished()
@@ -82,7 +83,9 @@ class Following(Gate):
     def bench_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks, limits: Limits) -> GatedBench:
         unjudged = Expectation(item.nodeid, Policy(), self.baseline, self._parameters.get(item.nodeid))
         give_up = functools.partial(pytest.skip, "its turns were given up")
-        return FollowingBench(unjudged, meters, locks, limits, self._meter, self._exchange, give_up)
+        bench = FollowingBench(unjudged, meters, locks, limits, self._meter, self._exchange, give_up)
+        bench.is_repeat = self._is_repeat
+        return bench
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -95,7 +98,7 @@ class Following(Gate):
             item.nodeid: ListedTest(self._parameters.get(item.nodeid), _has_thresholds(item), will_measure(item))
             for item in filter(may_measure, self._selection.found)
         }
-        self._responses.send(Listing(tests, self._errors, self._redirect.shared_code()))
+        self._responses.send(Listing(tests, self._errors))
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {item.nodeid: item for item in self._selection.found}
@@ -107,8 +110,7 @@ class Following(Gate):
                     isolation.release_everything(session)
                 elif request.nodeid in items:
                     self._run(request, items[request.nodeid], items.get(request.next_nodeid))
-                shared_code = self._redirect.shared_code()
-                self._responses.send(self._finished._replace(is_last=bool(session.shouldfail), shared_code=shared_code))
+                self._responses.send(self._finished._replace(is_last=bool(session.shouldfail)))
         return True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -123,7 +125,11 @@ class Following(Gate):
             is_marked = report.skipped and report.when == "setup" and not {"skip", "skipif"}.isdisjoint(report.keywords)
             problem = f"it {'fails' if report.failed else 'skips'}: {_cause(report)}"
             self._finished = self._finished._replace(
-                record=None, problem=problem, is_marked_to_skip=is_marked, has_no_figure_by_design=report.skipped
+                record=None,
+                problem=problem,
+                output=f"{report.longreprtext}\n{report.capstderr}"[-_LONGEST_OUTPUT:],
+                is_marked_to_skip=is_marked,
+                has_no_figure_by_design=report.skipped,
             )
         elif sent and sent.row and (record := sent.row["extra_info"][KEY])["outcome"] == "passed":
             faults = " ".join(record["faults"])
@@ -134,7 +140,8 @@ class Following(Gate):
     def _run(self, request: RunTest, item: pytest.Item, next_item: pytest.Item | None) -> None:
         self._meter = MeterInfo.model_validate_json(request.meter) if request.meter else None
         self._finished = Finished(problem="it measures nothing.", has_no_figure_by_design=True)
-        self.wants_operators = request.wants_operators
+        self.wants_operators, self._is_repeat = request.wants_operators, request.is_repeat
+        self._autotuners.adopt(request.autotuned)
         # The next test is only a guess. A parent in its place keeps all fixtures but the test's own.
         is_neighbour = next_item is not None and next_item is not item and next_item.parent is item.parent
         isolation.keep_only_for(item.session, item)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pytest_energybench.estimation.differences import ALPHA, Difference
 from pytest_energybench.estimation.intervals import Z95
 from pytest_energybench.gate.change import status_of
-from pytest_energybench.measure.pairing.looks import Look
+from pytest_energybench.measure.pairing.turns import Look
 from pytest_energybench.results.metrics import METRICS, WHOLE
 from pytest_energybench.results.record import Change, Record, Status
 

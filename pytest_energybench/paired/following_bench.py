@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import NoReturn, cast
+from typing import NoReturn
 
-from pytest_energybench.against.messages import Conclude, Prepare, Ready, RunBlock
 from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.gate.gated_bench import GatedBench
@@ -16,6 +15,7 @@ from pytest_energybench.measure.pairing.rival import Rival
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
 from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.paired.messages import Conclude, Prepare, Ready, RunBlock
 from pytest_energybench.results.record import MeterInfo, Record
 
 
@@ -44,7 +44,7 @@ class FollowingBench(GatedBench):
     def _measure(self, task: Task) -> object:
         if (meter := self._meter) is None:
             return super()._measure(task)
-        rival = Rival(task, self._meters, self.bench.limits)
+        rival = Rival(task, self.meters, self.bench.limits)
         answer: object
         answer = ready = Ready(
             json.dumps(rival.blank(meter).to_json()),
@@ -57,7 +57,9 @@ class FollowingBench(GatedBench):
             while not isinstance(request := self._exchange(answer), Conclude):
                 if isinstance(request, Prepare):
                     rival.prepare(request.part, meter.is_gpu)
-                answer = ready if isinstance(request, Prepare) else rival.block(*cast("RunBlock", request))
+                    answer = ready
+                else:
+                    answer = rival.block(*request) if isinstance(request, RunBlock) else rival.wakes_other_gpus()
         if not request.measurements:
             self._give_up()
         self.record = self.expected.labelled(rival.record(meter, request.measurements))

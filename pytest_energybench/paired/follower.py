@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import signal
 import subprocess
-import sys
 from multiprocessing import Pipe
-from pathlib import Path
 
 import psutil
 
-from pytest_energybench.against import write_guard
-from pytest_energybench.against.launch import Command, redirecting
-from pytest_energybench.against.messages import Finished, Listing, RunBlock
+from pytest_energybench import janitor
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.janitor import Scratch
 from pytest_energybench.meters.lock import FOLDER_VARIABLE
+from pytest_energybench.paired.messages import Finished, Listing, Release, RunBlock
+from pytest_energybench.paired.sides import Launch
 
 _LEAST_PATIENCE_S, _PATIENCE_MULTIPLE = 60, 20
 _ORDERLY_END_S, _INTERRUPTED_END_S = 30, 2
@@ -35,10 +34,10 @@ class FollowerLostError(EnergybenchError):
 class Follower:
     """Starts its process when it is first needed, and again after it was lost."""
 
-    def __init__(self, name: str, launch: Command, helpers: set[int], timeout_s: float | None) -> None:
+    def __init__(self, name: str, launch: Launch, helpers: set[int], timeout_s: float | None) -> None:
         """`helpers` is given the ids of its processes. With no `timeout_s`, it is set by this side's own pace."""
         self._name, self._launch, self._helpers, self._timeout_s = name, launch, helpers, timeout_s
-        self._environment = dict(os.environ)  # before any test has changed it
+        self._holds_something = False
         self._process: _Process | None = None
         self._listing: Listing | None = None
         self._made_s = now_s()
@@ -46,7 +45,7 @@ class Follower:
 
     def start(self) -> _Process:
         if self._process is None:
-            self._process, self._listing = _Process(self._launch, self._environment), None
+            self._process, self._listing = _Process(self._launch), None
             self._helpers.update(self._process.pids)
         return self._process
 
@@ -66,12 +65,28 @@ class Follower:
     def ask(self, request: object, expected_s: float = 0.0) -> object:
         """Send a message and return its answer. `expected_s` is how long this side takes for the like."""
         self.listing()
+        self.start().thaw()
+        self._holds_something = not isinstance(request, Release)
         with contextlib.suppress(OSError):  # the missing answer says more
             self.start().requests.send(request)
         answer = self._receive(expected_s, may_compile=not isinstance(request, RunBlock))
         if isinstance(answer, Finished) and answer.is_last:
             self.close()
         return answer
+
+    def release(self, expected_s: float = 0.0) -> None:
+        """Have it tear down every fixture, and free the GPU's memory."""
+        if self._process and self._holds_something:
+            self.ask(Release(), expected_s)
+
+    def freeze(self, has_new_processes: bool = True) -> None:
+        """Stop it and all that it has started, until it is next asked something."""
+        if self._process:
+            self._process.freeze(has_new_processes)
+
+    def family(self) -> list[int]:
+        """The ids of its process and of all that it has started."""
+        return [one.pid for one in self._process.family()] if self._process else []
 
     def close(self, is_urgent: bool = False) -> None:
         if process := self._process:
@@ -96,36 +111,46 @@ class Follower:
 
 
 class _Process:
-    def __init__(self, launch: Command, environment: dict[str, str]) -> None:
+    def __init__(self, launch: Launch) -> None:
         self._scratch = Scratch()
         folder, self._log = self._scratch.path, self._scratch.path / "output.txt"
-        environment = {name: text for name, text in environment.items() if not name.startswith(_LEADERS_OWN)}
-        environment |= self._scratch.marker | redirecting(launch, folder, environment.get("PYTHONPATH", ""))
-        environment |= {
-            FOLDER_VARIABLE: str(folder),  # it works under its leader's lock
-            "PYTHONDONTWRITEBYTECODE": "1",
-        }
-        if launch.redirect["tree"] != launch.redirect["base"] or launch.program[0] != sys.executable:
-            environment["TORCH_EXTENSIONS_DIR"] = str(folder / "extensions")  # torch keeps them by name alone
-        if launch.guarded:  # nothing new can be made in a folder above those, and /tmp may be one
-            environment["TMPDIR"] = str(folder)
-        program = write_guard.guarded(launch.program, launch.guarded, [folder, Path(str(launch.redirect["base"]))])
+        variables = {name: text for name, text in launch.variables.items() if not name.startswith(_LEADERS_OWN)}
+        launch = dataclasses.replace(launch, variables=variables | {FOLDER_VARIABLE: str(folder)})  # under our lock
         (their_requests, self.requests), (self._responses, their_responses) = Pipe(False), Pipe(False)
         with their_requests, their_responses, self._log.open("wb") as log:
             theirs = [their_requests.fileno(), their_responses.fileno()]
             own = [f"--energybench-follow={theirs[0]},{theirs[1]}"]
-            own += [f"--override-ini=cache_dir={folder / 'cache'}"] * launch.has_cache
-            self._popen = subprocess.Popen(
-                [*program, *own, *launch.arguments],
-                cwd=launch.cwd,
-                env=environment,
-                pass_fds=theirs,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=0,  # not a session, which Linux would give a share of the cores of its own
-            )
+            own += [f"--override-ini=cache_dir={folder / 'cache'}"] if launch.has_cache else []
+            self._popen = launch.start(self._scratch, own, pass_fds=theirs, stdout=log, stderr=log)
         self.pids = (self._popen.pid, self._scratch.janitor.pid)
+        self._freezable: list[psutil.Process] = []
+        self._is_frozen = False
+
+    def family(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(self._popen.pid)
+            return [root, *root.children(recursive=True)]
+        return []
+
+    def freeze(self, has_new_processes: bool) -> None:
+        """Listing processes takes milliseconds, so the last list is used if it will do. Janitors must keep watch."""
+        if has_new_processes or not self._freezable:
+            self._freezable = []
+            for process in self.family():
+                with contextlib.suppress(psutil.Error):
+                    self._freezable += [] if janitor.__file__ in process.cmdline() else [process]
+        self._signal_all(signal.SIGSTOP)
+        self._is_frozen = True
+
+    def thaw(self) -> None:
+        if self._is_frozen:
+            self._signal_all(signal.SIGCONT)
+            self._is_frozen = False
+
+    def _signal_all(self, number: int) -> None:
+        for process in self._freezable:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
 
     def receive(self, timeout_s: float, busy_timeout_s: float) -> object:
         began_s = now_s()
@@ -138,8 +163,7 @@ class _Process:
 
     def _is_busy(self) -> bool:
         def cpu_s() -> float:
-            root = psutil.Process(self._popen.pid)
-            return sum(sum(one.cpu_times()[:4]) for one in (root, *root.children(recursive=True)))
+            return sum(sum(one.cpu_times()[:4]) for one in self.family())
 
         try:
             before_s = cpu_s()
@@ -158,6 +182,7 @@ class _Process:
     def close(self, is_urgent: bool) -> None:
         """Let it tear its fixtures down, and then end whatever is left of it."""
         try:
+            self.thaw()
             self.requests.close()
             if is_urgent:
                 self._popen.send_signal(signal.SIGINT)

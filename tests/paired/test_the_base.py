@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_energybench.against.checkout import check_out
-from pytest_energybench.against.write_guard import landlock_version
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.paired.checkout import check_out
+from pytest_energybench.paired.seal import landlock_version
 
 
 def files_in(folder):
@@ -208,7 +208,7 @@ def test_what_only_the_change_has_built_fails_by_name(project, monkeypatch, load
 def test_the_base_reads_the_users_data_and_cannot_change_it(project, monkeypatch, tmp_path_factory, most_copied_bytes):
     if not landlock_version():
         pytest.skip("this kernel has no Landlock")
-    monkeypatch.setattr("pytest_energybench.against.checkout.MOST_COPIED_BYTES", most_copied_bytes)
+    monkeypatch.setattr("pytest_energybench.paired.checkout.MOST_COPIED_BYTES", most_copied_bytes)
     project.work(1)
     project.write(".gitignore", "out/\ndata")
     project.tests("""

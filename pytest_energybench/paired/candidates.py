@@ -9,14 +9,15 @@ from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, MeterError, option
 from pytest_energybench.estimation.observations import Measurement
-from pytest_energybench.gate.paired_change import PairedJudge
+from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.measure.bench import Bench, Opening
 from pytest_energybench.measure.meter_pool import MeterPool
-from pytest_energybench.measure.pairing.alternation import Outcome, RunBlock, alternate
-from pytest_energybench.measure.pairing.looks import Look
+from pytest_energybench.measure.pairing.blocks import Outcome, RunBlock, alternate
 from pytest_energybench.measure.pairing.rival import Rival
 from pytest_energybench.measure.pairing.side import Side
+from pytest_energybench.measure.pairing.turns import Look
 from pytest_energybench.measure.task import Task
+from pytest_energybench.paired.judge import PairedJudge
 from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import Change, Record
 from pytest_energybench.results.units import parse_share, readable
@@ -79,8 +80,8 @@ def compare(bench: Bench, meters: MeterPool, tasks: Mapping[str, Task], threshol
                     f"{name!r} runs on a GPU that {first!r} does not use, so no one meter sees both. "
                     f"Put them on one device, or name all their GPUs with {option('gpus')}."
                 )
-            rival.prepare(WHOLE, sampler.is_gpu)
-        sides: list[RunBlock] = [Side(opening.loop, sampler).block]
+            rival.prepare(WHOLE, sampler.is_gpu, shares_its_process=True)
+        sides: list[RunBlock] = [Side(opening.loop, sampler, shares_its_process=True).block]
         sides += [functools.partial(one.block, WHOLE) for one in rivals.values()]
         outcomes.append(alternate(sampler, plan, sides, bench.limits, is_sure, apart=False))
         return outcomes[-1].measurements[0]
@@ -94,6 +95,18 @@ def compare(bench: Bench, meters: MeterPool, tasks: Mapping[str, Task], threshol
     for name, own in comparison.records.items():
         if own.faults:
             raise MeterError(f"the figures of {name!r} may be wrong, so nothing is compared: {' '.join(own.faults)}")
+    return comparison
+
+
+def compare_in_test(gated: GatedBench, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
+    """Compare the tasks, and make the first one's record the test's. In a paired run that also meets the base's."""
+    gated.require_unmeasured()
+    bench = gated.bench
+    if gated.takes_turns:
+        bench = Bench(gated.meters, gated.locks, bench.limits)
+        gated.measure(next(iter(tasks.values())))
+    comparison = compare(bench, gated.meters, tasks, threshold)
+    gated.record = comparison.noted_in(gated.record or gated.expected.labelled(next(iter(comparison.records.values()))))
     return comparison
 
 

@@ -1,1 +1,0 @@
-"""The other side of `--energybench-against`: its checkout, its process, and the turns that a test takes with it."""

@@ -1,0 +1,135 @@
+"""The loop of turns: their order, when the data may be looked at, and when to stop.
+
+Stopping at the first 95% interval that looks sure would be wrong far more often than 1 time in 20. So the 5% is shared
+out in advance: half among a few early looks, and half for the last one, at the time limit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from pytest_energybench.clock import now_s
+from pytest_energybench.estimation.differences import ALPHA, Difference
+from pytest_energybench.measure.stopping import Limits
+
+_EARLY_LOOKS = 5
+
+
+class Look(NamedTuple):
+    """How one side differs from the first, as far as the rounds so far show."""
+
+    differences: Mapping[str, Difference]
+    """By metric."""
+    alpha: float
+    """The chance of a miss that this look may spend."""
+    rounds: int
+    precision_share: float
+    """The half-width that is good enough where there is no threshold to be sure of."""
+
+    def is_precise(self, metric: str) -> bool:
+        low, high = self.differences[metric].shares(self.alpha)
+        return (high - low) / (2 + high + low) <= self.precision_share
+
+    def satisfies(self, limits: Limits) -> bool:
+        """Whether it has the precision that the user asked for, if any."""
+        return not limits.precision_share or self.is_precise("energy")
+
+    def is_clear(self, metric: str) -> bool:
+        """Whether the sides surely differ in it, or else are known to be close."""
+        low, high = self.differences[metric].shares(self.alpha)
+        return low > 0 or high < 0 or self.is_precise(metric)
+
+
+IsSure = Callable[[Sequence[Look]], bool]
+"""Given a look for each side but the first, says whether to stop."""
+
+
+class Looks:
+    last_alpha = ALPHA / 2
+
+    def __init__(self, first_s: float, last_s: float) -> None:
+        self._due_s, self._last_s, self._left = first_s, last_s, _EARLY_LOOKS
+
+    def is_due(self, elapsed_s: float) -> bool:
+        return self._left > 0 and elapsed_s >= self._due_s
+
+    def spend(self, elapsed_s: float) -> float:
+        """Take an early look, and return its alpha. The rest are spread evenly over the logarithm of the time."""
+        self._due_s = elapsed_s * max(1.0, self._last_s / elapsed_s) ** (1 / self._left)
+        self._left -= 1
+        return (ALPHA - self.last_alpha) / _EARLY_LOOKS
+
+
+def order(round_number: int, sides: int) -> list[int]:
+    """Which side goes when. Two go AB BA BA AB, which cancels a drift and its curvature. More take turns to lead."""
+    rotated = [(side + round_number // 2) % sides for side in range(sides)]
+    return rotated[::-1] if round_number % 2 else rotated
+
+
+class Estimate(NamedTuple):
+    differences: Sequence[Mapping[str, Difference]]
+    """For each side but the first, by metric."""
+    rounds: int
+    until_s: float
+    """When the last of those rounds ended."""
+
+
+class Turns(Protocol):
+    """What one side's turn is, and what the turns so far show."""
+
+    sides: int
+
+    @property
+    def precision_share(self) -> float:
+        """As in a look, unless the user has asked for another."""
+
+    def take(self, side: int, round_number: int) -> None: ...
+
+    def is_out_of_time(self, limit_s: float) -> bool: ...
+
+    def is_enough(self) -> bool:
+        """Whether the rounds so far will do for an early look."""
+
+    def are_long(self) -> bool:
+        """Whether a turn costs more than a pause for the estimate does."""
+
+    def early_estimate(self) -> Callable[[], Estimate | None]:
+        """Start on an estimate. The result waits for it, and gives None if it is too early to say."""
+
+    def last_estimate(self) -> Estimate: ...
+
+
+def take_turns(turns: Turns, limits: Limits, is_sure: IsSure) -> tuple[list[Look], str]:
+    """Run rounds until the differences are sure or the time is up. Each side has `limits` to itself.
+
+    Returns the last look at each side but the first, and what stopped the rounds.
+    """
+    began_s, limit_s = now_s(), turns.sides * limits.max_s
+    budget = Looks(turns.sides * (limits.min_s or 0), limit_s)
+
+    def looks_at(estimate: Estimate, alpha: float) -> list[Look]:
+        precision_share = limits.precision_share or turns.precision_share
+        return [Look(one, alpha, estimate.rounds, precision_share) for one in estimate.differences]
+
+    def if_sure(estimate: Estimate | None) -> list[Look]:
+        looks = looks_at(estimate, budget.spend(estimate.until_s - began_s)) if estimate else []
+        return looks if looks and all(look.satisfies(limits) for look in looks) and is_sure(looks) else []
+
+    pending, round_number = None, 0
+    while True:
+        for side in order(round_number, turns.sides):
+            turns.take(side, round_number)
+            # The estimate was made beside that turn, since a pause for it would let the card cool.
+            if pending and (looks := if_sure(pending())):
+                return looks, "precision"
+            pending = None
+        round_number += 1
+        if turns.is_out_of_time(limit_s):
+            return looks_at(turns.last_estimate(), budget.last_alpha), "max-time"
+        if turns.is_enough() and budget.is_due(now_s() - began_s):
+            pending = turns.early_estimate()
+            if turns.are_long():
+                if looks := if_sure(pending()):
+                    return looks, "precision"
+                pending = None

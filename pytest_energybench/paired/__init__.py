@@ -1,0 +1,1 @@
+"""Paired comparison: a sealed base, the processes that run it, and its turns with the change."""

@@ -1,0 +1,348 @@
+"""Gathers one test's evidence against a base that is measured with it.
+
+The test first takes turns in blocks with the base's. Where that may be unfair to either, two new processes take the
+turns in their place. Where there can be no blocks, the sides alternate in whole runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Sequence
+
+from pytest_energybench.clock import now_s
+from pytest_energybench.errors import MeterError, option
+from pytest_energybench.estimation import diagnosis
+from pytest_energybench.estimation.observations import Measurement
+from pytest_energybench.gate.comparability import MEND_THE_BASE, Reason
+from pytest_energybench.gate.evidence import Evidence, PairedDifferences
+from pytest_energybench.gate.expectation import Expectation
+from pytest_energybench.gate.gated_bench import GatedBench
+from pytest_energybench.gate.verdicts import is_gated, judge, obstacles_in
+from pytest_energybench.measure.bench import InTurns, Opening
+from pytest_energybench.measure.meter_pool import MeterPool
+from pytest_energybench.measure.pairing.turns import Look, take_turns
+from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.measure.task import Task
+from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.paired.block_turns import BACKGROUND, CROWDED, SIZED_BY_FREE_MEMORY, BlockTurns, FollowedTest
+from pytest_energybench.paired.follower import Follower, FollowerLostError
+from pytest_energybench.paired.judge import PairedJudge
+from pytest_energybench.paired.leader import Leader
+from pytest_energybench.paired.messages import Finished, RunTest
+from pytest_energybench.paired.whole_runs import WholeRuns
+from pytest_energybench.results.metrics import WHOLE
+from pytest_energybench.results.record import Pairing, ReasonCode, Record
+
+__tracebackhide__ = True
+
+_HOST_PACED_SHARE = 0.1  # of the time. From here on, a process's own speed can pass for a change.
+_CARD_IS_TAKEN = re.compile("busy or unavailable|DEVICE_UNAVAILABLE|DevicesUnavailable|already in use by a different")
+EXCLUSIVE_MODE = (
+    "the card takes one process at a time, as in exclusive compute mode, and a paired run has two on it. "
+    "Set `nvidia-smi -c DEFAULT`, run under MPS, or compare with a saved run."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Counterpart:
+    """The test, as the followers know it."""
+
+    in_base: RunTest | None
+    """None if the base lacks it."""
+    in_change: RunTest
+    fills_the_card: bool
+    release_own: Callable[[], None]
+    """Tears down this process's fixtures, and frees its models."""
+
+
+class _NoResultError(Exception):
+    def __init__(self, follower: Follower, finished: Finished) -> None:
+        self.follower, self.finished = follower, finished
+
+
+class _OtherWorkError(Exception):
+    def __init__(self, base: Record) -> None:
+        self.base = base
+
+
+class PairedBench(GatedBench):
+    takes_turns = True
+
+    def __init__(
+        self,
+        expected: Expectation,
+        meters: MeterPool,
+        locks: SensorLocks,
+        limits: Limits,
+        leader: Leader,
+        test: Counterpart,
+    ) -> None:
+        super().__init__(expected, meters, locks, limits)
+        self._leader, self._test, self._began_s = leader, test, now_s()
+        self._judge = PairedJudge(expected.policy.thresholds, leader.comparisons)
+        self._turns: BlockTurns | None = None
+        """The latest with this process."""
+        self._lost: str | None = None
+        self._is_crowded = False
+        self._first_base: Record | None = None
+        """Of the whole runs, the one that has the base's replies."""
+        self._own_s = 0.0
+
+    def gather_evidence(self, record: Record) -> Evidence:
+        """From the turns that were taken, or else from those that are taken now."""
+        self._own_s, bases_failure = now_s() - self._began_s, Finished()
+        try:
+            evidence = self._compared(record) if self._test.in_base else None
+        except FollowerLostError as error:
+            evidence, self._lost = None, str(error)
+        except _OtherWorkError as error:
+            evidence = self._paired(record, error.base, {})
+        except _NoResultError as error:
+            evidence, bases_failure = None, error.finished
+            if error.follower is self._leader.change:
+                self._lost = f"the test must be run again in whole runs, and then {error.finished.problem}"
+            elif error.finished.ran_out_of_memory:
+                self._lost = f"the base has too little memory, even alone: {error.finished.problem}"
+        if not self._test.in_base:
+            bases_failure = Finished(output=self._leader.collection_errors(self.expected.nodeid))
+        if unfairness := self._leader.unfairness(f"{bases_failure.problem} {bases_failure.output}".strip()):
+            return Evidence(record, is_compared=True, why_not_new=Reason(ReasonCode.SHARED_CODE, unfairness))
+        if evidence is None:
+            return Evidence(record, is_compared=True, why_not_new=self._why_not_new(bases_failure))
+        return self._with_base_operators(evidence) if record.operators else evidence
+
+    def is_missed(self) -> bool:
+        policy = self.expected.policy
+        if not self._test.in_base or not policy.thresholds or policy.accepts(self.expected.nodeid):
+            return False
+        try:
+            return is_gated(self._run(self._leader.base), policy)
+        except _NoResultError as error:
+            return not error.finished.has_no_figure_by_design or bool(self._leader.unfairness())
+        except FollowerLostError:  # nothing shows that the base lacks a figure too
+            return True
+
+    def _measure(self, task: Task) -> object:
+        def attempt(record: Record) -> Evidence:
+            record = self.expected.labelled(record)
+            return self._from_blocks(record, self._turns) or Evidence(record)
+
+        def again(limits: Limits) -> Evidence:
+            measure = functools.partial(self.bench.measure_again, limits)
+            return attempt(self._in_turns(measure, limits) if self._turns and self._turns.looks else measure())
+
+        first = attempt(self._in_turns(functools.partial(self.bench.measure, task), self.bench.limits))
+        self.record = self._until_settled(first, again).record
+        return self.bench.result
+
+    def _in_turns(self, measure: Callable[[InTurns | None], Record], limits: Limits) -> Record:
+        """Measure in turns with the base's test, or alone where that cannot be."""
+        if not self._test.in_base:
+            return measure(None)
+        turns: BlockTurns | None = None
+
+        def take(opening: Opening) -> Measurement | None:
+            nonlocal turns
+            # Made only now, when the work has been warmed up and its kernels are tuned.
+            turns = self._turns = turns or BlockTurns(self._judge, limits, self._followed(self._leader.base))
+            if self._test.fills_the_card and opening.sampler.is_gpu:
+                turns.hindrance = SIZED_BY_FREE_MEMORY
+                return None
+            return None if self._lost else self._unless_lost(functools.partial(turns.with_the_leader, opening))
+
+        try:
+            record = measure(take)
+            if turns and not self._lost:
+                self._unless_lost(turns.base.conclude)
+        except BaseException:
+            if turns:
+                self._unless_lost(turns.give_up)
+            raise
+        return record
+
+    def _unless_lost(self, action: Callable[[], Measurement | None]) -> Measurement | None:
+        try:
+            return action()
+        except FollowerLostError as error:
+            self._lost = str(error)
+        return None
+
+    def _compared(self, record: Record) -> Evidence | None:
+        turns = self._turns
+        # Work on the card that outlasts the turns is a neighbour's, or else a side's own. Freezing the sides tells.
+        went_on = any(one.text in fault for one in (diagnosis.NEIGHBOUR, diagnosis.WENT_ON) for fault in record.faults)
+        if turns and not self._lost and (turns.hindrance == BACKGROUND or (went_on and turns.looks)):
+            note = f"{BACKGROUND}, so two new processes took them, and each was stopped outside its own."
+            if evidence := self._from_new_processes(record, note, are_frozen=True):
+                return evidence
+        if record.faults:
+            return None
+        if not (evidence := self._from_blocks(record, turns)):
+            return self._from_whole_runs(record)
+        verdict = judge(self.expected.nodeid, evidence, self.expected.policy)
+        rises = (
+            [one.share for one in verdict.changes.values() if one.threshold and one.status == "regressed"]
+            if verdict and verdict.failed
+            else []
+        )
+        if rises and turns and turns.host_share > _HOST_PACED_SHARE:
+            note = (
+                f"the first turns showed {rises[0]:+.1%}. The host sets the pace, so two new processes took them again."
+            )
+            return self._from_new_processes(record, note, are_frozen=False) or evidence
+        return evidence
+
+    def _from_blocks(self, record: Record, turns: BlockTurns | None, notes: Sequence[str] = ()) -> Evidence | None:
+        if not (turns and turns.looks and turns.base.finished and turns.base.finished.record):
+            return None
+        if turns.has_long_calls:
+            notes = [*notes, "each turn was one whole call, as a call cannot be split."]
+        base = Record.model_validate_json(turns.base.finished.record)
+        return self._paired(record, base, turns.looks, turns.pairing, notes)
+
+    def _from_new_processes(self, record: Record, note: str, are_frozen: bool) -> Evidence | None:
+        """Two followers differ in nothing but their code. None if they cannot take turns, as for lack of memory."""
+        leader = self._leader
+
+        def attempt(limits: Limits) -> Evidence:
+            base, change = (self._followed(one, are_frozen) for one in (leader.second_base, leader.change))
+            turns = BlockTurns(self._judge, limits, base)
+            turns.with_a_follower(change, self.bench)
+            if change.finished and change.finished.record:
+                again = Record.model_validate_json(change.finished.record)
+                measured = {name: getattr(again, name) for name in ("metrics", "meter", "sampling", "trace", "faults")}
+                if evidence := self._from_blocks(record.replaced(**measured), turns, [note]):
+                    return evidence
+            raise _NoResultError(leader.change, Finished())
+
+        with contextlib.suppress(_NoResultError, FollowerLostError, MeterError), contextlib.ExitStack() as cleanup:
+            for follower in (leader.second_base, leader.change):
+                follower.start()  # so that they collect at once
+                cleanup.callback(follower.release, self._own_s)
+            if are_frozen:
+                self._test.release_own()
+                leader.base.freeze()
+            return self._until_settled(attempt(self.bench.limits), attempt)
+        return None
+
+    def _from_whole_runs(self, record: Record) -> Evidence:
+        turns = self._turns
+        finished = (turns and turns.base.finished) or Finished()
+        if finished.is_marked_to_skip or self._lost or is_card_taken(finished.output):
+            raise _NoResultError(self._leader.base, finished)
+        hindrance = turns and (turns.hindrance or (CROWDED if turns.base.finished else None))  # a window takes no turns
+        if hindrance in (CROWDED, SIZED_BY_FREE_MEMORY, BACKGROUND):
+            self._make_room()
+        measure = functools.partial(self._whole_runs, record, hindrance or "this work cannot be split into blocks")
+        # This process's own run counts where a start is costly, unless the base was beside it.
+        is_own_run_sound = hindrance == SIZED_BY_FREE_MEMORY
+        try:
+            return self._until_settled(measure(self.bench.limits, is_own_run_sound), measure)
+        finally:
+            for follower in (self._leader.change, *([self._leader.base] if self._is_crowded else [])):
+                follower.release(self._own_s)
+
+    def _whole_runs(self, record: Record, hindrance: str, limits: Limits, with_own_run: bool = False) -> Evidence:
+        began_s = now_s()
+
+        def run_base() -> Record:
+            base = self._run_with_room(self._leader.base)
+            if obstacles_in(self.expected.nodeid, self._paired(record, base, {}), self.expected.policy):
+                raise _OtherWorkError(base)
+            self._first_base = self._first_base or base
+            return base
+
+        runs = WholeRuns([run_base, lambda: self._run_with_room(self._leader.change)], record if with_own_run else None)
+        (look,), _ = take_turns(runs, limits, lambda looks: self._judge.is_sure(WHOLE, *looks))
+        assert self._first_base is not None
+        cause = CROWDED if self._is_crowded and hindrance not in (SIZED_BY_FREE_MEMORY, BACKGROUND) else hindrance
+        note = f"the sides alternated in whole runs of the test, as {cause}. The figures are the mean of those runs."
+        if cause == SIZED_BY_FREE_MEMORY:
+            note += f" If two fit on the card, each as large as alone, pass {option('against_both_fit')}."
+        sampling = record.sampling and record.sampling.replaced(seconds=now_s() - began_s)
+        means = record.replaced(metrics=record.metrics | runs.means(1), sampling=sampling)
+        base, pairing = self._first_base.replaced(metrics=runs.means(0)), Pairing(turns="runs", rounds=look.rounds)
+        return self._paired(means, base, {WHOLE: look}, pairing, [note])
+
+    def _run_with_room(self, follower: Follower) -> Record:
+        try:
+            return self._run(follower)
+        except _NoResultError as error:
+            if self._is_crowded or error.finished.is_marked_to_skip:
+                raise
+        self._make_room()
+        return self._run(follower)
+
+    def _run(self, follower: Follower) -> Record:
+        """Have the test run whole, and measured alone."""
+        if self._is_crowded:
+            self._leader.release(but=follower)
+        finished = follower.ask(self._request(follower), self._own_s + self.bench.limits.max_s / 10)
+        assert isinstance(finished, Finished)
+        if not finished.record:
+            raise _NoResultError(follower, finished)
+        return Record.model_validate_json(finished.record)
+
+    def _make_room(self) -> None:
+        """From now on only one side holds anything at a time, be it memory or a port."""
+        self._is_crowded = True
+        self.bench.let_go()
+        self._test.release_own()
+        self._leader.release()
+
+    def _request(self, follower: Follower) -> RunTest:
+        is_change = follower is self._leader.change
+        test = self._test.in_change if is_change else self._test.in_base
+        assert test is not None
+        return test._replace(is_repeat=is_change or bool(self._first_base), autotuned=self._leader.autotuners.choices())
+
+    def _followed(self, follower: Follower, is_frozen_between: bool = False) -> FollowedTest:
+        return FollowedTest(follower, self._request(follower), self._began_s, is_frozen_between)
+
+    def _paired(
+        self,
+        record: Record,
+        base: Record,
+        looks: dict[str, Look],
+        pairing: Pairing | None = None,
+        notes: Sequence[str] = (),
+    ) -> Evidence:
+        expected, in_base = self.expected, self._test.in_base
+        return Evidence(
+            record,
+            is_compared=True,
+            baseline=base,
+            baseline_id=in_base.nodeid if in_base and in_base.nodeid != expected.nodeid else None,
+            paired=PairedDifferences(self._judge.changes(base, record, looks), pairing),
+            revisions=(str(expected.baseline.name), expected.baseline.own_revision),
+            notes=notes,
+        )
+
+    def _with_base_operators(self, evidence: Evidence) -> Evidence:
+        """Have the base run the test once more, alone, for its operators. The verdict stands without them."""
+        request = self._request(self._leader.base)._replace(wants_operators=True, is_repeat=True)
+        with contextlib.suppress(FollowerLostError):
+            finished = self._leader.base.ask(request, now_s() - self._began_s)
+            if isinstance(finished, Finished) and finished.record and evidence.baseline:
+                alone = Record.model_validate_json(finished.record)
+                base = evidence.baseline.replaced(operators=alone.operators, left_over=alone.left_over)
+                return dataclasses.replace(evidence, baseline=base)
+        return evidence
+
+    def _why_not_new(self, failure: Finished) -> Reason | None:
+        if not self._test.in_base:
+            return self.expected.why_not_new()
+        if is_card_taken(failure.output):
+            return Reason(ReasonCode.NO_BASELINE, f"the base cannot use the GPU: {EXCLUSIVE_MODE}")
+        problem = self._lost or f"it is not new, but has no result to compare with: on the base, {failure.problem}"
+        problem = f"{problem.rstrip('.')}."
+        if refusal := self._leader.refusal_in(failure.output):
+            return Reason(ReasonCode.SHARED_CODE, f"{problem} {refusal}")
+        return Reason(ReasonCode.NO_BASELINE, problem, MEND_THE_BASE)
+
+
+def is_card_taken(error_text: str) -> bool:
+    return bool(_CARD_IS_TAKEN.search(error_text))

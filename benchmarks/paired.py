@@ -4,6 +4,8 @@ python benchmarks/paired.py recorded    # the cards that were fitted to recordin
 python benchmarks/paired.py drawn       # cards and loads drawn at random
 python benchmarks/paired.py many-tests  # runs of 100 unchanged tests
 python benchmarks/paired.py cpu         # the CPU estimate, at 5%
+python benchmarks/paired.py host-bound  # small kernels that wait for Python, at the action's 2%
+python benchmarks/paired.py repository -- FOLDER PYTHON ARGUMENTS...  # a real suite against its own HEAD, at 5%
 
 --tool saved-run and --tool zeus measure one side after the other instead. Zeus needs --peer-python.
 """
@@ -59,6 +61,22 @@ WORK = {
 def test_work(energybench, name):
     energybench(lambda: [WORK[name]() is None for _ in range(CALLS)])
 """
+HOST_BOUND = (
+    ON_CPU.partition("@pytest")[0]
+    + """
+import rig
+
+gpu = rig.Gpu()
+
+def step(host):
+    host()
+    gpu.launch(250, 20e-6)
+
+@pytest.mark.parametrize("name", WORK)
+def test_work(energybench, name):
+    energybench.pedantic(lambda: [step(WORK[name]) for _ in range(CALLS)], sync=gpu.synchronize)
+"""
+)
 WITH_ZEUS = """
 import json, pathlib, sys, time, rig
 from zeus.monitor import ZeusMonitor
@@ -81,6 +99,7 @@ print(json.dumps([[joules(base), joules(change)] for base, change in zip(*sides)
 """
 CHANGES = ("unchanged", "unchanged", "power", "time")
 DEARER, THRESHOLD, CPU_THRESHOLD, ZEUS_WINDOW_S = 1.02, 0.01, 0.05, 2.5
+ACTIONS_THRESHOLD = 0.02
 COLD_C, USUAL_K = 35, 10
 FAILING = ("regressed", "not comparable", "discredited", "no evidence")
 
@@ -186,17 +205,35 @@ def found_in(record: dict, truth: float) -> tuple[str, float, float | None, floa
     return status, change.get("share", 0), change.get("low"), change.get("high"), truth
 
 
-def on_the_cpu(change: str, options: argparse.Namespace) -> list[Score]:
+def paced_by_the_host(card: rig.Card | None, change: str, seed: int, options: argparse.Namespace) -> list[Score]:
+    """With no card, on the CPU."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for side, calls in (("base", 20), ("change", 20 if change == "unchanged" else 23)):
             (folder / side).mkdir()
-            (folder / side / "test_work.py").write_text(ON_CPU.replace("CALLS", str(calls)))
-        results = gated(folder, dict(os.environ), options.tool, "--energybench-meter=estimate", CPU_THRESHOLD)
+            (folder / side / "test_work.py").write_text((HOST_BOUND if card else ON_CPU).replace("CALLS", str(calls)))
+        if card:
+            env = powered_on(folder, [card], seed) | {"OMP_NUM_THREADS": "1"}
+            results = gated(folder, env, options.tool, "--energybench-gpus=0", ACTIONS_THRESHOLD)
+        else:
+            results = gated(folder, dict(os.environ), options.tool, "--energybench-meter=estimate", CPU_THRESHOLD)
         return [
-            Score("CPU", str(at), change, *found_in(record, calls / 20 - 1), seconds)
+            Score(card.name if card else "CPU", str(at), change, *found_in(record, calls / 20 - 1), seconds)
             for at, (record, seconds) in enumerate(results)
         ]
+
+
+def in_a_repository(folder: str, python: str, *arguments: str) -> list[Score]:
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = ["--energybench-all", "--energybench-against=HEAD", "--energybench-meter=estimate"]
+        flags += [f"--energybench-compare-fail=energy:{CPU_THRESHOLD:%}", f"--benchmark-json={scratch}/run.json"]
+        subprocess.run([python, "-m", "pytest", *flags, *arguments], cwd=folder, capture_output=True)
+        rows = json.loads(Path(scratch, "run.json").read_text())["benchmarks"]
+    records = {row["name"]: row["extra_info"]["energybench"] for row in rows if "energybench" in row["extra_info"]}
+    return [
+        Score("CPU", name, "unchanged", *found_in(record, 0), record["sampling"]["seconds"])
+        for name, record in records.items()
+    ]
 
 
 def report(scores: Sequence[Score]) -> None:
@@ -225,20 +262,25 @@ def report(scores: Sequence[Score]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["recorded", "drawn", "many-tests", "cpu"])
+    parser.add_argument("part", choices=["recorded", "drawn", "many-tests", "cpu", "host-bound", "repository"])
+    parser.add_argument("words", nargs="*", help="For `repository`: its folder, its Python and pytest's arguments.")
+    parser.add_argument("--dearer-every", type=int, default=3, help="Runs, of `cpu` and `host-bound`. Default: 3.")
     parser.add_argument("--tool", choices=["paired", "saved-run", "zeus"], default="paired")
     parser.add_argument("--runs", type=int, default=12, help="How many runs of pytest. Default: %(default)s.")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=4, help="Runs. Default: %(default)s.")
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--save", type=Path, help="Write every test's score to this JSON file.")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     recorded = list(rig.load_cards(rig.HERE / "recorded.toml").values())
 
     def one_run(seed: int) -> list[Score]:
-        if options.part == "cpu":
-            return on_the_cpu("+15%" if seed % 3 == 2 else "unchanged", options)
         card, shares = recorded[seed % len(recorded)], loads.LOADS
+        if options.part == "repository":
+            return in_a_repository(*options.words)
+        if options.part in ("cpu", "host-bound"):
+            change = "+15%" if seed % options.dearer_every == options.dearer_every - 1 else "unchanged"
+            return paced_by_the_host(None if options.part == "cpu" else card, change, seed, options)
         if options.part == "drawn":
             card, shares = drawn.card(seed), drawn.loads(seed)
         changes = ["unchanged"] * (100 // len(shares)) if options.part == "many-tests" else CHANGES

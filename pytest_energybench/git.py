@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError
@@ -99,7 +101,12 @@ class Repository:
 
     def changed_since(self, commit: str) -> list[Path]:
         """The tracked files that differ from the commit's."""
-        return [self.root / path for path in self._listed("diff", "--name-only", "--no-renames", "-z", commit, "--")]
+        with tempfile.TemporaryDirectory() as scratch:  # `git diff` rewrites the index that it reads
+            index = os.path.join(scratch, "index")
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy2(self.git_path("index"), index)
+            names = self.run("diff", "--name-only", "--no-renames", "-z", commit, "--", GIT_INDEX_FILE=index)
+        return [self.root / path for path in names.split("\0")[:-1]]
 
     def _has_submodule(self, path: str) -> bool:
         return (self.root / path / ".git").exists()

@@ -94,6 +94,7 @@ class PairedBench(GatedBench):
     def gather_evidence(self, record: Record) -> Evidence:
         """From the turns that were taken, or else from those that are taken now."""
         self._own_s, bases_failure = now_s() - self._began_s, Finished()
+        self._leader.witness.note_call()
         try:
             evidence = self._compared(record) if self._test.in_base else None
         except FollowerLostError as error:

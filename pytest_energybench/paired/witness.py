@@ -16,7 +16,7 @@ import shlex
 import struct
 import sys
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError, first_names, option
@@ -46,7 +46,7 @@ class Witness:
         """Used by the collection or a fixture, or loaded as code, and so perhaps by every later test."""
         self._of_this_test: set[Path] = set()
         self._all_opened: set[Path] = set()
-        self._plain_test_files: Collection[Path] = ()
+        self._disregarded: set[Path] = set()
 
     def start(self) -> None:
         if self._view.base == self._view.tree:
@@ -65,10 +65,11 @@ class Witness:
             os.close(self._inotify)
             self._inotify = -1
 
-    def note_collection(self, energy_test_files: Collection[Path], other_test_files: Collection[Path]) -> None:
-        self._plain_test_files = set(other_test_files) - set(energy_test_files)
-        self._lasting |= {path for path in self._opened() if path.suffix.lower() not in _SNIFFED}
-        self._lasting |= set(energy_test_files)
+    def note_collection(self, energy_test_files: set[Path], test_files: set[Path], has_fellows: bool) -> None:
+        """`has_fellows` is for an xdist worker. The followers of the others may collect during any of its tests."""
+        sniffed = {path for path in self._opened() if path.suffix.lower() in _SNIFFED}
+        self._lasting |= (self._all_opened - sniffed) | energy_test_files
+        self._disregarded = (test_files | (sniffed if has_fellows else set())) - energy_test_files
 
     def begin_test(self) -> None:
         self._opened()
@@ -77,13 +78,16 @@ class Witness:
     def note_set_up(self) -> None:
         self._lasting |= self._opened()
 
+    def note_call(self) -> None:
+        """Called before a follower repeats the test, as that opens the files of the whole collection again."""
+        self._of_this_test |= self._opened()
+
     def unfairness(self, own_pids: Iterable[int], base_pids: Iterable[int], bases_failure: str) -> str | None:
         """What the base lacks of all that this side has used, or has loaded of this side's, and the way out."""
         if self._view.base == self._view.tree:
             return None
-        self._of_this_test |= self._opened()
         libraries, modules = _libraries_in(own_pids), _modules(self._hidden_places())
-        used = {*self._lasting, *self._of_this_test, *libraries, *modules} - set(self._plain_test_files)
+        used = {*self._lasting, *self._of_this_test, *libraries, *modules} - self._disregarded
         if lacking := sorted(path for path in used if self._is_lacking(path, surely=True)):
             return self._what_to_add(lacking, modules)
         if shared := sorted(filter(self._may_be_the_changes, libraries & _libraries_in(base_pids))):
@@ -166,8 +170,8 @@ class Witness:
 
         code = [path for path in lacking if _is_library(path) or path.suffix == ".py"]
         first = (code or lacking)[0]
-        has_fellows = not code and first.is_file() and first.parent != view.tree and view.is_untracked(first.parent)
-        pattern = os.path.join(glob.escape(shown(first.parent)), "*") if has_fellows else glob.escape(shown(first))
+        is_one_of_many = not code and first.is_file() and first.parent != view.tree and view.is_untracked(first.parent)
+        pattern = os.path.join(glob.escape(shown(first.parent)), "*") if is_one_of_many else glob.escape(shown(first))
         building = f"give the command that builds it with {option('against_build')}"
         line, flag = f"energybench_against_share = {pattern}", option("against_share", shlex.quote(pattern))
         sharing = f"add the line `{line}` to pytest's ini file, or pass {flag}"

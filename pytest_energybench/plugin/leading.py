@@ -106,7 +106,8 @@ class Leading(Gate):
         named = {path for one in ours for path in one.kind.files_named(one.spec.job)}
         data_root = KernelOptions.of(self._options).data_root
         leader.share(sorted(named | ({data_root} if data_root else set())))
-        leader.witness.note_collection({one.path for one in found if will_measure(one)}, {one.path for one in found})
+        test_files, is_worker = {one.path for one in found}, hasattr(self._config, "workerinput")
+        leader.witness.note_collection({one.path for one in found if will_measure(one)}, test_files, is_worker)
         if isinstance(leader.listing, Listing):
             self.baseline.without_result = dict(leader.listing.errors)
         getattr(self._config, "workeroutput", {})[BASE] = [(key, tuple(one)) for key, one in leader.tests.items()]

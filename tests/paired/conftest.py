@@ -1,7 +1,11 @@
 import json
 import os
 import subprocess
+import sys
+import sysconfig
 import textwrap
+import venv
+from pathlib import Path
 
 import psutil
 import pytest
@@ -25,6 +29,8 @@ class Project:
 
     def __init__(self, pytester, scratch):
         self.pytester, self.path, self.scratch = pytester, pytester.path / "project", scratch
+        self.confined = []
+        """What a run is started by, to take some rights from it."""
         self.write("pytest.ini", "[pytest]")
         self.git("init", "--initial-branch=main")
 
@@ -52,9 +58,19 @@ class Project:
         named = [f"--energybench-against={against}"] * (against is not None)
         return ["--energybench", *named, *meter, f"--benchmark-json={self.pytester.path}/run.out", *flags]
 
-    def run(self, *flags, new_process=False, **more):
-        run = self.pytester.runpytest_subprocess if new_process else self.pytester.runpytest
-        result = run(*self.arguments(*flags, **more))
+    def environment(self, name):
+        """The site-packages of a new virtual environment, which also has all that this one has."""
+        venv.create(self.path / name, symlinks=True)
+        site = Path(sysconfig.get_path("purelib", vars={"base": self.path / name}))
+        (site / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+        return site
+
+    def run(self, *flags, new_process=False, python=None, **more):
+        arguments = self.arguments(*flags, **more)
+        if python or self.confined:
+            result = self.pytester.run(*self.confined, python or sys.executable, "-m", "pytest", *arguments)
+        else:
+            result = (self.pytester.runpytest_subprocess if new_process else self.pytester.runpytest)(*arguments)
         self.assert_nothing_is_left()
         return result
 
@@ -99,3 +115,15 @@ def dearer(project):
     project.commit()
     project.work(2)
     return project
+
+
+@pytest.fixture
+def host(request, project):
+    """Confines the project's runs as that kind of host would, and skips if this one cannot seal a base even so."""
+    if request.param != "any":
+        project.confined = [sys.executable, Path(__file__).with_name("confined.py"), request.param]
+        check = "from pytest_energybench.paired.view import choose_seal; print(choose_seal('auto'))"
+        chosen = subprocess.run([*project.confined, sys.executable, "-c", check], capture_output=True, text=True).stdout
+        if chosen.strip() != {"unprivileged": "mount", "container": "landlock", "old container": ""}[request.param]:
+            pytest.skip(f"this kernel cannot stand for the host: {request.param}")
+    return request.param

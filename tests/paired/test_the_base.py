@@ -1,7 +1,9 @@
 """Which code the base is, and that it really runs that code."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -11,8 +13,9 @@ from pathlib import Path
 import pytest
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.paired.checkout import check_out
-from pytest_energybench.paired.seal import landlock_version
+from pytest_energybench.paired.checkout import KEPT_BASES, KeptBase, find_checkout
+
+needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
 def files_in(folder):
@@ -20,7 +23,9 @@ def files_in(folder):
 
 
 def checked_out(project, wanted):
-    return check_out(wanted, project.path, project.path, project.scratch)
+    with contextlib.ExitStack() as cleanup:
+        KeptBase(wanted, cleanup).export(find_checkout(wanted, project.path, project.path), project.scratch / "base")
+    return project.scratch / "base"
 
 
 def test_a_branch_means_the_merge_base_and_a_commit_itself(project):
@@ -33,9 +38,8 @@ def test_a_branch_means_the_merge_base_and_a_commit_itself(project):
     project.write("cost", "not committed")
     project.git("add", "cost")
     before = files_in(project.path)
-    assert (checked_out(project, "main").folder / "cost").read_text() == "where they parted"
-    shutil.rmtree(project.scratch / "base")
-    assert (checked_out(project, tip).folder / "cost").read_text() == "later on main"
+    assert (checked_out(project, "main") / "cost").read_text() == "where they parted"
+    assert (checked_out(project, tip) / "cost").read_text() == "later on main"
     assert files_in(project.path) == before
 
 
@@ -47,7 +51,7 @@ def test_a_submodule_is_at_the_bases_commit(project):
     project.commit()
     project.write("library/cost", "new")
     project.git("commit", "-am", "New", cwd=library)
-    assert (checked_out(project, "main").folder / "library/cost").read_text() == "old"
+    assert (checked_out(project, "main") / "library/cost").read_text() == "old"
 
 
 @pytest.mark.parametrize("wanted", ["origin/main", "main"])
@@ -58,9 +62,9 @@ def test_the_command_for_a_shallow_clone_fetches_what_is_missing(project, wanted
     clone = project.path.parent / "clone"
     project.git("clone", "--depth=1", project.path.as_uri(), clone)
     with pytest.raises(EnergybenchError, match="git fetch") as caught:
-        check_out(wanted, clone, clone, project.scratch)
+        find_checkout(wanted, clone, clone)
     subprocess.run(str(caught.value).split("`")[1], shell=True, cwd=clone, check=True)
-    assert parted[:7] in check_out(wanted, clone, clone, project.scratch).name
+    assert parted[:7] in find_checkout(wanted, clone, clone).name
 
 
 @pytest.mark.parametrize(
@@ -74,6 +78,8 @@ def test_the_command_for_a_shallow_clone_fetches_what_is_missing(project, wanted
         (["--benchmark-disable"], "switches measuring off"),
         (["--energybench-against-python=nowhere/python"], "no such program"),
         (["--energybench-against-python=true"], "is no working Python"),
+        (["--energybench-against-seal=mounts"], "Did you mean 'mount'"),
+        (["--energybench-against=.", "--energybench-against-build=make"], "the base is your own tree"),
         (["--energybench-against-timeout=soon"], "--energybench-against-timeout=soon"),
     ],
 )
@@ -99,14 +105,6 @@ def test_a_folder_is_a_base_and_is_left_as_it_was(dearer):
     assert files_in(old) == before
 
 
-def environment(folder):
-    """The site-packages of a new virtual environment, which also has all that this one has."""
-    venv.create(folder, symlinks=True)
-    site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    (site / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
-    return site
-
-
 def test_both_sides_are_in_one_session_as_linux_shares_the_cores_out_by_session(project):
     project.work(1)
     project.tests(f"def test_it(energybench): assert os.getsid(0) == {os.getsid(0)}; energybench(work.burn)")
@@ -118,7 +116,7 @@ def test_both_sides_are_in_one_session_as_linux_shares_the_cores_out_by_session(
 @pytest.mark.thorough
 def test_another_interpreter_on_the_same_tree(project, monkeypatch):
     for name, cost in (("old", 1), ("new", 2)):
-        shutil.move(project.work(cost), environment(project.path / name))
+        shutil.move(project.work(cost), project.environment(name))
     project.tests()
     flags = project.arguments("--energybench-against-python=old", against=None)
     project.pytester.run(project.path / "new/bin/python", "-m", "pytest", *flags).assert_outcomes(failed=1)
@@ -141,9 +139,10 @@ sys.meta_path.append(Finder())
 """
 
 
+@pytest.mark.parametrize("host", ["any", "container"], indirect=True)
 @pytest.mark.parametrize("route", ["PYTHONPATH", "pth", "finder", "copy", "stale copy"])
 @pytest.mark.thorough
-def test_however_the_package_is_installed_the_base_runs_its_own(project, monkeypatch, route):
+def test_however_the_package_is_installed_the_base_runs_its_own(project, monkeypatch, route, host):
     project.write(".gitignore", "env\n_version.py")
     project.write("src/work/__init__.py", "from . import _version\nfrom work.inner import *")
     project.write("src/work/_version.py", "")
@@ -159,7 +158,7 @@ def test_however_the_package_is_installed_the_base_runs_its_own(project, monkeyp
     )
     project.commit()
     project.work(2, "src/work/inner.py")
-    site, source = environment(project.path / "env"), project.path / "src"
+    site, source = project.environment("env"), project.path / "src"
     if route == "PYTHONPATH":
         monkeypatch.setenv("PYTHONPATH", str(source))
     elif route == "pth":
@@ -175,7 +174,7 @@ def test_however_the_package_is_installed_the_base_runs_its_own(project, monkeyp
         if route == "stale copy":
             (info / "direct_url.json").write_text(json.dumps({"url": project.path.as_uri(), "dir_info": {}}))
             project.work(3, "src/work/inner.py")
-    project.pytester.run(project.path / "env/bin/python", "-m", "pytest", *project.arguments())
+    project.run(python=project.path / "env/bin/python")
     assert project.statuses() == {"test_it": "regressed"}
 
 
@@ -184,49 +183,138 @@ def test_however_the_package_is_installed_the_base_runs_its_own(project, monkeyp
     [
         ("try: import _fast\nexcept ImportError: pass", "_fast (*"),
         ("import generated", "generated (*"),
-        ("import ctypes; ctypes.CDLL(next(pathlib.Path(os.environ['TREE']).glob('_fast*')))", "_fast.*"),
+        ("for one in pathlib.Path(__file__).parent.glob('_fast*.so'): ctypes.CDLL(one)", "_fast (*"),
+        ("os.path.exists('generated.py') and subprocess.call([sys.executable, 'generated.py'])", "generated (*"),
     ],
-    ids=["extension with a fallback", "generated module", "library by its path"],
+    ids=["extension with a fallback", "generated module", "library that may be missing", "in a child process"],
 )
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@needs_cc
 @pytest.mark.thorough
-def test_what_only_the_change_has_built_fails_by_name(project, monkeypatch, loading, named):
-    monkeypatch.setenv("TREE", str(project.path))
+def test_what_only_the_change_has_built_fails_by_name(project, loading, named):
     project.write(".gitignore", "*.so\ngenerated.py")
+    project.write("_fast/__init__.pyi", "")  # which Python takes for a package if there is no extension
     project.work(1)
-    project.tests(f"{loading}\ndef test_it(energybench): energybench(work.burn)", imports="pathlib, work")
+    source = f"{loading}\ndef test_it(energybench): energybench(work.burn)"
+    project.tests(source, imports="ctypes, pathlib, subprocess, sys, work")
     project.commit()
     project.write("generated.py", "")
     library = f"_fast{sysconfig.get_config_var('EXT_SUFFIX')}"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=b"int fast;", check=True)
     result = project.run(new_process=True)
     assert result.ret == pytest.ExitCode.TESTS_FAILED
-    result.stdout.fnmatch_lines([f"the base cannot run its own code: it needs {named}"])
+    result.stdout.fnmatch_lines([f"*the base cannot run its own code: it needs {named}--energybench-against-build*"])
 
 
-@pytest.mark.parametrize("most_copied_bytes", [2**20, 0], ids=["copied", "linked"])
-def test_the_base_reads_the_users_data_and_cannot_change_it(project, monkeypatch, tmp_path_factory, most_copied_bytes):
-    if not landlock_version():
-        pytest.skip("this kernel has no Landlock")
-    monkeypatch.setattr("pytest_energybench.paired.checkout.MOST_COPIED_BYTES", most_copied_bytes)
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def test_it(energybench): energybench(work.burn, float(open('data/cat.png').read()))",
+        "S = float(open('data/cat.png').read())\ndef test_it(energybench): energybench(work.burn, S)",
+        "def test_it(energybench): energybench(work.burn, sum(float(open(p).read()) for p in IMAGES) or 0.02)",
+        "@pytest.mark.parametrize('p', IMAGES)\ndef test_it(energybench, p): open(p); energybench(work.burn)",
+    ],
+    ids=["read", "read at import", "with a fallback", "as parameters"],
+)
+@pytest.mark.thorough
+def test_ignored_data_fails_by_name_until_the_line_that_is_printed_is_added(project, source):
     project.work(1)
-    project.write(".gitignore", "out/\ndata")
-    project.tests("""
-        import tempfile
+    project.write(".gitignore", "data/\nunread.json")
+    project.tests(f"IMAGES = glob.glob('data/*')\n{source}", imports="glob, work")
+    project.write("test_other.py", "def test_other(energybench): energybench(sum, range(1000))")
+    project.commit()
+    project.work(3)
+    project.write("data/cat.png", "0.002")
+    project.write("unread.json", "{}")
+    result = project.run()
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    (line,) = set(re.findall("the base lacks data/cat.png, .*?`(.*?)`", result.stdout.str()))
+    project.write("pytest.ini", f"[pytest]\n{line}")
+    project.run("-k", "not other")
+    assert list(project.statuses().values()) == ["regressed"]
 
+
+def test_what_a_config_names_is_shared_unasked(project):
+    project.work(1)
+    project.write(".gitignore", "private/")
+    project.write("chat.energy.yaml", "dataset: private/prompts.jsonl\nn: 1\nmax_new_tokens: 2\nsplit_phases: false")
+    project.write(
+        "conftest.py",
+        """
+        import work
+        from pytest_energybench import engine
+
+        @engine
+        def mine(config):
+            return lambda prompts: [work.burn() or one.max_new_tokens for one in prompts]
+    """,
+    )
+    project.commit()
+    project.write("private/prompts.jsonl", '{"prompt": "hello"}')
+    project.run().assert_outcomes(passed=1)
+    assert list(project.statuses().values()) == ["unchanged"]
+
+
+BUILD = "git describe --tags && echo built >> $BUILDS && python -c 'import work; print(work.COST)' > cost.bin"
+
+
+@pytest.fixture
+def compiled(project, monkeypatch, tmp_path_factory):
+    """A project whose test costs what its build says. Gives the file in which the base's builds are counted."""
+    monkeypatch.setenv("BUILDS", str(builds := tmp_path_factory.mktemp("counted") / "builds"))
+    project.work(1)
+    project.write(".gitignore", "*.bin")
+    project.tests("""
         def test_it(energybench):
-            assert open("out/weights.pt").read() == open("data/table.csv").read() == "precious"
-            if work.COST == 1:
-                tempfile.TemporaryFile().close()
-                os.system("echo x > out/weights.pt; truncate -s0 data/table.csv; rm -r data/*; touch data/new")
-            energybench(work.burn, 0.002 / work.COST)
+            assert work.COST == 3 or not os.path.exists("left-over")
+            energybench(work.burn, 0.002 * int(open("cost.bin").read()) / work.COST)
     """)
     project.commit()
-    project.work(2)
-    weights, elsewhere = project.write("out/weights.pt", "precious"), tmp_path_factory.mktemp("elsewhere")
-    (elsewhere / "table.csv").write_text("precious")
-    (project.path / "data").symlink_to(elsewhere)
-    result = project.run()
-    assert weights.read_text() == "precious"
-    assert {path.name: path.read_text() for path in elsewhere.iterdir()} == {"table.csv": "precious"}
-    result.assert_outcomes(passed=1)
+    project.git("tag", "v1")
+    project.work(3)
+    project.write("cost.bin", "3")
+    return builds
+
+
+@pytest.mark.thorough
+def test_the_base_is_built_once_for_each_commit_and_command(project, compiled):
+    def run(command=BUILD):
+        result = project.run(f"--energybench-against-build={command}", "--energybench-accept=*")
+        assert project.verdicts()["test_it"]["changes"]["energy"]["share"] == pytest.approx(2, abs=0.2)
+        return result
+
+    assert "energybench: building the base, main" in run().stderr.str()
+    (built,) = project.scratch.glob("cache/**/cost.bin")
+    built.with_name("left-over").touch()  # as a test of the last run might
+    assert "building" not in run().stderr.str()
+    built.write_text("300")
+    run()
+    run(f"true; {BUILD}")
+    assert compiled.read_text().split() == ["built"] * 3
+    assert (project.path / "cost.bin").read_text() == "3"
+
+
+def test_a_build_that_fails_shows_its_error_and_is_tried_again(project, compiled):
+    for _ in range(2):
+        result = project.run("--energybench-against-build=echo tried >> $BUILDS; echo no such header >&2; exit 3")
+        assert result.ret == pytest.ExitCode.USAGE_ERROR
+        result.stderr.fnmatch_lines(["ERROR: --energybench-against-build=*status 3*build.log.", "  no such header"])
+    assert compiled.read_text().split() == ["tried"] * 2
+
+
+def test_only_the_bases_that_were_last_used_are_kept(project):
+    with contextlib.ExitStack() as running:
+        in_use = KeptBase("in use", running).path
+        assert KeptBase("in use", running).path != in_use
+        for number in range(KEPT_BASES + 2):
+            with contextlib.ExitStack() as run:
+                last = KeptBase(number, run).path
+        assert {in_use, last} < (kept := set(filter(Path.is_dir, last.parent.iterdir())))
+        assert len(kept) == KEPT_BASES + 2
+
+
+def test_the_headline_says_when_both_sides_are_the_same_code(project):
+    project.work(1)
+    project.tests()
+    project.commit()
+    project.run("-q", "--energybench-report=../energy.md").stdout.fnmatch_lines(["*main (*), which is the same code:*"])
+    assert "which is the same code" in (project.path.parent / "energy.md").read_text()

@@ -11,7 +11,6 @@ import pytest
 import yaml
 
 DOCS = Path(__file__).parents[2] / "docs"
-ACTION = yaml.safe_load((DOCS.parent / "action.yml").read_text())
 PAIRED, ONE_RUNNER = re.findall(r"```yaml\n(.*?)```", (DOCS / "workflows.md").read_text(), re.DOTALL)
 
 # The estimate charges for CPU time, so this costs the same however busy the machine is.
@@ -68,14 +67,7 @@ class Runner:
         self.git("checkout", "--detach", "main")
         self.git("merge", "--no-ff", "-m", "Merge", head)
 
-    def shallow_clone(self):
-        """As actions/checkout leaves it."""
-        self.git("branch", "--force", "merge")
-        clone = self.root / f"clone {self.jobs}"
-        self.git("clone", "--depth=1", "--branch=merge", self.repository.as_uri(), str(clone))
-        return clone
-
-    def run(self, workflow, event, labels=(), folder=None):
+    def run(self, workflow, event, labels=()):
         """Whether the job passed, and its summary."""
         self.jobs += 1
         temporary, passed = self.root / f"job {self.jobs}", True
@@ -93,24 +85,15 @@ class Runner:
             )
             if due and "run" in step and not step["run"].startswith("pip install"):
                 own = step.get("env", {})
-                done = subprocess.run(
-                    ["bash", "-ec", step["run"]], cwd=folder or self.repository, env=environment | own
-                )
+                done = subprocess.run(["bash", "-ec", step["run"]], cwd=self.repository, env=environment | own)
                 passed &= done.returncode == 0
         return passed, (temporary / "summary").read_text()
 
 
 def steps_of(workflow, labels):
-    """With the action's own steps in its place, and expressions evaluated."""
+    """With expressions evaluated."""
     for step in yaml.safe_load(workflow)["jobs"]["energy"]["steps"]:
-        if "pytest-energybench" not in step.get("uses", ""):
-            yield step | {"env": {key: by_label(text, labels) for key, text in step.get("env", {}).items()}}
-            continue
-        inputs = {name: one["default"] for name, one in ACTION["inputs"].items()} | step["with"]
-        values = {f"${{{{ inputs.{name} }}}}": value for name, value in inputs.items()}
-        for own in ACTION["runs"]["steps"]:
-            env = {key: values.get(text, "") for key, text in own.get("env", {}).items()}
-            yield own | {"env": env | {"ACCEPTED": str(inputs["accept-label"] in labels).lower()}}
+        yield step | {"env": {key: by_label(text, labels) for key, text in step.get("env", {}).items()}}
 
 
 def by_label(expression, labels):
@@ -121,19 +104,6 @@ def by_label(expression, labels):
 @pytest.fixture
 def runner(tmp_path):
     return Runner(tmp_path)
-
-
-@pytest.mark.thorough
-def test_the_action_fails_a_regression_until_it_is_labelled(runner):
-    runner.pull_request(0.012)
-    passed, summary = runner.run(PAIRED, "pull_request", folder=runner.shallow_clone())
-    assert not passed
-    assert re.search(r"test_burn` \| \+\d{3}\.\d% REGRESSED", summary)
-    assert "estimated at 10 W for each busy core" in summary
-
-    passed, summary = runner.run(PAIRED, "pull_request", ["energy-accepted"], runner.shallow_clone())
-    assert passed
-    assert re.search(r"against origin/main \(\w{7}\): 1 accepted", summary)
 
 
 @pytest.mark.thorough

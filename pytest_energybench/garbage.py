@@ -19,6 +19,21 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def old_objects_set_aside() -> Iterator[None]:
+    """Have the collector pass over only what is made from now on.
+
+    A full pass over a process that has imported torch takes 0.1 s or more, which is rare, uneven, and longer in a
+    process that has done more before.
+    """
+    gc.freeze()
+    gc.collect()  # so that Python spaces its full passes by what is left
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def release_frames(error: BaseException | None) -> None:
     """Drop the locals that an exception and its causes keep alive."""
     seen = set()

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable
 from typing import NoReturn
 
+from pytest_energybench import garbage
 from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.gate.gated_bench import GatedBench
@@ -53,7 +54,7 @@ class FollowingBench(GatedBench):
             list(task.parts),
             rival.site.server_pid,
         )
-        with tracers.paused():
+        with tracers.paused(), garbage.old_objects_set_aside():
             while not isinstance(request := self._exchange(answer), Conclude):
                 if isinstance(request, Prepare):
                     rival.prepare(request.part, meter.is_gpu)

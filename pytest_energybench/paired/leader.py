@@ -40,6 +40,7 @@ class Leader:
         self.witness, self.autotuners = Witness(sides.view, sides.changed_at_s, root), Autotuners()
         self.tests: dict[str, ListedTest] = {}
         """The base's."""
+        self.revisions = (sides.name, sides.own_revision)
         self.comparisons = 1
         """How many the whole run makes."""
 

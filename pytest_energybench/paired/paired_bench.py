@@ -318,7 +318,7 @@ class PairedBench(GatedBench):
             baseline=base,
             baseline_id=in_base.nodeid if in_base and in_base.nodeid != expected.nodeid else None,
             paired=PairedDifferences(self._judge.changes(base, record, looks), pairing),
-            revisions=(str(expected.baseline.name), expected.baseline.own_revision),
+            revisions=self._leader.revisions,
             notes=notes,
         )
 

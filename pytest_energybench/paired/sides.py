@@ -79,6 +79,7 @@ class Sides:
 
     name: str
     """The base's, as reports show it."""
+    is_same_code: bool
     own_revision: str
     base: Launch
     change: Launch
@@ -131,9 +132,9 @@ def prepare_sides(
         if not is_ready:
             kept.note_finished(folder, left_out=view.links)
         view.copy_version_files()
-    name = " under ".join(filter(None, [checkout.name, other_python]))
     return Sides(
-        name=f"{name}, which is the same code" if checkout.has_same_files() and not other_python else name,
+        name=" under ".join(filter(None, [checkout.name, other_python])),
+        is_same_code=checkout.has_same_files() and not other_python,
         own_revision=_revision_of(root) or "this tree",
         base=dataclasses.replace(base, variables={**seeded, **base.variables}),
         change=dataclasses.replace(change, variables={**seeded, **change.variables}),

@@ -50,7 +50,8 @@ class Leading(Gate):
         self._config, self._options, self.is_asked = config, settings.options, True
         sent = getattr(config, "workerinput", {}).get(BASE)
         self._sides: Sides = pickle.loads(sent) if sent else _prepare(config, settings)
-        self.baseline = Baseline(name=self._sides.name, own_revision=self._sides.own_revision)
+        name = f"{self._sides.name}, which is the same code" if self._sides.is_same_code else self._sides.name
+        self.baseline = Baseline(name=name, own_revision=self._sides.own_revision)
         variables = {name: text for name, text in os.environ.items() if sent and name.startswith(_WORKERS_OWN)}
         self._leader = Leader(self._sides, config.rootpath.resolve(), meters.helpers if meters else set(), variables)
         config.add_cleanup(self._leader.close)

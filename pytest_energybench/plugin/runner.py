@@ -104,6 +104,8 @@ class Runner:
             item.stash[_PROBLEM] = item.problem if isinstance(item, ProblemItem) and item.nodeid == GATE else None
             if self._meters and is_energy_test(item) and os.getpid() != self._pid:
                 raise EnergybenchError(f"this test cannot be measured in a forked process, {WHY_NO_FORK}")
+            if BENCHMARK in item.stash:  # the test has run before, as a follower's may
+                del item.stash[BENCHMARK]
             if self._meters:
                 item.stash[BENCH] = self._gate.bench_for(item, self._meters, self._locks, self._settings.limits)
                 item.stash[BENCH].profiler = self._settings.operators if self._gate.wants_operators else None

@@ -40,6 +40,22 @@ def test_both_sides_call_the_work_from_one_depth(project, flags):
     assert not project.verdicts()["test_it"]["notes"]
 
 
+def test_what_a_process_holds_from_before_is_not_in_the_cost_of_collecting_garbage(project):
+    project.work(1)
+    project.tests(
+        """
+        def test_plain(): work.kept = [[] for _ in range(2_000_000)]
+
+        def test_it(energybench): energybench(lambda: (work.burn(), gc.collect()))
+    """,
+        imports="gc, work",
+    )
+    project.commit()
+    project.run(new_process=True).assert_outcomes(passed=2)
+    assert share(project) == pytest.approx(0, abs=0.1)
+    assert not project.verdicts()["test_it"]["notes"]
+
+
 def test_a_rise_that_is_only_this_processs_does_not_fail(project):
     project.work(1)
     project.tests("""

@@ -237,3 +237,23 @@ def test_servers(project, is_shared, monkeypatch):
     (record,) = project.records().values()
     assert record["verdict"]["failed"]
     assert record["verdict"]["codes"] == ["same-server" if is_shared else "change"]
+
+
+@pytest.mark.thorough
+def test_a_stock_benchmark_can_be_run_again_and_again_by_the_followers(project):
+    project.work(1)
+    project.tests("""
+        @pytest.fixture
+        def whole_card():
+            os.mkdir(os.environ["CARD"])
+            yield
+            os.rmdir(os.environ["CARD"])
+
+        def test_it(benchmark, whole_card): benchmark(work.burn)
+    """)
+    project.commit()
+    project.work(3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CARD", str(project.path.parent / "card"))
+        project.run("--energybench-all", "--benchmark-max-time=0.01")
+    assert project.statuses() == {"test_it": "regressed"}

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from pytest_energybench import garbage
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation.observations import Block, Measurement, Round
@@ -44,7 +45,7 @@ def alternate(
 ) -> Outcome:
     """Each side has `limits` to itself. `apart` says that the sides are in processes of their own."""
     blocks = _Blocks(sampler, plan, sides, limits, apart)
-    with tracers.paused():
+    with tracers.paused(), garbage.old_objects_set_aside():
         return blocks.outcome(*take_turns(blocks, limits, is_sure))
 
 

@@ -227,7 +227,8 @@ def in_a_repository(folder: str, python: str, *arguments: str) -> list[Score]:
     with tempfile.TemporaryDirectory() as scratch:
         flags = ["--energybench-all", "--energybench-against=HEAD", "--energybench-meter=estimate"]
         flags += [f"--energybench-compare-fail=energy:{CPU_THRESHOLD:%}", f"--benchmark-json={scratch}/run.json"]
-        subprocess.run([python, "-m", "pytest", *flags, *arguments], cwd=folder, capture_output=True)
+        env = os.environ | {"ENERGYBENCH_LOCK_DIR": scratch, "OMP_NUM_THREADS": "1"}
+        subprocess.run([python, "-m", "pytest", *flags, *arguments], cwd=folder, env=env, capture_output=True)
         rows = json.loads(Path(scratch, "run.json").read_text())["benchmarks"]
     records = {row["name"]: row["extra_info"]["energybench"] for row in rows if "energybench" in row["extra_info"]}
     return [

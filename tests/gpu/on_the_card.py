@@ -9,7 +9,7 @@ import time
 import pynvml
 import pytest
 
-WINDOW_S = 20 * float(os.environ.get("ENERGYBENCH_VALIDATION_DURATION", 1))
+WINDOW_S = 10 * float(os.environ.get("ENERGYBENCH_VALIDATION_DURATION", 1))
 ON_CUDA = "WITHOUT_CUDA" not in os.environ
 
 

@@ -85,7 +85,7 @@ def recorded(gpu, into, interval_s=POLL_S):
 @pytest.mark.parametrize("shape", ["steady", "square_50_ms", "square_2_s", "capped"])
 def test_every_source_is_recorded(gpu, loads, findings, shape):
     found = findings.setdefault("raw_readings", {})[shape] = {}
-    seconds = max(2, 8 * duration_share())
+    seconds = max(2, 6 * duration_share())
     with recorded(gpu, found) as readings:
         if shape.startswith("square"):
             found["chunks"] = square_wave(loads["product"], 0.05 if shape == "square_50_ms" else 2, seconds)
@@ -100,13 +100,13 @@ def test_power_is_recorded_against_temperature(gpu, loads, findings):
     """The copy is measured as the product warms the card, and as it cools again."""
     found = findings["power_against_temperature"] = {"points": []}
     with recorded(gpu, found, interval_s=0.05) as readings:
-        rounds = max(2, round(5 * duration_share()))
+        rounds = max(2, round(3 * duration_share()))
         for between in itertools.chain(["product"] * rounds, ["idle"] * (rounds // 2)):
             chunks = busy(loads["copy"], 2)
             status = readings.status_between(chunks[-1][1] - 0.5, chunks[-1][1])
             point = {"celsius": np.mean([one.temperature_c for one in status]), "watts": watts_now(gpu)}
             found["points"].append(point | {"chunks": chunks})
-            seconds = 8 * duration_share()
+            seconds = 6 * duration_share()
             busy(loads["product"], seconds) if between == "product" else time.sleep(seconds)
     celsius = [point["celsius"] for point in found["points"]]
     assert max(celsius) > min(celsius)

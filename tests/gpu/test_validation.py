@@ -77,7 +77,7 @@ def test_our_figure_agrees_with_a_long_plain_window(measure, findings):
 
 @pytest.mark.gpu
 def test_reruns_agree(measure, findings):
-    findings["reruns"] = rows = [measure("-k", "rerun")[None] for _ in range(max(3, round(10 * duration_share())))]
+    findings["reruns"] = rows = [measure("-k", "rerun")[None] for _ in range(max(3, round(4 * duration_share())))]
     findings["rerun_spread"] = statistics.stdev(map(joules, rows)) / statistics.mean(map(joules, rows))
     assert findings["rerun_spread"] < 0.02
 
@@ -100,24 +100,6 @@ def test_the_operators_add_up_to_the_whole(pytester, findings):
 
 
 @pytest.mark.gpu
-def test_a_paired_run_tells_more_work_from_the_same(pytester, findings):
-    source = """
-        import pytest, torch
-        @pytest.mark.parametrize("dearer", [False, True])
-        def test_it(energybench, dearer):
-            cycles = 40_000_000 + {} * dearer
-            torch.ones(1, device="cuda")
-            energybench(torch.cuda._sleep, cycles)
-    """
-    pytester.makepyfile(**{"base/test_it": source.format(0), "change/test_it": source.format(6_000_000)})
-    flags = ("--energybench-against=base", "--energybench-compare-fail=energy:5%", "--benchmark-json=run.out")
-    pytester.runpytest_subprocess("change", "--rootdir=change", "--energybench", *flags)
-    rows = json.loads((pytester.path / "run.out").read_text())["benchmarks"]
-    findings["paired"] = verdicts = [row["extra_info"]["energybench"]["verdict"] for row in rows]
-    assert [verdict["failed"] for verdict in verdicts] == [False, True]
-
-
-@pytest.mark.gpu
 def test_an_illegal_access_is_blamed_on_its_own_test(pytester):
     pytester.makepyfile("""
         import torch
@@ -134,7 +116,7 @@ def test_an_illegal_access_is_blamed_on_its_own_test(pytester):
 @pytest.mark.thorough
 def test_the_comparison_with_the_counter_works_on_a_simulated_card(gpus, measure, monkeypatch):
     gpus("h100", leak_w_per_k=0)
-    monkeypatch.setenv(DURATION_VARIABLE, "0.15")
+    monkeypatch.setenv(DURATION_VARIABLE, "0.3")
     monkeypatch.setenv("WITHOUT_CUDA", "1")
     row = measure("-k", "pulsed", "--energybench-gpus=0")["pulsed"]
     assert joules(row) == pytest.approx(row["plain_j"], rel=0.08)

@@ -17,7 +17,7 @@ FILE_NAME, FILE_VARIABLE = "gpu-validation.json", "ENERGYBENCH_VALIDATION_FILE"
 DURATION_VARIABLE = "ENERGYBENCH_VALIDATION_DURATION"
 LIMIT_S = 525
 # What only a real card can tell comes first, in case time runs out.
-TESTS = ("test_raw_readings.py", "test_workloads.py", "test_graphs.py", "test_validation.py", "test_compiled.py")
+TESTS = tuple(f"test_{name}.py" for name in ("paired", "raw_readings", "workloads", "graphs", "validation", "compiled"))
 LIBRARIES = ("torch", "triton", "transformers", "pytest", "pytest-benchmark")
 LOG_CHARACTERS = 50_000
 PYTHON_FILE = "python-version"

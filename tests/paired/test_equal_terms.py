@@ -1,11 +1,14 @@
 """Nothing but the code differs between the sides."""
 
+import contextlib
 import itertools
 import resource
+import sys
 
 import pytest
 
 from pytest_energybench.measure import stack
+from pytest_energybench.paired.autotuning import Autotuners
 
 pytestmark = pytest.mark.thorough
 ON_THE_GPUS = ("--energybench-compare-fail=energy:5%", "--energybench-max-time=2")
@@ -184,6 +187,19 @@ def test_two_servers_are_held_at_once_only_if_the_user_says_that_they_fit(projec
         events = [line for line, _ in itertools.groupby(log.read_text().splitlines())]
         assert events == ["start 2", "probe 2", "start 1", "probe 1", "start 2"]
         assert log.read_text().count("probe 1") == log.read_text().count("probe 2")
+
+
+def test_inductors_choices_reach_the_other_sides_cache(monkeypatch, tmp_path):
+    (chosen := tmp_path / "change/ab/hash.best_config").parent.mkdir(parents=True)
+    chosen.write_text('{"XBLOCK": 256}')
+    chosen.with_name("kernel.py").touch()
+    monkeypatch.setitem(sys.modules, "torch._inductor.runtime.triton_heuristics", None)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "change"))
+    with contextlib.closing(Autotuners()) as leader:
+        choices = leader.choices()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "base"))
+    Autotuners().adopt(choices._replace(triton={}))
+    assert {path.name: path.read_text() for path in tmp_path.glob("base/ab/*")} == {chosen.name: chosen.read_text()}
 
 
 def test_a_card_that_takes_one_process_fails_the_gate_with_that_cause(project, monkeypatch):

@@ -41,7 +41,8 @@ class Checkout:
     def has_same_files(self) -> bool:
         if not (self.repository and self.commit):
             return self.folder == self.tree
-        return not self.repository.changed_since(self.commit) and not self.repository.untracked(ignored=False)
+        new = [path for path in self.repository.untracked(ignored=False) if not is_a_tools_folder(path.name)]
+        return not new and not self.repository.changed_since(self.commit)
 
     def changed_at_s(self) -> float:
         """When the change began, by the clock that dates files. Nothing older was built from it."""

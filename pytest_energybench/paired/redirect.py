@@ -61,8 +61,8 @@ def _start() -> None:
         stand_ins, plugin_folder, is_for_children = marshal.load(file)
     sys.path.remove(here)
     Redirect(stand_ins, plugin_folder).install()
-    if not is_for_children and (rest := os.environ.pop("PYTHONPATH").partition(os.pathsep)[2]):
-        os.environ["PYTHONPATH"] = rest
+    if not is_for_children and (rest := [one for one in os.environ.pop("PYTHONPATH").split(os.pathsep) if one != here]):
+        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
     if (hidden := PathFinder.find_spec("sitecustomize")) and hidden.loader:  # the one that this copy is in front of
         from importlib.util import module_from_spec
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import itertools
 import json
 import marshal
 import os
@@ -22,7 +23,7 @@ import platformdirs
 from pytest_energybench.errors import EnergybenchError, option, suggestion
 from pytest_energybench.git import HOOK_VARIABLES
 from pytest_energybench.paired import redirect, seal
-from pytest_energybench.paired.checkout import Checkout, entries_in
+from pytest_energybench.paired.checkout import Checkout, entries_in, is_environment
 from pytest_energybench.paired.seal import HIDDEN, READ_ONLY, WRITABLE
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -42,6 +43,7 @@ _NAMES_A_DOWNLOAD = re.compile(
 )
 _NAMES_A_CACHE = re.compile("CACHE|JIT_DIR|WORKSPACE_BASE|TRITON_HOME")
 _OWN_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "HF_MODULES_CACHE")
+MOST_SEARCHED_BEHIND_A_LINK = 100_000  # entries, for further links. It may lead to a whole file server.
 _MOST_SINGLY_SHARED = 256  # each takes a mount, so a folder of more is shared whole if all of it is asked for
 
 
@@ -105,11 +107,19 @@ class View:
             self.rules[path] = READ_ONLY
 
     def guard_links(self) -> None:
-        """Protect all that a link in the user's tree or in the base leads to."""
+        """Protect all that a link in the user's tree or in the base leads to, directly or by further links."""
         left_out = [path for path, access in self.rules.items() if access == WRITABLE]
-        for folder in {self.tree, self.base}:
-            for target in (Path(os.path.realpath(one)) for one in entries_in(folder, left_out) if one.is_symlink()):
+        folders, seen = list({self.tree, self.base}), set[Path]()
+        while folders:
+            folder = folders.pop()
+            entries = entries_in(folder, left_out)
+            if folder not in (self.tree, self.base):
+                entries = itertools.islice(entries, MOST_SEARCHED_BEHIND_A_LINK)
+            for target in {Path(os.path.realpath(one)) for one in entries if one.is_symlink()} - seen:
+                seen.add(target)
                 self.protect(target)
+                if self.rules.get(target) == READ_ONLY and not is_environment(target):
+                    folders.append(target)
                 if folder == self.base and not self.is_revision and self.is_ignored(target):  # the user's own sharing
                     self.keep_readable([target])
 

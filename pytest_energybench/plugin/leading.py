@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import pickle
@@ -178,4 +179,9 @@ def _prepare(config: pytest.Config, settings: Settings) -> Sides:
         imports_from_cwd=any(os.path.realpath(entry) == os.path.realpath(cwd) for entry in sys.path),
     )
     config.add_cleanup((cleanup := contextlib.ExitStack()).close)
-    return prepare_sides(settings.options, invocation, cleanup, functools.partial(say, config))
+    texts = settings.options.texts
+    if config.getoption("collectonly"):  # the base is not started, so it need not be built
+        texts = {name: text for name, text in texts.items() if name != "against_build"}
+    return prepare_sides(
+        dataclasses.replace(settings.options, texts=texts), invocation, cleanup, functools.partial(say, config)
+    )

@@ -24,7 +24,7 @@ def test_the_base_reads_what_is_shared_and_can_change_nothing(project, host, aga
     tracked, ignored, beside = tmp_path_factory.mktemp("tracked"), tmp_path_factory.mktemp("ignored"), "../beside"
     project.work(1)
     project.write(".gitignore", "out/\nignored")
-    files = ["out/weights.pt", "tracked/table", "ignored/table", "beside/table", "notes"]
+    files = ["out/weights.pt", "tracked/table", "ignored/table", "beside/table", "tracked/further/table", "notes"]
     project.tests(f"""
         def test_it(energybench):
             tree = {str(project.path)!r}
@@ -41,12 +41,14 @@ def test_the_base_reads_what_is_shared_and_can_change_nothing(project, host, aga
         (project.path / target).mkdir(exist_ok=True)
         (project.path / name).symlink_to(target)
         project.write(f"{name}/table", "precious")
+    (tracked / "further").symlink_to(further := tmp_path_factory.mktemp("further"))
+    project.write("tracked/further/table", "precious")
     project.write("notes", "precious")
     project.commit()
     project.git("clone", ".", "../clone")
     project.work(2)
     project.write("out/weights.pt", "precious")
-    folders = (project.path, tracked, ignored, project.path / beside)
+    folders = (project.path, tracked, ignored, further, project.path / beside)
     before = contents(*folders)
     result = project.run("--energybench-against-share=out/*", against=against)
     assert contents(*folders) == before
@@ -181,3 +183,21 @@ def test_a_variable_that_is_no_text_reaches_the_base(project, monkeypatch):
     project.commit()
     project.run("-n1", new_process=True).assert_outcomes(passed=1)
     assert "caf" not in json.dumps(project.records())
+
+
+@with_and_without_mounts
+def test_under_another_interpreter_the_tree_is_read_only_and_a_hidden_folder_can_be_shared(project, host, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := project.scratch / "home"))
+    (home / ".tables").mkdir(parents=True)
+    (home / ".tables/one").touch()
+    project.environment("old")
+    project.work(1)
+    project.tests("""
+        def test_it(energybench):
+            assert os.path.exists(os.path.expanduser("~/.tables/one"))
+            os.system("echo line >> written")
+            energybench(work.burn)
+    """)
+    flags = ("--energybench-against-python=old", "--energybench-against-share=~/.tables")
+    project.run(*flags, against=None).assert_outcomes(passed=1)
+    assert (project.path / "written").read_text() == "line\n"

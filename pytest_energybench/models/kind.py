@@ -6,7 +6,8 @@ import fnmatch
 import inspect
 import itertools
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError, InputError, suggestion
@@ -20,10 +21,12 @@ from pytest_energybench.models.engines.pretrained import ModelCache, load_key
 from pytest_energybench.models.engines.server_process import ServerCache
 from pytest_energybench.models.formats.config_detection import is_model_config
 from pytest_energybench.models.formats.model_config import BUILT_IN_BACKENDS, ModelConfig
-from pytest_energybench.models.formats.server_command import PORT, filled_in
+from pytest_energybench.models.formats.server_command import PORT, Command, filled_in
 from pytest_energybench.models.formats.sweep import read_config
 from pytest_energybench.models.run import run_case
 from pytest_energybench.models.selection import Selector
+
+_NAMES_AN_OUTPUT = re.compile(r"(^|[-_])(log|out|output|pid|socket|trace|profile|save|dump)(s|file)?($|[-_])", re.I)
 
 
 class Models(ItemKind[ModelCase]):
@@ -52,8 +55,7 @@ class Models(ItemKind[ModelCase]):
 
     def files_named(self, job: ModelCase) -> Iterable[Path]:
         """A server's programs are left out, as they are code, and the base must have its own."""
-        command = [*job.command.arguments, *job.command.environment.values()] if job.command else []
-        words = [word.rpartition("=")[2] for word in command if PORT not in word]
+        words = list(_values_read_by(job.command)) if job.command else []
         named = [job.config.model, job.config.tokenizer, job.selection.path]
         for text in filter(None, [*named, *words]):
             path = self._options.cwd / os.path.expanduser(text)
@@ -97,6 +99,15 @@ class Models(ItemKind[ModelCase]):
             )
             for backend, own in items.items()
         ]
+
+
+def _values_read_by(command: Command) -> Iterator[str]:
+    """Its words and its variables' values, without those whose names say that the server writes there."""
+    pairs = list(command.environment.items())
+    for before, word in itertools.pairwise(["", *command.arguments]):
+        flag, equals, value = word.rpartition("=")
+        pairs.append((flag if equals else before if before.startswith("-") else "", value))
+    return (value for name, value in pairs if PORT not in value and not _NAMES_AN_OUTPUT.search(name))
 
 
 def _is_program(path: Path) -> bool:

@@ -131,6 +131,8 @@ class View:
             folders = {path.parent for path in matches}
             matches |= {folder for folder in folders if matches.issuperset(folder.iterdir())}
         self.share(sorted(matches))
+        for path in matches:
+            self.protect(path.resolve())
 
     def share(self, paths: Iterable[Path]) -> bool:
         """Let the base read what git does not track of these files and folders. Says whether any is new to it."""
@@ -143,8 +145,8 @@ class View:
         real, own = path.resolve(), self.stand_in_for(path)
         is_in_tree = path.is_relative_to(self.tree)
         if own is None or not os.path.exists(real) or not self.links.isdisjoint((own, *own.parents)):
-            self.protect(real)
-        elif own.is_dir() and own.resolve() == own and not path.is_symlink():
+            return
+        if own.is_dir() and own.resolve() == own and not path.is_symlink():
             for inner in path.iterdir() if own != path and path.name != ".git" else ():
                 self._share(inner)
         elif (own.is_symlink() or not own.exists()) and (not is_in_tree or self.is_untracked(path)):

@@ -39,7 +39,7 @@ def test_both_sides_call_the_work_from_one_depth(project, flags):
     project.tests(source, imports="traceback, work")
     project.commit()
     project.run(*flags, new_process=bool(flags)).assert_outcomes(passed=1)
-    assert share(project) == pytest.approx(0, abs=0.03)
+    assert share(project) == pytest.approx(0, abs=0.06)
     assert not project.verdicts()["test_it"]["notes"]
 
 

@@ -254,6 +254,38 @@ def test_what_a_config_names_is_shared_unasked(project):
     assert list(project.statuses().values()) == ["unchanged"]
 
 
+@pytest.mark.thorough
+def test_a_server_reads_the_data_that_its_command_names_and_writes_its_logs(project):
+    outside = project.write("../starts", "")
+    project.write("scripted.py", (Path(__file__).parents[1] / "models/scripted_server.py").read_text())
+    project.write(
+        "server.py",
+        """
+        import sys
+        port, _, weights, _, *logs = sys.argv[1:]
+        del sys.argv[1:]
+        import scripted
+
+        assert open(weights).read() == "weights"
+        for log in logs:
+            print("started", file=open(log, "a"), flush=True)
+        scripted.ThreadingHTTPServer(("127.0.0.1", int(port)), scripted.Handler).serve_forever()
+    """,
+    )
+    command = ["{python}", "server.py", "{port}", "--weights", "w.gguf", "--log-file", "server.log", str(outside)]
+    config = {"model": "plain", "server": {"command": command}, "quality": False}
+    config["dataset"] = {"synthetic": {"n": 1, "input_len": 4, "output_len": 8}}
+    project.write("chat.energy.json", json.dumps(config))
+    project.write(".gitignore", "*.gguf\n*.log")
+    project.commit()
+    project.write("w.gguf", "weights")
+    log = project.write("server.log", "")
+    project.run("--energybench-accept=*", new_process=True)
+    (verdict,) = project.verdicts().values()
+    assert verdict["changes"]
+    assert 0 < len(log.read_text().split()) < len(outside.read_text().split())
+
+
 BUILD = "git describe --tags && echo built >> $BUILDS && python -c 'import work; print(work.COST)' > cost.bin"
 
 

@@ -120,6 +120,7 @@ class Score(NamedTuple):
     low: float | None
     high: float | None
     truth: float
+    reason: str
     seconds: float
     is_capped: bool = False
     holds_energy: bool | None = None
@@ -182,7 +183,7 @@ def on_card(card: rig.Card, cases: Sequence[Case], seed: int, options: argparse.
             statuses = ["regressed" if share > THRESHOLD else "unchanged" for share in shares]
             truths = [0 if one.change == "unchanged" else DEARER - 1 for one in cases]
             return [
-                Score(card.name, case.load, case.change, status, share, None, None, truth, 2 * ZEUS_WINDOW_S)
+                Score(card.name, case.load, case.change, status, share, None, None, truth, "", 2 * ZEUS_WINDOW_S)
                 for case, status, share, truth in zip(cases, statuses, shares, truths, strict=True)
             ]
         results = gated(folder, env, options.tool, "--energybench-gpus=0", THRESHOLD)
@@ -198,11 +199,11 @@ def scored(card: rig.Card, case: Case, record: dict, seconds: float) -> Score:
     return Score(card.name, case.load, case.change, *found, seconds, device["capped_share"] > 0.1, holds_energy)
 
 
-def found_in(record: dict, truth: float) -> tuple[str, float, float | None, float | None, float]:
+def found_in(record: dict, truth: float) -> tuple[str, float, float | None, float | None, float, str]:
     change = record["verdict"]["changes"].get("energy", {})
     verdict = record["verdict"]
     status = "no evidence" if verdict["failed"] and verdict["status"] == "inconclusive" else verdict["status"]
-    return status, change.get("share", 0), change.get("low"), change.get("high"), truth
+    return status, change.get("share", 0), change.get("low"), change.get("high"), truth, verdict["reason"]
 
 
 def paced_by_the_host(card: rig.Card | None, change: str, seed: int, options: argparse.Namespace) -> list[Score]:
@@ -244,6 +245,9 @@ def report(scores: Sequence[Score]) -> None:
 
     unchanged = [one for one in scores if one.change == "unchanged"]
     tally("unchanged code fails", unchanged, lambda one: one.status in FAILING)
+    for one in scores:
+        if one.status in FAILING and (one.change == "unchanged" or one.status != "regressed"):
+            print(f"  {one.card}, {one.load}, {one.change}: {one.status}: {one.reason}")
     tally("unchanged code is inconclusive", unchanged, lambda one: one.status == "inconclusive")
     for change in sorted({one.change for one in scores} - {"unchanged"}):
         tally(

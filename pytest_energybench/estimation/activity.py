@@ -18,7 +18,7 @@ IN_USE_SHARE = 0.1  # a GPU that is this busy without our work is running someon
 _IDLE_SHARE = 0.01
 _SATURATED_SHARE = 0.9
 _LONGEST_PERIOD_S, _ROUNDING_SHARE = 1.0, 0.01  # of a utilisation reading
-ABOVE_IDLE, _PEAK_ABOVE_IDLE = 1.05, 1.15
+_ABOVE_IDLE, _PEAK_ABOVE_IDLE = 1.05, 1.15
 _LIGHT_SHARE, _MODERATE_SHARE = 0.1, 0.33  # of the range from idle to the power limit
 _USUAL_LIMIT_OVER_IDLE = 5  # for a card that states no limit
 
@@ -56,7 +56,7 @@ def classify(power: Power, status: Sequence[Status], chunks: Sequence[Chunk], ha
     busy_share = statistics.fmean(fresh) if fresh else None
     if not fresh and during and during[-1][1] >= _SATURATED_SHARE and not is_light:
         busy_share = during[-1][1]  # power bears it out
-    drew_more = power.mean_w > ABOVE_IDLE * power.idle_w or power.peak_w > _PEAK_ABOVE_IDLE * power.idle_w
+    drew_more = power.mean_w > _ABOVE_IDLE * power.idle_w or power.peak_w > _PEAK_ABOVE_IDLE * power.idle_w
     was_used = (busy_share or (statistics.fmean(shares) if shares and had_rested and not fresh else 0)) >= _IDLE_SHARE
     reads_low = bool(during) and during[-1][1] < WAITING_SHARE
     may_wait = bool(shares) and (is_light or (load_share < _MODERATE_SHARE and reads_low))
@@ -65,6 +65,14 @@ def classify(power: Power, status: Sequence[Status], chunks: Sequence[Chunk], ha
     if is_unclear and drew_more and during:
         busy_share = _low_busy_share(*during[-1], start_s)
     return Activity(not drew_more and not was_used, busy_share, is_unclear)
+
+
+def was_only_used_by_others(side_w: float, busiest_w: float, idle_w: float) -> bool:
+    """Whether one side of a comparison left idle a GPU that the busiest side used.
+
+    Two light sides may lie just either side of the bar for work, so this one must also be nearer to idle than to that.
+    """
+    return side_w <= _ABOVE_IDLE * idle_w < busiest_w and side_w - idle_w < busiest_w - side_w
 
 
 def may_have_worked(device: DeviceFigures, seconds: float) -> bool:

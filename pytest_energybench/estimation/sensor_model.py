@@ -140,8 +140,8 @@ class SensorModel(CalibratedSensors):
     def judge_side(self, figures: DeviceFigures, chunks: Sequence[Chunk], busiest_w: float) -> None:
         """Set whether the GPU worked for one side of a comparison. Its utilisation holds the other sides' work too."""
         self._judge_activity(figures, self._clean_steps(self.sensor, chunks, chunks[0].start_s), chunks)
-        busy_w = activity.ABOVE_IDLE * self.idle.most_w(figures.temperature_c)
-        figures.is_idle |= figures.power_w.value <= busy_w < busiest_w
+        idle_w = self.idle.most_w(figures.temperature_c)
+        figures.is_idle |= activity.was_only_used_by_others(figures.power_w.value, busiest_w, idle_w)
 
     def _capped_share(self, start_s: float, end_s: float, power_w: float) -> float:
         status = self.readings.status_between(start_s + _STATUS_LAG_S, end_s)

@@ -32,3 +32,10 @@ def test_the_idle_time_after_the_work_does_not_count_against_it(seconds):
     status = [Status(at_s=seconds - 0.05, busy_share=1), Status(at_s=seconds + 0.09, busy_share=0.45)]
     busy = LIGHT._replace(mean_w=240, peak_w=245)
     assert activity.classify(busy, status, [Chunk(0, seconds, 10)], had_rested=False).busy_share == 1
+
+
+@pytest.mark.parametrize(
+    ("side_w", "busiest_w", "is_idle"), [(104.9, 105.1, False), (104.5, 106, False), (100, 106, True), (104, 400, True)]
+)
+def test_a_side_is_idle_only_if_it_is_nearer_to_idle_than_to_the_other_side(side_w, busiest_w, is_idle):
+    assert activity.was_only_used_by_others(side_w, busiest_w, idle_w=100) == is_idle

@@ -134,12 +134,12 @@ class _YamlLoader(yaml.SafeLoader):
         ("float", re.compile(r"[-+]?\d++\.?\d*+[eE][-+]\d+")),  # with a sign, since 1234e56 may be a commit
     )
 
-    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> Any:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is yaml.ScalarNode and implicit[0]:
             for name, pattern in self._MEANT_AS:
                 if pattern.fullmatch(value):
                     return f"tag:yaml.org,2002:{name}"
-        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return super().resolve(kind, value, implicit)
 
     def fetch_more_tokens(self) -> Any:
         if self.flow_level > MAX_NESTING:  # the scanner slows down with every open bracket

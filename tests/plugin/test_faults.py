@@ -91,7 +91,7 @@ def test_it(energy_meter):
 
 
 def test_what_an_earlier_release_only_warned_of_is_no_baseline(tmp_path):
-    document = json.loads((Path(__file__).parents[1] / "results/released/schema1-project-run.json").read_text())
+    document = json.loads((Path(__file__).parents[1] / "results/released/first/project-run.json").read_text())
     row = document["benchmarks"][0]
     warning = "GPU 0 (A100): another process is using it, and is in the figures. Stop that process, then rerun."
     row["extra_info"]["energybench"]["warnings"] = [warning]

@@ -20,7 +20,8 @@ from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.history import histories
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.verdicts import judge
-from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Verdict
+from pytest_energybench.results.intervals import Metric
+from pytest_energybench.results.record import Device, MeterInfo, Record, Verdict
 from pytest_energybench.results.runs import Run
 
 POLICY, DEARER, MUCH_DEARER, NEAR_K = Policy({"energy": 0.02}), 1.06, 1.25, 10

@@ -12,7 +12,8 @@ import timeit
 from pathlib import Path
 
 from pytest_energybench.reports.files import write_report
-from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Subject, Trace
+from pytest_energybench.results.intervals import Metric
+from pytest_energybench.results.record import Device, MeterInfo, Record, Subject, Trace
 from pytest_energybench.results.runs import Run
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -15,10 +15,10 @@ from typing import Any
 from pytest_energybench.errors import EnergybenchError, MeterError, in_library_call
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterChoice, MeterPool
-from pytest_energybench.measure.settings import read_choice, read_limits
 from pytest_energybench.measure.task import Task, candidate_tasks
 from pytest_energybench.measure.work import Count
 from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison, compare
 from pytest_energybench.results.record import Record
 
@@ -53,8 +53,9 @@ def measure_energy(
             f"measure_energy was given a {type(function).__name__}, which cannot be called. "
             "Pass the function itself, as in measure_energy(step, args=(batch,))."
         )
-    with _bench(meter, gpus, max_time, min_time, precision, watts_per_core, powercap) as (bench, _):
-        record = bench.measure(Task.of_function(function, args, kwargs, setup, sync, units, fingerprint, cycle))
+    task = Task.of_function(function, args, kwargs, setup, sync, units, fingerprint, cycle)
+    with _bench(meter, gpus, max_time, min_time, precision, watts_per_core, powercap) as bench, bench.warmed_up(task):
+        record = bench.measure(bench.limits).record
     if record.faults:
         raise MeterError(f"the figures may be wrong, so there are none: {' '.join(record.faults)}")
     return record
@@ -81,8 +82,8 @@ def compare_energy(
 
     The first arguments are those of `energybench.compare`, and the keyword-only ones those of `measure_energy`.
     """
-    with _bench(meter, gpus, max_time, min_time, precision, watts_per_core, powercap) as (bench, meters):
-        return compare(bench, meters, candidate_tasks(candidates, args, kwargs, sync, units, cycle), threshold)
+    with _bench(meter, gpus, max_time, min_time, precision, watts_per_core, powercap) as bench:
+        return compare(bench, candidate_tasks(candidates, args, kwargs, sync, units, cycle), threshold)
 
 
 @contextlib.contextmanager
@@ -94,20 +95,20 @@ def _bench(
     precision: float | str | None,
     watts_per_core: float | str | None,
     powercap: str | Path | None,
-) -> Iterator[tuple[Bench, MeterPool]]:
+) -> Iterator[Bench]:
     if in_library_call.get():
         raise EnergybenchError("measure_energy was called by the work that it measures. Keep one of the two calls.")
     named_gpus = gpus if isinstance(gpus, int | str) else ",".join(map(str, gpus))
     given = {"meter": meter, "gpus": named_gpus, "watts_per_core": watts_per_core, "powercap": powercap}
     given |= {"max_time": max_time, "min_time": min_time, "precision": precision}
-    texts = {name: str(value) for name, value in given.items() if value is not None}
     with _one_thread_at_a_time, contextlib.ExitStack() as cleanup:
         cleanup.callback(in_library_call.reset, in_library_call.set(True))
-        limits, meters = read_limits(texts), _meter_pool(read_choice(texts), os.getpid())
+        options = Options.parse(given)
+        meters = _meter_pool(options.meter_choice, os.getpid())
         locks = SensorLocks(on_wait=lambda text: print(f"energybench: {text}", file=sys.stderr, flush=True))
         cleanup.callback(locks.release)
         locks.hold(meters.likely_sensors(cuda_index=0))  # the first call must not disturb another measurement
-        yield Bench(meters, locks, limits), meters
+        yield Bench(meters, locks, options.limits)
 
 
 @functools.cache

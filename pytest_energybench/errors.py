@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import difflib
 from collections.abc import Iterable
 from os import PathLike
 
@@ -30,6 +29,10 @@ class MeterError(EnergybenchError):
     """A sensor is missing or failed, so there is no figure."""
 
 
+class SkipError(EnergybenchError):
+    """Nothing is wrong with the file or the item, but it cannot run here."""
+
+
 class MissingExtraError(EnergybenchError):
     """An optional dependency is not installed."""
 
@@ -45,7 +48,8 @@ def option(name: str, value: str = "") -> str:
     """An option as the caller would write it: `--energybench-max-time` under pytest, and otherwise `max_time=`."""
     if in_library_call.get():
         return f"{name}={value!r}" if value else f"{name}="
-    return f"--energybench-{name.replace('_', '-')}" + f"={value}" * bool(value)
+    flag = f"--energybench-{name.replace('_', '-')}"
+    return f"{flag}={value}" if value else flag
 
 
 def under_pytest(advice: str) -> str:
@@ -55,6 +59,8 @@ def under_pytest(advice: str) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or else all of them."""
+    import difflib  # here, since every pytest run imports this file
+
     by_folded = {name.casefold(): name for name in known}
     nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
     if nearest:

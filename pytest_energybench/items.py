@@ -7,36 +7,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.measure.record_builder import Annotations, Measured
 from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.work import Work
 from pytest_energybench.torch_state import TorchState
 
 Job = TypeVar("Job")
 """Whatever a kind needs to run one of its items."""
-
-
-class SkipError(EnergybenchError):
-    """Nothing is wrong with the file or the item, but there is nothing to run here."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The run's options, by name, from flags and ini keys alike."""
-
-    texts: Mapping[str, str]
-    repeated: Mapping[str, Sequence[str]]
-    switches: frozenset[str]
-    flagged: frozenset[str]
-    """Those that were given as flags, and so are meant for this very run."""
-    root: Path
-    cwd: Path
-    pinned_gpu: str | None
-    """The UUID of the one GPU that an xdist worker sees."""
-    leader_root: Path | None = None
-    """In the base of a paired run, the root of the user's own tree, whose tensor files it shares."""
-    began_s: float = 0.0
-    """When the run began, by the clock that dates files. The same in all its xdist workers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,26 +86,43 @@ Declared = Callable[[str], Mapping[str, Callable[..., Any]]]
 """Gives the user's functions that a decorator gave this attribute, and that are visible from the file, by name."""
 
 
-class RunningTest(Protocol):
-    """What an item may ask of the test that runs it."""
+class MeasuringTest(Protocol):
+    """What work may ask of the test that runs it."""
 
     measuring: bool
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether the test's output has been probed for its quality in this run already."""
+
+    @property
+    def result(self) -> Any:
+        """What the measured work's last call returned."""
+
+    def measure(self, task: Task) -> Any:
+        """Measure the task for as long as the gate asks, or run it once if measuring is off. Returns its result."""
+
+    def begin(self, task: Task) -> Measured:
+        """Measure a task once, for a caller that has something to add to its record. Measuring must be on."""
+
+    def submit(self, added: Annotations) -> Measured | None:
+        """Complete the latest measurement's record. Returns a further measurement if that one is not to stand."""
+
+    def profile(self, work: Work) -> None:
+        """Find the operators of the work that was measured, if they are asked for."""
+
+    def warn(self, text: str) -> None: ...
+
+
+class RunningTest(MeasuringTest, Protocol):
+    """What a collected item may ask of the test that runs it."""
+
     torch_state: TorchState
     """torch's settings before the test's own fixtures ran. They are put back after it."""
     fixtures: Mapping[str, Any]
     """The values of the declared function's parameters that pytest supplies."""
     variant: str
     """The part of the test's id that comes from the declared function's own parametrisation."""
-
-    @property
-    def is_repeat(self) -> bool:
-        """Whether the test's output has been probed for its quality in this run already."""
-
-    def measure(self, task: Task) -> Any:
-        """Measure the task, or run it once if measuring is off. Returns the work's last result."""
-
-    def profile(self, work: Work) -> None:
-        """Find the operators of the work that was measured, if they are asked for."""
 
     def optional_fixture(self, name: str) -> Any:
         """A fixture's value, or None if there is no such fixture."""
@@ -140,8 +134,6 @@ class RunningTest(Protocol):
 
     def add_property(self, name: str, value: object) -> None: ...
 
-    def warn(self, text: str) -> None: ...
-
 
 class ItemKind(Protocol[Job]):
     """Collects and runs one kind of item.
@@ -149,8 +141,8 @@ class ItemKind(Protocol[Job]):
     Made once for a run. Its methods are called in this order, and any may raise EnergybenchError.
     """
 
-    decorator: str
-    """The attribute that its decorator gives a function."""
+    decorator: str = ""
+    """The attribute that its decorator gives a function, if it has one."""
     module_decorators: Sequence[str] = ()
     """The attributes of those of its decorators that work in a test module too."""
 
@@ -199,4 +191,5 @@ class ItemKind(Protocol[Job]):
         """Free whatever the next test, which is in this group, has no use for."""
         return
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return

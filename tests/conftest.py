@@ -1,7 +1,7 @@
 import contextlib
 import dataclasses
+import functools
 import gc
-import importlib
 import json
 import os
 import shutil
@@ -24,7 +24,6 @@ with contextlib.suppress(ImportError):
     import importlib_metadata  # noqa: F401
 
 CLOCK_STEP_S = 2e-5
-ENGINE_MODULES = ("pytest_energybench.measure", "pytest_energybench.meters")
 collect_ignore = ["results/released"]
 UNRELATED_PLUGINS = ["anyio", "huggingface_hub", "hypothesispytest", "platformdirs"]
 
@@ -98,24 +97,30 @@ def _steady_machine(monkeypatch):
 
 
 @pytest.fixture
-def scripted_clock(monkeypatch):
+def scripted_clock(pytester, monkeypatch):
     """Makes work that spins on `time.thread_time` free: each reading moves that clock, and the plugin's, a step on.
 
-    Only in this process. A run in a new one spins in real time.
+    It is the clock of the runs in this process. A run in a new one spins in real time.
     """
+    from pytest_energybench.clock import HOST_CLOCK, Clock
+    from pytest_energybench.plugin.startup import CLOCK
+
     skipped = types.SimpleNamespace(seconds=0.0)
 
     def thread_time():
         skipped.seconds += CLOCK_STEP_S
         return skipped.seconds
 
+    clock = Clock(*(lambda real=real: real() + skipped.seconds for real in HOST_CLOCK[:3]))
+
+    class GivesTheClock:
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_cmdline_main(self, config):
+            config.stash[CLOCK] = clock
+
     monkeypatch.setattr(time, "thread_time", thread_time)
-    importlib.import_module("pytest_energybench.plugin.startup")  # and with it, the engine
-    engine = [module for name, module in sys.modules.items() if name.startswith(ENGINE_MODULES)]
-    for name in ("now_s", "process_cpu_s"):
-        for module in engine:
-            if real := vars(module).get(name):
-                monkeypatch.setattr(module, name, lambda real=real: real() + skipped.seconds)
+    monkeypatch.setattr(pytester, "inline_run", functools.partial(pytester.inline_run, plugins=(GivesTheClock(),)))
+    return clock
 
 
 @pytest.fixture(autouse=True)

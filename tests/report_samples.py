@@ -5,7 +5,8 @@ import json
 from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import judge_saved_run
-from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Subject, Trace
+from pytest_energybench.results.intervals import Metric
+from pytest_energybench.results.record import Device, MeterInfo, Record, Subject, Trace
 from pytest_energybench.results.runs import Run
 
 AWKWARD_NAMES = [

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_energybench.plugin import options
+from pytest_energybench.errors import option
+from pytest_energybench.options import TABLE
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -67,7 +68,7 @@ def test_the_readmes_example_runs(pytester):
 
 def test_every_option_is_on_the_options_page():
     listed = set(re.findall(r"^\| `(--energybench-[a-z-]+)", (ROOT / "docs/options.md").read_text(), re.M))
-    assert listed == {options.flag(name) for name in (*options.SINGLE, *options.REPEATED, *options.SWITCHES)}
+    assert listed == set(map(option, TABLE))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import io
 import os
 import pkgutil
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.options import Options
 from pytest_energybench.reports.text import printable
 
 BAD_INPUT = 2
@@ -83,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = command("doctor", _doctor, "Test this machine's energy sensors, and say what they can measure.")
     _add(doctor, "--gpus", default="", metavar="0,1", help="The GPUs to test, by NVML index or UUID.")
+    _add(doctor, "--meter", metavar="NAME", help="The GPU back end. Default: the first that finds a GPU.")
     doctor.add_argument("--save", type=Path, metavar="FILE", help="Save the sensors' readings.")
     doctor.add_argument("--replay", type=Path, metavar="FILE", help="Judge saved readings instead. Needs no GPU.")
     load = "A function that keeps the GPU busy for the given seconds, and waits for it."
@@ -111,19 +112,16 @@ def _storage(options: argparse.Namespace) -> Path:
 
 def _compare(options: argparse.Namespace) -> int:
     from pytest_energybench.cli.compare import compare
-    from pytest_energybench.gate.policy import Policy
 
-    limits = Policy.from_flags(options.fail, options.budget)
-    policy = dataclasses.replace(
-        limits, accept=tuple(options.accept), strict=options.strict, other_card=options.other_card
-    )
-    return compare(options.baseline, options.current, _storage(options), policy, list(map(Path, options.report)))
+    given = {name: getattr(options, name) for name in ("budget", "accept", "strict", "other_card", "report")}
+    parsed = Options.parse(given | {"compare_fail": options.fail})
+    return compare(options.baseline, options.current, _storage(options), parsed.policy, parsed.report)
 
 
 def _report(options: argparse.Namespace) -> int:
     from pytest_energybench.cli.report import report
 
-    return report(options.runs, _storage(options), list(map(Path, options.report)))
+    return report(options.runs, _storage(options), Options.parse({"report": options.report}).report)
 
 
 def _history(options: argparse.Namespace) -> int:
@@ -137,8 +135,10 @@ def _doctor(options: argparse.Namespace) -> int:
     from pytest_energybench.cli.doctor.gemm_load import gemm_load
 
     own = _load_function(options.load) if options.load else None
-    gpus = options.gpus.replace(",", " ").split()
-    return doctor(gpus, options.save, options.replay, (lambda _: own) if own else gemm_load, print)
+    parsed = Options.parse({"meter": options.meter, "gpus": options.gpus})
+    if not parsed.meter_choice.allows_gpus:
+        raise EnergybenchError(f"--meter={parsed.meter}: the doctor tests GPUs. Name a GPU's back end, such as nvml.")
+    return doctor(parsed.meter, parsed.gpus, options.save, options.replay, (lambda _: own) if own else gemm_load, print)
 
 
 def _load_function(name: str) -> Callable[[float], None]:

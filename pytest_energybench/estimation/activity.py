@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures
-from pytest_energybench.meters.readings import UTILISATION_LAG_S, Status
+from pytest_energybench.meters.readings import Datasheet, Status
 
 WAITING_SHARE = 0.5  # a GPU that is busy for less of the time mostly waits
 IN_USE_SHARE = 0.1  # a GPU that is this busy without our work is running someone else's
 _IDLE_SHARE = 0.01
 _SATURATED_SHARE = 0.9
-_LONGEST_PERIOD_S, _ROUNDING_SHARE = 1.0, 0.01  # of a utilisation reading
+_ROUNDING_SHARE = 0.01  # of a utilisation reading
 _ABOVE_IDLE, _PEAK_ABOVE_IDLE = 1.05, 1.15
 _LIGHT_SHARE, _MODERATE_SHARE = 0.1, 0.33  # of the range from idle to the power limit
 _USUAL_LIMIT_OVER_IDLE = 5  # for a card that states no limit
@@ -39,7 +39,9 @@ class Power(NamedTuple):
     limit_w: float | None
 
 
-def classify(power: Power, status: Sequence[Status], chunks: Sequence[Chunk], had_rested: bool) -> Activity:
+def classify(
+    power: Power, status: Sequence[Status], chunks: Sequence[Chunk], had_rested: bool, datasheet: Datasheet
+) -> Activity:
     """Whether the GPU worked during the chunks, and for how much of the time.
 
     `status` covers the chunks. `had_rested` says that utilisation held no earlier work when they began.
@@ -48,7 +50,7 @@ def classify(power: Power, status: Sequence[Status], chunks: Sequence[Chunk], ha
     shares = [one.busy_share for one in status if one.busy_share is not None]
     # A later reading also holds the idle time after the work, so it shows that the GPU was used, and not how much.
     during = [(one.at_s, one.busy_share) for one in status if one.busy_share is not None and one.at_s <= end_s]
-    fresh = [share for at_s, share in during if at_s > start_s + UTILISATION_LAG_S]
+    fresh = [share for at_s, share in during if at_s > start_s + datasheet.utilisation_lag_s]
     limit_w = power.limit_w or _USUAL_LIMIT_OVER_IDLE * power.idle_w
     load_share = (power.mean_w - power.idle_w) / max(limit_w - power.idle_w, 1)
     is_light = load_share < _LIGHT_SHARE
@@ -63,7 +65,7 @@ def classify(power: Power, status: Sequence[Status], chunks: Sequence[Chunk], ha
     host_ran_ahead = drew_more and sum(chunk.queued_s for chunk in chunks) > WAITING_SHARE * (end_s - start_s)
     is_unclear = may_wait and not fresh and not host_ran_ahead
     if is_unclear and drew_more and during:
-        busy_share = _low_busy_share(*during[-1], start_s)
+        busy_share = _low_busy_share(*during[-1], start_s, datasheet)
     return Activity(not drew_more and not was_used, busy_share, is_unclear)
 
 
@@ -75,13 +77,14 @@ def was_only_used_by_others(side_w: float, busiest_w: float, idle_w: float) -> b
     return side_w <= _ABOVE_IDLE * idle_w < busiest_w and side_w - idle_w < busiest_w - side_w
 
 
-def may_have_worked(device: DeviceFigures, seconds: float) -> bool:
-    """Whether a GPU that showed no work for that long may have worked between its sensor's readings."""
+def may_have_worked(device: DeviceFigures) -> bool:
+    """Whether a GPU that showed no work may have worked between its sensor's readings."""
     is_uncertain = bool(device.idle_w and device.power_w.high > _PEAK_ABOVE_IDLE * device.idle_w.high)
-    return is_uncertain and seconds < UTILISATION_LAG_S
+    return is_uncertain and not device.utilisation_is_fresh
 
 
-def _low_busy_share(at_s: float, share: float, start_s: float) -> float | None:
+def _low_busy_share(at_s: float, share: float, start_s: float, datasheet: Datasheet) -> float | None:
     """The most that the GPU can have been busy, if a reading that holds only part of the work shows that it waits."""
-    ours_share = 1 - (start_s + UTILISATION_LAG_S - at_s) / _LONGEST_PERIOD_S  # the least of it that holds this work
+    until_fresh_s = start_s + datasheet.utilisation_lag_s - at_s
+    ours_share = 1 - until_fresh_s / datasheet.utilisation_period_s  # the least of it that holds this work
     return share / ours_share if share + _ROUNDING_SHARE < WAITING_SHARE * ours_share else None

@@ -23,7 +23,8 @@ from pytest_energybench.estimation.call_phases import jump_covariance
 from pytest_energybench.estimation.estimator import done_by
 from pytest_energybench.estimation.integrate import SEES_ALL_SHARE
 from pytest_energybench.estimation.observations import Chunk, Round
-from pytest_energybench.estimation.steps import Array, Sensor, Steps
+from pytest_energybench.estimation.sampling_error import Array
+from pytest_energybench.estimation.steps import Sensor, Steps
 
 # Standard deviations, as shares of the mean power. Each candidate is weighed by how well it fits.
 _NOISES = 0.0012 * 2.5 ** np.arange(6)

@@ -7,9 +7,10 @@ import math
 from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation import calibration, falling_edge
 from pytest_energybench.estimation.idle_power import IdlePower
-from pytest_energybench.estimation.intervals import mean_of_known
+from pytest_energybench.estimation.sampling_error import mean_of_known
 from pytest_energybench.estimation.steps import Sensor, Steps, learn_sensor, refine_grid, to_steps
-from pytest_energybench.meters.readings import COUNTER, RING, Identity, Readings
+from pytest_energybench.meters.readings import Identity, Readings
+from pytest_energybench.results.intervals import Interval
 
 _POLLING_LOSS_SHARE = 0.1
 _IDLE_SETTLE_S = 0.06
@@ -26,7 +27,8 @@ class CalibratedSensors:
     def __init__(self, identity: Identity, readings: Readings) -> None:
         self.identity, self.readings = identity, readings
         self.sensors: dict[str, Sensor] = {}
-        self.disagreements: dict[str, calibration.Disagreement] = {}
+        self.disagreements: dict[str, Interval] = {}
+        """By source, the share by which it reads more than the power reading does."""
         self.unpolled_share: float | None = None
         """How much more the counter shows when nothing is polled than the power reading does."""
         self.trusted: list[str] = []
@@ -41,6 +43,11 @@ class CalibratedSensors:
     def sensor(self) -> Sensor:
         return self.sensors[self.trusted[0]]
 
+    @property
+    def counter(self) -> str:
+        """The name of its energy counter. Empty if it has none that updates."""
+        return next((source for source, sensor in self.sensors.items() if sensor.is_counter), "")
+
     def steps(self, source: str, since_s: float) -> Steps:
         sensor, updates = self.sensors[source], self.readings.updates[source][:]
         refine_grid(sensor, updates)
@@ -49,7 +56,8 @@ class CalibratedSensors:
     def survey(self, start_s: float, end_s: float, preferred: str | None = None) -> None:
         """Learn the sources from a span in which all were polled and the load, if any, was steady."""
         for source, updates in self.readings.updates.items():
-            if sensor := learn_sensor(source, [update for update in updates if start_s <= update.seen_s <= end_s]):
+            within = [update for update in updates if start_s <= update.seen_s <= end_s]
+            if sensor := learn_sensor(self.readings.datasheet[source], within):
                 self.sensors[source] = sensor
         if power := calibration.power_source(self.sensors):
             steps = {source: self._quiet_steps(source, start_s, end_s) for source in self.sensors}
@@ -67,8 +75,7 @@ class CalibratedSensors:
     def undecided(self) -> bool:
         """Whether a longer survey could change which sources are trusted."""
         return any(
-            abs(abs(gap.share) - calibration.AGREEMENT_SHARE) < gap.uncertainty_share
-            for gap in self.disagreements.values()
+            abs(abs(gap.value) - calibration.AGREEMENT_SHARE) < gap.half_width for gap in self.disagreements.values()
         )
 
     @property
@@ -77,18 +84,18 @@ class CalibratedSensors:
 
         It lacks more than any error of gain would explain, or it recovers once the polling stops.
         """
-        gap, unpolled = self.disagreements.get(COUNTER), self.unpolled_share
+        gap, unpolled = self.disagreements.get(self.counter), self.unpolled_share
         if gap is None:
             return False
-        recovered_share = max(-_HEALTHY_LOSS_SHARE, gap.share + _RECOVERY_SHARE)
-        return gap.share < -_GROSS_LOSS_SHARE or (unpolled is not None and unpolled > recovered_share)
+        recovered_share = max(-_HEALTHY_LOSS_SHARE, gap.value + _RECOVERY_SHARE)
+        return gap.value < -_GROSS_LOSS_SHARE or (unpolled is not None and unpolled > recovered_share)
 
     def note_unpolled_counter(self, watts: float | None, start_s: float, end_s: float) -> None:
         """Set the counter's power when nothing was polled against that of the survey's span."""
-        if not watts or watts < 0 or COUNTER not in self.sensors:
+        if not watts or watts < 0 or not self.counter:
             return
         power = calibration.power_source(self.sensors)
-        polled = self._quiet_steps(power or COUNTER, start_s, end_s)
+        polled = self._quiet_steps(power or self.counter, start_s, end_s)
         self.unpolled_share = watts / polled.mean_watts() - 1 if len(polled) else None
         if power is None and (self.unpolled_share or 0) > _POLLING_LOSS_SHARE:
             self.trusted = []
@@ -111,7 +118,7 @@ class CalibratedSensors:
     @property
     def needs_proof(self) -> bool:
         """Whether the source in use has yet to agree with another under a changing load, and could be made to."""
-        return self.sensor.source in {RING, COUNTER} - self.proven and len(self.witnesses) > 1
+        return not self.sensor.is_power_reading and self.sensor.source not in self.proven and len(self.witnesses) > 1
 
     def proof_takes_s(self, end_s: float) -> float:
         """How long to idle after work that ended then, to test the sources by it. 0 if it was too light for that."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from pytest_energybench.estimation.intervals import Z95, Figure
 from pytest_energybench.estimation.observations import Chunk
 from pytest_energybench.estimation.steps import Sensor, Steps, to_steps
-from pytest_energybench.meters.readings import COUNTER, INSTANT, RING, USAGE, Update
+from pytest_energybench.meters.readings import SourceKind, Update
+from pytest_energybench.results.intervals import Z95, Interval
 
 AGREEMENT_SHARE = 0.015
 _LOYALTY_SHARE = 0.01  # extra room for the source used before, so that a card near the limit does not flip
@@ -24,38 +23,33 @@ _CANDIDATE_LAGS_S = np.arange(-2, 21) / 1e3
 _LEAST_SCATTER_SHARE = 0.002
 
 
-class Disagreement(NamedTuple):
-    """How much more a source reads than the power reading does."""
-
-    share: float
-    uncertainty_share: float
-
-    def exceeds(self, limit_share: float) -> bool:
-        return abs(self.share) > limit_share + self.uncertainty_share
-
-
 def power_source(sensors: Mapping[str, Sensor]) -> str | None:
     """The source that others are checked against: the only one that has been tested against outside meters."""
-    return next((source for source in (INSTANT, USAGE) if source in sensors), None)
+    return next((source for source in _by_preference(sensors) if sensors[source].is_power_reading), None)
 
 
-def steady_watts(steps: Steps) -> Figure:
+def _by_preference(sensors: Mapping[str, Sensor]) -> list[str]:
+    stated = [sensor.stated for sensor in sensors.values()]
+    return [one.name for one in sorted(stated, key=lambda one: (list(SourceKind).index(one.kind), one.window_s))]
+
+
+def steady_watts(steps: Steps) -> Interval:
     """The mean of steps that should all be alike."""
     mean_w, seconds = steps.mean_watts(), steps.width_s.sum()
     if steps.end_error_s.any():  # a counter, whose inner errors cancel
         edges_s = np.hypot(steps.start_error_s[0], steps.end_error_s[-1])
-        return Figure.around(mean_w, Z95 * float(edges_s / seconds))
+        return Interval.around(mean_w, Z95 * float(edges_s / seconds))
     scatter_share = max(np.std(steps.watts) / mean_w, _LEAST_SCATTER_SHARE)
-    return Figure.around(mean_w, Z95 * float(scatter_share / np.sqrt(len(steps))))
+    return Interval.around(mean_w, Z95 * float(scatter_share / np.sqrt(len(steps))))
 
 
-def disagreement(sensor: Sensor, steps: Steps, power: Steps) -> Disagreement | None:
+def disagreement(sensor: Sensor, steps: Steps, power: Steps) -> Interval | None:
     """How much more the source reads than the power reading, over the time that both cover. None if there is none."""
     if not len(steps) or not len(power):
         return None
     own, other = steady_watts(_firm(steps)), steady_watts(power)
     uncertainty_share = math.hypot(own.half_width_share, other.half_width_share, sensor.scale_error_share)
-    return Disagreement(own.value / other.value - 1, uncertainty_share)
+    return Interval.plus_minus(own.value / other.value - 1, uncertainty_share)
 
 
 def _firm(steps: Steps) -> Steps:
@@ -67,7 +61,7 @@ def _firm(steps: Steps) -> Steps:
 
 def trusted_sources(
     sensors: Mapping[str, Sensor],
-    disagreements: Mapping[str, Disagreement],
+    disagreements: Mapping[str, Interval],
     trailing: Collection[str],
     preferred: str | None,
 ) -> list[str]:
@@ -77,18 +71,17 @@ def trusted_sources(
     """
 
     def trusted(source: str) -> bool:
-        if source in trailing or (source == RING and sensors[RING].period_s > _SLOWEST_RING_S):
+        if source in trailing or (sensors[source].is_ring and sensors[source].period_s > _SLOWEST_RING_S):
             return False
         limit_share = AGREEMENT_SHARE + _LOYALTY_SHARE * (source == preferred)
         return source not in disagreements or not disagreements[source].exceeds(limit_share)
 
-    order = sorted((RING, COUNTER, INSTANT, USAGE), key=lambda source: source != preferred)
-    return [source for source in order if source in sensors and trusted(source)]
+    return list(filter(trusted, sorted(_by_preference(sensors), key=lambda source: source != preferred)))
 
 
 def learn_window(sensor: Sensor, updates: Sequence[Update], pulses: Sequence[Chunk]) -> None:
     """Find how long a power reading averages over, from its answers to pulses of work at known times."""
-    steps = to_steps(Sensor(sensor.source, sensor.period_s, sensor.grid), updates, pulses[0].start_s)
+    steps = to_steps(Sensor(sensor.stated, sensor.period_s, sensor.grid), updates, pulses[0].start_s)
     steps = steps[(steps.end_s > pulses[0].end_s) & (steps.end_s < pulses[-1].end_s)]
     if len(steps) < _FEWEST_PULSE_STEPS:
         return

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pytest_energybench.estimation.steps import Array
+from pytest_energybench.estimation.sampling_error import Array
 
 _PLACES = 96  # within a call, at which a jump may lie
 _FIRST_VARIANCE = 0.5 / _PLACES

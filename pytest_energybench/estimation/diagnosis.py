@@ -9,7 +9,7 @@ from pytest_energybench.estimation.calibration import AGREEMENT_SHARE
 from pytest_energybench.estimation.integrate import SEES_ALL_SHARE
 from pytest_energybench.estimation.observations import DeviceFigures, Fault
 from pytest_energybench.estimation.sensor_model import SensorModel
-from pytest_energybench.meters.readings import COUNTER, UTILISATION_LAG_S, ClockEvent, Status
+from pytest_energybench.meters.readings import ClockEvent, Status
 
 MIG = Fault(
     "it is split by MIG, and only the whole card has a sensor, so the figures hold every tenant. Use a whole GPU."
@@ -58,10 +58,10 @@ def hunting_clock(seconds: float) -> str:
     )
 
 
-def may_wait_for_host(seconds: float) -> str:
+def may_wait_for_host(seconds: float, utilisation_lag_s: float) -> str:
     return (
         f"it drew little power, so it may be waiting for the host. {seconds:.1f} s was too short for its utilisation "
-        f"to tell, which takes {UTILISATION_LAG_S} s."
+        f"to tell, which takes {utilisation_lag_s} s."
     )
 
 
@@ -80,13 +80,13 @@ def distrusted_sources(card: SensorModel) -> Iterator[tuple[bool, str]]:
     for source, gap in card.disagreements.items():
         if source in card.trailing or not gap.exceeds(AGREEMENT_SHARE):
             continue
-        reads = f"{abs(gap.share):.1%} {'more' if gap.share > 0 else 'less'}"
-        if source == COUNTER and card.counter_loses_when_polled:
+        reads = f"{abs(gap.value):.1%} {'more' if gap.value > 0 else 'less'}"
+        if source == card.counter and card.counter_loses_when_polled:
             yield False, f"its counter loses energy when it is polled ({reads} than the power reading). {used}"
-        elif source == COUNTER and gap.share > _WIDER_SCOPE_SHARE:
+        elif source == card.counter and gap.value > _WIDER_SCOPE_SHARE:
             yield False, f"its counter shows {reads} than the power reading, so it holds the whole module. {used}"
         else:
-            cause = " Another monitor may be polling this GPU." if source == COUNTER and gap.share < 0 else ""
+            cause = " Another monitor may be polling this GPU." if source == card.counter and gap.value < 0 else ""
             text = f"its sources disagree: the {source} shows {reads} than the power reading.{cause} {used}"
             yield gap.exceeds(_USUAL_DISAGREEMENT_SHARE), text
 
@@ -110,8 +110,8 @@ def busy_host(stalled_share: float) -> Iterator[str]:
 
 
 def counter_resets(card: SensorModel, since_s: float) -> Iterator[str]:
-    joules = [update.value for update in card.readings.updates.get(COUNTER, []) if update.seen_s >= since_s]
-    if card.sensor.source == COUNTER and joules != sorted(joules):
+    joules = [update.value for update in card.readings.updates.get(card.counter, []) if update.seen_s >= since_s]
+    if card.sensor.is_counter and joules != sorted(joules):
         yield "its energy counter was reset during the measurement, as by a driver reload. That step is left out."
 
 

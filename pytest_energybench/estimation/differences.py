@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -10,15 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_energybench.estimation.steps import Array
+from pytest_energybench.estimation.sampling_error import ALPHA, Array, student_t
 
-ALPHA = 0.05
 _EXPECTATION_ROUNDS = 6  # how many rounds the expected error counts for, beside those that were seen
 REFUTING_MULTIPLE = 4
 """A scatter of this many times the expected one shows that the expectation is not of this work."""
 _MOST_GROUPS = 24
 _FEWEST_TO_FIT_ORDER = 4
-_QUANTILE_POINTS = 20_000
 
 
 class Difference(NamedTuple):
@@ -70,14 +67,3 @@ def difference(
     variance = (squares + expected_rounds * expected_error**2) / (freedom + expected_rounds)
     log_ratio = math.log(rates[1] / rates[0]) + float(effects[0])
     return Difference(log_ratio, max(math.sqrt(variance), least_error), freedom + expected_rounds)
-
-
-@functools.lru_cache(maxsize=256)
-def student_t(alpha: float, degrees_of_freedom: int) -> float:
-    """The value that Student's t exceeds in size with that chance.
-
-    With t = sqrt(n) / tan(angle), the angle's density is sin(angle) ** (n - 1) on a finite range, which is summed.
-    """
-    edges = np.linspace(0, math.pi / 2, _QUANTILE_POINTS + 1)
-    tails = np.cumsum(np.sin((edges[:-1] + edges[1:]) / 2) ** (degrees_of_freedom - 1))
-    return math.sqrt(degrees_of_freedom) / math.tan(np.interp(alpha * tails[-1], tails, edges[1:]))

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_energybench.estimation.integrate import LAG_S
-from pytest_energybench.estimation.intervals import Z95, Figure
-from pytest_energybench.estimation.steps import Array, Sensor, Steps
+from pytest_energybench.estimation.sampling_error import Array
+from pytest_energybench.estimation.steps import Sensor, Steps
+from pytest_energybench.results.intervals import Z95, Interval
 
 _MOST_POINTS = 4000
 _FEWEST_POINTS = 4
@@ -26,15 +26,22 @@ class EnergyCurve(NamedTuple):
     time_error_s: float = 0.0
     unseen_share: float = 0.0
     """Of the time, which falls between the sensor's windows."""
+    lag_s: float = 0.03
+    """The most that a reading trails the work by. The default is for a CPU's meter."""
 
     @classmethod
     def of(cls, sensor: Sensor, steps: Steps) -> EnergyCurve:
         """Each step stands for the time since the one before, seen or not."""
         joules = np.cumsum(steps.watts * np.diff(steps.end_s, prepend=steps.end_s[:1]))
         every = 1 + len(steps) // _MOST_POINTS
-        memory_s = max(0.0, sensor.reach_s - sensor.period_s) + LAG_S
+        memory_s = max(0.0, sensor.reach_s - sensor.period_s) + sensor.stated.lag_s
         return cls(
-            steps.end_s[::every], joules[::every], memory_s, float(np.median(steps.end_error_s)), 1 - sensor.seen_share
+            steps.end_s[::every],
+            joules[::every],
+            memory_s,
+            float(np.median(steps.end_error_s)),
+            1 - sensor.seen_share,
+            sensor.stated.lag_s,
         )
 
     @classmethod
@@ -45,7 +52,7 @@ class EnergyCurve(NamedTuple):
         joules = np.sum([np.interp(at_s, one.at_s, one.joules) for one in curves], axis=0)
         return cls(at_s, joules, *np.max([one[2:] for one in curves], axis=0).tolist())
 
-    def inside(self, start_s: float, end_s: float) -> tuple[float, float, Figure] | None:
+    def inside(self, start_s: float, end_s: float) -> tuple[float, float, Interval] | None:
         """The first and last readings that show only this span, and the joules between. None if there are too few."""
         within = (self.at_s >= start_s + self.memory_s) & (self.at_s <= end_s)
         if within.sum() < _FEWEST_POINTS:
@@ -53,7 +60,7 @@ class EnergyCurve(NamedTuple):
         at_s, joules = self.at_s[within], self.joules[within]
         spent_j, seconds, widths_s = float(joules[-1] - joules[0]), at_s[-1] - at_s[0], np.diff(at_s)
         swing_w = float(np.std(np.diff(joules) / np.maximum(widths_s, 1e-6)))
-        edges_j = _EDGE_SHARE * swing_w * min(float(widths_s.mean()), LAG_S)
+        edges_j = _EDGE_SHARE * swing_w * min(float(widths_s.mean()), self.lag_s)
         unseen_j = self.unseen_share * swing_w * seconds / math.sqrt(len(widths_s))
         uncertainty_j = Z95 * math.hypot(edges_j, unseen_j, math.sqrt(2) * self.time_error_s * spent_j / seconds)
-        return float(at_s[0]), float(at_s[-1]), Figure(spent_j, spent_j - uncertainty_j, spent_j + uncertainty_j)
+        return float(at_s[0]), float(at_s[-1]), Interval.plus_minus(spent_j, uncertainty_j)

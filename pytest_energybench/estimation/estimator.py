@@ -18,8 +18,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_energybench.estimation.observations import Chunk
+from pytest_energybench.estimation.sampling_error import Array
 from pytest_energybench.estimation.settling import Settling
-from pytest_energybench.estimation.steps import Array, Steps
+from pytest_energybench.estimation.steps import Steps
 
 # Standard deviations, as shares of the mean power, and how likely each is before any reading.
 _NOISE = 0.0012 * 2.0 ** np.arange(9)

@@ -13,14 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_energybench.estimation.calibration import steady_watts
-from pytest_energybench.estimation.integrate import LAG_S
 from pytest_energybench.estimation.steps import Sensor, Steps
-from pytest_energybench.meters.readings import COUNTER, RING
 
 VISIBLE_SWING_SHARE, PROVING_SWING_SHARE = 0.06, 0.25  # of idle power
 _LAST_WORK_S, _SLOWEST_MEAN_S = 0.3, 1.0
 _GAIN_SHARE = 0.03  # by which two trusted sources may differ at any load
-_LATE_S = 0.02  # of the load, still shown after LAG_S
+_LATE_S = 0.02  # of the load, still shown after the source's stated lag
 _LOYALTY = 2  # the source that was used before gets this many times the room, so that a card does not flip
 
 
@@ -34,7 +32,7 @@ class Swing(NamedTuple):
 
 def swing(sensors: Mapping[str, Sensor], steps: Mapping[str, Steps], end_s: float, idle_w: float) -> Swing:
     def above_idle_w(source: str, span_s: float) -> float:
-        last = steps[source].within(end_s - span_s, end_s + LAG_S + sensors[source].period_s)
+        last = steps[source].within(end_s - span_s, end_s + sensors[source].stated.lag_s + sensors[source].period_s)
         return float(np.sum(last.watts - idle_w)) * sensors[source].period_s / span_s
 
     recent_w, sustained_w = (
@@ -46,12 +44,12 @@ def swing(sensors: Mapping[str, Sensor], steps: Mapping[str, Steps], end_s: floa
 
 def quiet_s(sensor: Sensor) -> float:
     """How long after work a source needs to give two readings that hold none of it."""
-    return LAG_S + sensor.reach_s + 2 * sensor.period_s
+    return sensor.stated.lag_s + sensor.reach_s + 2 * sensor.period_s
 
 
 def steps_after(sensor: Sensor, steps: Steps, end_s: float) -> Steps:
     """The steps that should hold nothing from before `end_s`."""
-    return steps[sensor.earliest_s(steps) >= end_s + LAG_S]
+    return steps[sensor.earliest_s(steps) >= end_s + sensor.stated.lag_s]
 
 
 def trailing_sources(
@@ -65,7 +63,7 @@ def trailing_sources(
     """For the ring and the counter, whether it trailed the `witnesses`. One that nothing could judge is absent."""
     after = {source: steps_after(sensors[source], steps[source], end_s) for source in steps}
     verdicts = {}
-    for source in {RING, COUNTER} & set(steps):
+    for source in (one for one in steps if not sensors[one].is_power_reading):
         others = [other for other in witnesses if other != source and len(after[other])]
         if not others or not len(after[source]):
             continue
@@ -75,7 +73,8 @@ def trailing_sources(
         # A source that lags by more than the work lasted has yet to show it at all.
         own = steps[source]
         own_j = float(np.maximum(own.watts - idle_w * (1 - _GAIN_SHARE), 0) @ own.width_s)
-        shared = (steps[other].within(own.start_s[0] + LAG_S, end_s + LAG_S) for other in others)
+        lag_s = sensors[source].stated.lag_s
+        shared = (steps[other].within(own.start_s[0] + lag_s, end_s + lag_s) for other in others)
         seen_j = max(_joules_above(each, idle_w * (1 + _GAIN_SHARE)) for each in shared)
         verdicts[source] = is_late or 2 * own_j + allowed_j < seen_j
     return verdicts

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from pytest_energybench.estimation.intervals import Z95, Figure
+from pytest_energybench.results.intervals import Z95, Interval
 
 LEAK_SPAN_K = 4.0
 """Two readings must be further apart than this to give a slope."""
@@ -14,7 +14,7 @@ _LEAK_ERROR_SHARE, _LEAST_LEAK_ERROR_W_PER_K = 0.15, 0.02
 
 class IdlePower:
     def __init__(self) -> None:
-        self.clocks_up: list[tuple[float | None, Figure]] = []
+        self.clocks_up: list[tuple[float | None, Interval]] = []
         """°C and watts in the pauses just after work, oldest first."""
         self._most_w_by_c: dict[int, float] = {}
 
@@ -53,14 +53,14 @@ class IdlePower:
         if first_c is None or last_c is None or abs(warmer_k := last_c - first_c) <= LEAK_SPAN_K:
             return None
         leak = (last_w.value - first_w.value) / warmer_k
-        reading_error = (last_w.high - last_w.low) / 2 / warmer_k
+        reading_error = last_w.half_width / warmer_k
         return leak, math.hypot(reading_error, _LEAK_ERROR_SHARE * leak, _LEAST_LEAK_ERROR_W_PER_K)
 
-    def at(self, temperature_c: float | None, leak_w_per_k: float, leak_error_w_per_k: float) -> Figure | None:
+    def at(self, temperature_c: float | None, leak_w_per_k: float, leak_error_w_per_k: float) -> Interval | None:
         """The nearest reading with the clocks up, carried to that temperature."""
         if not self.clocks_up:
             return None
         known_c, idle_w = min(self.clocks_up[::-1], key=lambda point: abs((point[0] or 0) - (temperature_c or 0)))
         warmer_k = temperature_c - known_c if temperature_c is not None and known_c is not None else 0.0
         uncertainty_w = idle_w.high - idle_w.value + Z95 * abs(warmer_k) * leak_error_w_per_k
-        return Figure.around(idle_w.value + warmer_k * max(0.0, leak_w_per_k), uncertainty_w / idle_w.value)
+        return Interval.around(idle_w.value + warmer_k * max(0.0, leak_w_per_k), uncertainty_w / idle_w.value)

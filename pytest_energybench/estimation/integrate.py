@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from pytest_energybench.estimation.intervals import Z95, Figure
-from pytest_energybench.estimation.steps import MISSED_PERIODS, Array, Sensor, Steps
+from pytest_energybench.estimation.sampling_error import Array
+from pytest_energybench.estimation.steps import MISSED_PERIODS, Sensor, Steps
+from pytest_energybench.results.intervals import Z95, Interval
 
-LAG_S = 0.03  # the most that a reading is known to trail the work by
 _OUTSIDE_UNCERTAINTY_SHARE = 0.05
 _READING_UNCERTAINTY_SHARE = 0.003
 _FEW_SAMPLES = 30
@@ -19,7 +19,7 @@ _LEAST_POWER_SHARE = 0.25  # of the lowest reading, since a board never draws no
 
 def window_energy(
     sensor: Sensor, steps: Steps, start_s: float, end_s: float, idle_w: float, limit_w: float
-) -> Figure | None:
+) -> Interval | None:
     """The energy between the two moments.
 
     None unless the steps reach past both ends. `idle_w` and `limit_w` are 0 where they are not known.
@@ -28,7 +28,7 @@ def window_energy(
     So the work's energy is all counted, wherever in those steps it fell.
     """
     before = np.flatnonzero(steps.end_s <= start_s)
-    beyond = np.flatnonzero(sensor.earliest_s(steps) >= end_s + LAG_S)
+    beyond = np.flatnonzero(sensor.earliest_s(steps) >= end_s + sensor.stated.lag_s)
     if not len(before) or not len(beyond):
         return None
     first, last = before[-1], beyond[0]
@@ -49,7 +49,9 @@ def window_energy(
         beyond_w * steps.end_error_s[last - 1] * (1 + tail_share),
         beyond_w * steps.end_error_s[last] * tail_share,
     )
-    uncertainty_j = timing_j + _OUTSIDE_UNCERTAINTY_SHARE * abs(outside_j) + abs(beyond_w - before_w) * LAG_S
+    uncertainty_j = (
+        timing_j + _OUTSIDE_UNCERTAINTY_SHARE * abs(outside_j) + abs(beyond_w - before_w) * sensor.stated.lag_s
+    )
     uncertainty_j += _READING_UNCERTAINTY_SHARE * abs(value_j)
     floor_w = float(min(before_w, beyond_w, *watts))
     peak_w = float(max(before_w, beyond_w, *watts))
@@ -68,4 +70,4 @@ def window_energy(
             below_j = above_j = uncertainty_j + unseen_s * float(np.std(watts[2:-2])) + swing_w * sensor.period_s
     least_j = _LEAST_POWER_SHARE * floor_w * seconds
     value_j = max(value_j, floor_w * seconds * (1 - _OUTSIDE_UNCERTAINTY_SHARE))
-    return Figure(value_j, float(max(least_j, value_j - below_j)), float(value_j + above_j))
+    return Interval(value_j, float(max(least_j, value_j - below_j)), float(value_j + above_j))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_energybench.estimation.intervals import Figure, ratio
+from pytest_energybench.estimation.sampling_error import ratio
 from pytest_energybench.meters.readings import Identity
+from pytest_energybench.results.intervals import Interval
 
 if TYPE_CHECKING:
     from pytest_energybench.estimation.energy_curve import EnergyCurve
@@ -63,14 +66,27 @@ Round = Sequence[Block]
 """One block of each side, by the side's number and not in the order in which they ran."""
 
 
+class Widening(enum.StrEnum):
+    """Why an interval is wider than the scatter of its readings. The values are stored."""
+
+    FEW_CALLS = "few-calls"
+    HOST_STALLS = "host-stalls"
+    STOLEN_TIME = "stolen-time"
+    POWER_CAP = "power-cap"
+    UNSETTLED = "unsettled"
+    SOURCES_DISAGREE = "sources-disagree"
+    SETUP = "setup"
+    RESOLUTION = "resolution"
+
+
 @dataclasses.dataclass
 class DeviceFigures:
     identity: Identity
     source: str
-    energy_j: Figure
+    energy_j: Interval
     """For one call."""
-    power_w: Figure
-    idle_w: Figure | None = None
+    power_w: Interval
+    idle_w: Interval | None = None
     idle_by_temperature: list[tuple[float, float]] = dataclasses.field(default_factory=list)
     temperature_c: float | None = None
     sm_clock_mhz: float | None = None
@@ -80,6 +96,21 @@ class DeviceFigures:
     """A GPU that showed no sign of the work."""
     reference_s: float | None = None
     threads_reference_s: float | None = None
+    utilisation_is_fresh: bool = False
+    """Whether the work lasted until its utilisation held nothing earlier."""
+    widened_j: dict[str, float] = dataclasses.field(default_factory=dict)
+    """By cause, what was added to the half-width of `energy_j`."""
+
+    def widen(self, cause: Widening, to_hold_j: Interval) -> None:
+        """Widen the energy's interval until it holds another, and note by how much. Nothing else may widen it."""
+        before_j, self.energy_j = self.energy_j, self.energy_j.holding(to_hold_j)
+        if added_j := self.energy_j.half_width - before_j.half_width:
+            self.widened_j[cause.value] = self.widened_j.get(cause.value, 0.0) + added_j
+
+    def allow_for(self, cause: Widening, error_share: float) -> None:
+        """Widen the energy's interval for an error that is independent of those in it."""
+        energy_j = self.energy_j
+        self.widen(cause, Interval.around(energy_j.value, math.hypot(energy_j.half_width_share, error_share)))
 
 
 class Fault(NamedTuple):
@@ -93,7 +124,7 @@ class Fault(NamedTuple):
 @dataclasses.dataclass
 class Measurement:
     devices: list[DeviceFigures]
-    time_s: Figure
+    time_s: Interval
     chunks: list[Chunk]
     """Those that the figures come from."""
     trace: list[tuple[float, float]] = dataclasses.field(default_factory=list)
@@ -115,8 +146,8 @@ class Measurement:
         return all(device.is_idle for device in self.devices)
 
     @property
-    def energy_j(self) -> Figure:
-        return Figure.total(device.energy_j for device in self.devices)
+    def energy_j(self) -> Interval:
+        return Interval.total(device.energy_j for device in self.devices)
 
 
 def without_stalls(chunks: Sequence[Chunk]) -> list[Chunk]:
@@ -133,6 +164,6 @@ def without_stalls(chunks: Sequence[Chunk]) -> list[Chunk]:
     ]
 
 
-def time_per_call(chunks: Sequence[Chunk], assumed_scatter: float) -> Figure:
+def time_per_call(chunks: Sequence[Chunk], assumed_scatter: float) -> Interval:
     seconds = [chunk.end_s - chunk.start_s - chunk.setup_s for chunk in chunks]
     return ratio(seconds, [chunk.calls for chunk in chunks], assumed_scatter)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from pytest_energybench.estimation.intervals import ratio
 from pytest_energybench.estimation.observations import Chunk
+from pytest_energybench.estimation.sampling_error import ratio
 
 FIRST_CHUNKS = 32
 """A one-off is looked for in this many. A cost that comes later is part of the work."""
 _SLOWER, _COLD_SLOWER = 1.5, 1.02
 _PROOF_MULTIPLE = 3  # of the calls up to a slow one, which must follow with none like it: it may come round again
 _DWARFING_MULTIPLE = 2
+_FIRST_FEW_CALLS, _FAR_SLOWER = 12, 3
+_BRIEF_S, _SAME_TIME_SHARE = 0.02, 0.02  # a warm-up this short, or this near the next calls in time, held none
 _ENOUGH_CHUNKS = 4  # to show their own scatter
 _MOST_PREEMPTED_SHARE = 0.95  # the wait may have come just outside the calls
 
@@ -35,19 +38,43 @@ def pace_s(chunks: Sequence[Chunk]) -> float:
     return sum(map(_running_s, chunks)) / sum(chunk.calls for chunk in chunks)
 
 
-class FirstCalls:
-    """The first chunks that a piece of work ever ran, warm-up included.
-
-    `is_cold` says that something else stood in for the warm-up, so that the very first call may hold one-off costs.
-    """
+class OneOffs:
+    """Finds the one-off costs among the first chunks that a piece of work ever ran, warm-up included."""
 
     def __init__(self, is_cold: bool = False) -> None:
+        """`is_cold` says that something else stood in for the warm-up, so that the very first call may hold some."""
         self.chunks: list[Chunk] = []
+        self.compiled_s = -math.inf
+        """When the last chunk ended in which torch.compile made a graph. Times alone cannot always show that."""
         self._is_cold = is_cold
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk, has_compiled: bool = False) -> None:
         if len(self.chunks) < FIRST_CHUNKS:
             self.chunks.append(chunk)
+        if has_compiled:
+            self.compiled_s = chunk.end_s
+
+    def compiled_since(self, chunk: Chunk) -> bool:
+        return self.compiled_s > chunk.start_s
+
+    def is_ordinary(self, warm_up: Chunk, next_chunk: Chunk) -> bool:
+        """Whether the warm-up was a call like those after it, and so may count as one of them."""
+        warm_up_s = warm_up.end_s - warm_up.start_s
+        call_s = (next_chunk.end_s - next_chunk.start_s) / next_chunk.calls
+        return warm_up in self.chunks and (warm_up_s < _BRIEF_S or abs(warm_up_s / call_s - 1) < _SAME_TIME_SHARE)
+
+    def suspects(self, since_s: float) -> list[Chunk]:
+        """The chunks among the first few calls that were far slower than the quickest. They may prove one-offs."""
+        calls_before, found, slow_s = 0, [], _FAR_SLOWER * self.quickest_s
+        for chunk in self.chunks:
+            if calls_before < _FIRST_FEW_CALLS and chunk.start_s >= since_s and pace_s([chunk]) > slow_s:
+                found.append(chunk)
+            calls_before += chunk.calls
+        return found
+
+    @property
+    def quickest_s(self) -> float:
+        return min((pace_s([chunk]) for chunk in self.chunks), default=0.0)
 
     def place_on_a_cpu(self) -> None:
         """The warm-up ran before the device was known."""

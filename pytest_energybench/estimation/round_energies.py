@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pytest_energybench.estimation.differences import ALPHA, REFUTING_MULTIPLE, Difference, difference, student_t
-from pytest_energybench.estimation.intervals import Z95
+from pytest_energybench.estimation.differences import REFUTING_MULTIPLE, Difference, difference
 from pytest_energybench.estimation.observations import Block, Chunk, Round, without_stalls
 from pytest_energybench.estimation.one_offs import seconds_of
-from pytest_energybench.estimation.steps import Array
+from pytest_energybench.estimation.sampling_error import ALPHA, Array, student_t
+from pytest_energybench.results.intervals import Z95
 
 FEWEST_ROUNDS = 2
 """One in each order."""

@@ -12,12 +12,13 @@ import numpy as np
 from pytest_energybench.estimation import activity, calibration, power_cap
 from pytest_energybench.estimation.calibrated_sensors import CalibratedSensors
 from pytest_energybench.estimation.estimator import Fit, Load, fit_power
-from pytest_energybench.estimation.integrate import LAG_S, SEES_ALL_SHARE, window_energy
-from pytest_energybench.estimation.intervals import Z95, Figure, mean_of_known, ratio
-from pytest_energybench.estimation.observations import Chunk, DeviceFigures, without_stalls
+from pytest_energybench.estimation.integrate import SEES_ALL_SHARE, window_energy
+from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Widening, without_stalls
+from pytest_energybench.estimation.sampling_error import Array, mean_of_known, ratio
 from pytest_energybench.estimation.settling import Settling
-from pytest_energybench.estimation.steps import Array, Sensor, Steps
-from pytest_energybench.meters.readings import STATUS_INTERVAL_S, UTILISATION_LAG_S, Identity, Readings
+from pytest_energybench.estimation.steps import Sensor, Steps
+from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Identity, Readings
+from pytest_energybench.results.intervals import Z95, Interval
 
 RERUN_SCATTER = 0.01  # taken for a GPU call's time when there are too few calls to measure it
 _WARM_DROP_S, _RESTED_DROP_S = 0.05, 0.25
@@ -108,8 +109,10 @@ class SensorModel(CalibratedSensors):
         value_j = fit.watts * wall_s.value - min(idle_w, fit.watts) * stalled_s
         stall_share = _STALL_UNCERTAINTY_SHARE * idle_w * stalled_s / value_j
         pace_share = own_s.half_width_share * (1 - fit.pace_share)
-        energy_j = Figure.around(value_j, math.hypot(power_share, pace_share, stall_share, clock.uncertainty_share))
-        figures = self._figures(sensor, energy_j, Figure.around(value_j / own_s.value, power_share), from_s, end_s)
+        energy_j = Interval.around(value_j, math.hypot(power_share, pace_share))
+        figures = self._figures(sensor, energy_j, Interval.around(value_j / own_s.value, power_share), from_s, end_s)
+        figures.allow_for(Widening.HOST_STALLS, stall_share)
+        figures.allow_for(Widening.POWER_CAP, clock.uncertainty_share)
         is_clear = self._judge_activity(figures, steps, chunks)
         return Estimate(figures, unstalled, steps, fit, stalled_s / wall_s.value, clock.is_settled, is_clear)
 
@@ -125,11 +128,11 @@ class SensorModel(CalibratedSensors):
         per_call_j = energy_j.scaled(1 / sum(chunk.calls for chunk in chunks))
         power_w = energy_j.scaled(1 / (end_s - start_s))
         figures = self._figures(self.sensor, per_call_j, power_w, start_s, end_s + _STATUS_LAG_S)
-        touched = steps[(steps.end_s > start_s) & (steps.start_s < end_s + LAG_S)]
+        touched = steps[(steps.end_s > start_s) & (steps.start_s < end_s + self.sensor.stated.lag_s)]
         self._judge_activity(figures, touched, chunks)
         return figures
 
-    def figures_between(self, energy_j: Figure, power_w: Figure, start_s: float, end_s: float) -> DeviceFigures:
+    def figures_between(self, energy_j: Interval, power_w: Interval, start_s: float, end_s: float) -> DeviceFigures:
         """The figures, with the card's state between the two moments."""
         return self._figures(self.sensor, energy_j, power_w, start_s, end_s)
 
@@ -154,15 +157,17 @@ class SensorModel(CalibratedSensors):
         peak_w = float(steps.least_watts.max(initial=0))
         power = activity.Power(figures.power_w.low, peak_w, idle_w, self.identity.power_limit_w)
         before = [status.busy_share for status in self.readings.status if status.at_s <= start_s]
-        had_rested = before[-1:] == [0] and start_s > self._worked_until_s + UTILISATION_LAG_S
-        found = activity.classify(power, self.readings.status_between(start_s, end_s), chunks, had_rested)
+        datasheet = self.readings.datasheet
+        had_rested = before[-1:] == [0] and start_s > self._worked_until_s + datasheet.utilisation_lag_s
+        figures.utilisation_is_fresh = chunks[-1].end_s - start_s >= datasheet.utilisation_lag_s
+        found = activity.classify(power, self.readings.status_between(start_s, end_s), chunks, had_rested, datasheet)
         figures.is_idle, figures.busy_share = found.is_idle, found.busy_share
         return not found.is_unclear
 
     def _clean_steps(self, sensor: Sensor, chunks: Sequence[Chunk], start_s: float) -> Steps:
         """The steps that hold work and nothing else."""
         steps = self.steps(sensor.source, chunks[0].start_s)
-        earliest_s = sensor.earliest_s(steps) - (_WINDOW_ERROR_S if sensor.window_s else LAG_S)
+        earliest_s = sensor.earliest_s(steps) - (_WINDOW_ERROR_S if sensor.window_s else sensor.stated.lag_s)
         clean = (earliest_s >= start_s) & (steps.end_s <= chunks[-1].end_s)
         for ended, begun in itertools.pairwise(chunks):
             if begun.start_s - ended.end_s > _PAUSE_S:
@@ -185,7 +190,7 @@ class SensorModel(CalibratedSensors):
         return warming_k
 
     def _figures(
-        self, sensor: Sensor, energy_j: Figure, power_w: Figure, start_s: float, end_s: float
+        self, sensor: Sensor, energy_j: Interval, power_w: Interval, start_s: float, end_s: float
     ) -> DeviceFigures:
         status = self.readings.status_between(start_s, end_s)
         settled = status[len(status) // 3 :]  # clocks trail the start of the work
@@ -202,5 +207,5 @@ class SensorModel(CalibratedSensors):
         return figures
 
 
-def _wall_per_call(chunks: Sequence[Chunk]) -> Figure:
+def _wall_per_call(chunks: Sequence[Chunk]) -> Interval:
     return ratio([chunk.end_s - chunk.start_s for chunk in chunks], [chunk.calls for chunk in chunks], RERUN_SCATTER)

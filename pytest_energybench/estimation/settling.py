@@ -10,7 +10,7 @@ import dataclasses
 
 import numpy as np
 
-from pytest_energybench.estimation.steps import Array
+from pytest_energybench.estimation.sampling_error import Array
 
 DECAYS_S = 2.0 ** np.arange(-4, 2)
 _CLOCK_RAMP = DECAYS_S < 0.3  # these come back only once the clocks have dropped

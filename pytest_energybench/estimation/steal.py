@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import psutil
 
-from pytest_energybench.estimation.intervals import Figure
-from pytest_energybench.estimation.observations import Measurement
+from pytest_energybench.estimation.observations import Measurement, Widening
+from pytest_energybench.results.intervals import Interval
 
 _NEGLIGIBLE_SHARE = 0.05  # Linux counts stolen time in ticks of 10 ms, and a quiet host loses a few
 
@@ -41,12 +41,12 @@ def allow_for(measurement: Measurement, stolen_share: float) -> None:
     mean_s = sum(chunk.end_s - chunk.start_s for chunk in chunks) / sum(chunk.calls for chunk in chunks)
     lost_share = min(stolen_share, 1 - quickest_s / mean_s)
 
-    def widened(figure: Figure) -> Figure:
-        return figure._replace(low=figure.low * (1 - lost_share))
+    def widened(figure: Interval) -> Interval:
+        return figure.replaced(low=figure.low * (1 - lost_share))
 
     measurement.time_s = widened(measurement.time_s)
     for device in measurement.devices:
-        device.energy_j = widened(device.energy_j)
+        device.widen(Widening.STOLEN_TIME, widened(device.energy_j))
     if lost_share >= _NEGLIGIBLE_SHARE:
         measurement.warnings.append(
             f"the hypervisor took this machine's cores away for {stolen_share:.0%} of the time, so the GPU may have "

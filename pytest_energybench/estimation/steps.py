@@ -10,15 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from pytest_energybench.meters.readings import COUNTER, RING, USAGE, Update
-
-Array = npt.NDArray[np.float64]
+from pytest_energybench.estimation.sampling_error import Array
+from pytest_energybench.meters.readings import Source, SourceKind, Update
 
 _TICK_JITTER_S = 0.0007  # of an update that came on time
 _ON_TIME_S = 0.008  # an update seen this soon after its tick cannot have been a late one
 _GRID_UPDATES = 300
 _NARROWEST_WINDOW_SHARE = 0.2  # the least of its period that any card is known to see
-_USAGE_WINDOW_S = 1.0  # documented for Ampere and later
 MISSED_PERIODS = 1.5  # a longer gap between updates has one missing
 _LATE_PERIODS = 1.6  # the same, before the period is known well
 _FEWEST_UPDATES = 3
@@ -47,7 +45,7 @@ class Grid(NamedTuple):
 class Sensor:
     """What has been learned of one source."""
 
-    source: str
+    stated: Source
     period_s: float
     grid: Grid | None = None
     window_s: float | None = None
@@ -55,9 +53,25 @@ class Sensor:
     lag_s: float = 0.0
 
     @property
+    def source(self) -> str:
+        return self.stated.name
+
+    @property
+    def is_counter(self) -> bool:
+        return self.stated.kind == SourceKind.COUNTER
+
+    @property
+    def is_ring(self) -> bool:
+        return self.stated.kind == SourceKind.SAMPLES
+
+    @property
+    def is_power_reading(self) -> bool:
+        return self.stated.kind == SourceKind.POWER
+
+    @property
     def seen_share(self) -> float:
         """The share of the time that the source sees. Until it is measured, the worst known case."""
-        if self.source == COUNTER or (self.source == RING and self.window_s is None):
+        if self.is_counter or (self.is_ring and self.window_s is None):
             return 1.0
         return min(1.0, self.window_s / self.period_s) if self.window_s else _NARROWEST_WINDOW_SHARE
 
@@ -67,16 +81,16 @@ class Sensor:
 
         A counter's power is its steps over its period, so it is no surer than that period.
         """
-        return self.grid.period_error_share if self.grid and self.source == COUNTER else 0.0
+        return self.grid.period_error_share if self.grid and self.is_counter else 0.0
 
     @property
     def reach_s(self) -> float:
         """How far back a reading may depend on."""
-        return self.window_s or (_USAGE_WINDOW_S if self.source == USAGE else self.period_s)
+        return self.window_s or self.stated.window_s or self.period_s
 
     def earliest_s(self, steps: Steps) -> Array:
         """For each step, the earliest moment that it may depend on."""
-        return steps.start_s if self.source == COUNTER else np.minimum(steps.start_s, steps.end_s - self.reach_s)
+        return steps.start_s if self.is_counter else np.minimum(steps.start_s, steps.end_s - self.reach_s)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +134,7 @@ class Steps:
         return Steps(self.start_s[first], self.end_s[last], watts, self.start_error_s[first], self.end_error_s[last])
 
 
-def learn_sensor(source: str, updates: Sequence[Update]) -> Sensor | None:
+def learn_sensor(source: Source, updates: Sequence[Update]) -> Sensor | None:
     """Learn a source's timing from its updates. None if the source has updated too few times to tell its period."""
     changed = [new for old, new in itertools.pairwise(updates) if new.value != old.value]
     if len(changed) < len(updates) / 2:  # a ring that repeats a slower sensor is no finer than that sensor
@@ -142,7 +156,7 @@ def refine_grid(sensor: Sensor, updates: Sequence[Update]) -> None:
     Polling, slow reads and late updates can only make an update seem later than its tick. So the
     grid is the line that runs just under all of them, which no delay can disturb.
     """
-    if sensor.source == RING or len(updates) < _FEWEST_UPDATES:  # the ring's samples carry their own times
+    if sensor.is_ring or len(updates) < _FEWEST_UPDATES:  # the ring's samples carry their own times
         return
     known, sensor.grid = sensor.grid, None
     after_s, seen_s, _ = np.array(updates[-_GRID_UPDATES:]).T
@@ -199,11 +213,11 @@ def to_steps(sensor: Sensor, updates: Sequence[Update], since_s: float) -> Steps
     """The steps that the updates seen after `since_s` make."""
     after_s, seen_s, values = np.array([u for u in updates if u.seen_s >= since_s], dtype=float).reshape(-1, 3).T
     at_s = sensor.grid.last_tick_s(seen_s) if sensor.grid else (after_s + seen_s) / 2
-    if sensor.source == COUNTER:
+    if sensor.is_counter:
         return _counter_steps(sensor, after_s, seen_s, at_s, values)
     end_s = at_s - sensor.lag_s
     width_s = np.full(len(end_s), sensor.window_s or sensor.seen_share * sensor.period_s)
-    if sensor.source == RING and sensor.seen_share == 1 and len(end_s):
+    if sensor.is_ring and sensor.seen_share == 1 and len(end_s):
         gaps_s = np.diff(end_s, prepend=end_s[0] - sensor.period_s)
         width_s = np.where((gaps_s > 0) & (gaps_s < MISSED_PERIODS * sensor.period_s), gaps_s, sensor.period_s)
     exact = np.zeros(len(end_s))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import io
 import json
@@ -10,7 +9,7 @@ import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import yaml
 
@@ -23,7 +22,7 @@ MAX_NESTING = 64
 MAX_YAML_VALUES = 1_000_000  # counted with every alias expanded
 _CHARACTERS_PER_VALUE = 16  # an alias can multiply a long text too
 HEAD_BYTES = 64 * 2**10
-_BLOCK_CHARACTERS = 2**20
+_BLOCK_BYTES = 2**20
 LFS_POINTER = "version https://git-lfs.github.com/spec/"
 _NO_BREAK_SPACE = "\u00a0"
 _NO_BREAK_HINT = "there is a no-break space, as in text pasted from a page. Type a plain space."
@@ -56,12 +55,15 @@ def read_text(path: Path, max_bytes: int = MAX_JSON_BYTES) -> str:
         size = path.stat().st_size
         if size > max_bytes:
             raise InputError(path, None, f"the file has {size:,} bytes and the limit is {max_bytes:,}. Split it.")
-        blocks = []
-        while block := file.read(_BLOCK_CHARACTERS):
-            blocks.append(block)
-            if len(blocks) > max_bytes / _BLOCK_CHARACTERS + 1:  # a pipe has no size to go by
+        data = bytearray()
+        while block := file.read(_BLOCK_BYTES):
+            data += block
+            if len(data) > max_bytes:  # a pipe has no size to go by
                 raise InputError(path, None, f"it holds more than the limit of {max_bytes:,} bytes. Split it.")
-        text = "".join(blocks)
+        try:
+            text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        except UnicodeDecodeError as error:
+            raise _undecodable(error, path, lines_before=0) from None
     _check_text(text, path, first_line=1)
     return text
 
@@ -72,14 +74,20 @@ def read_json(path: Path) -> Any:
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Each line's number and value, read lazily. Blank lines are passed over."""
-    with _opened(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                problem = f"the line is longer than {MAX_LINE_CHARACTERS:,} characters. Put one object on each line."
-                raise InputError(path, f"line {number}", problem)
-            _check_text(line, path, number)
-            if text := line.lstrip("\ufeff").rstrip():  # joined files have a byte-order mark in the middle
-                yield number, parse_json(text, path, line=number)
+    number = 0
+    with _opened(path) as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
+        try:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    problem = (
+                        f"the line is longer than {MAX_LINE_CHARACTERS:,} characters. Put one object on each line."
+                    )
+                    raise InputError(path, f"line {number}", problem)
+                _check_text(line, path, number)
+                if text := line.lstrip("\ufeff").rstrip():  # joined files have a byte-order mark in the middle
+                    yield number, parse_json(text, path, line=number)
+        except UnicodeDecodeError as error:
+            raise _undecodable(error, path, lines_before=number) from None
 
 
 def parse_json(text: str, path: Path, line: int | None = None) -> Any:
@@ -185,27 +193,22 @@ def read_toml(path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])  # a pipe can be read only once
-            with io.TextIOWrapper(raw, encoding, errors="energybench-mark") as file:
-                yield file
+        with path.open("rb") as file:
+            yield file
     except MemoryError:
         raise InputError(path, None, _NO_MEMORY) from None
     except OSError as error:
         raise InputError(path, None, f"cannot be read: {error.strerror}. Check the path.") from None
 
 
-# Undecodable bytes become a lone surrogate, which no valid text holds, so that their line can be named.
-_UNDECODABLE = "\udcff"
-codecs.register_error("energybench-mark", lambda error: (_UNDECODABLE, error.end))
+def _undecodable(error: UnicodeDecodeError, path: Path, lines_before: int) -> InputError:
+    line = lines_before + 1 + error.object.count(b"\n", 0, error.start)
+    return InputError(path, f"line {line}", "the text is not in UTF-8 or UTF-16. Save the file as UTF-8.")
 
 
 def _check_text(text: str, path: Path, first_line: int) -> None:
-    if (at := text.find(_UNDECODABLE)) >= 0:
-        line = first_line + text.count("\n", 0, at)
-        raise InputError(path, f"line {line}", "the text is not in UTF-8 or UTF-16. Save the file as UTF-8.")
     if text.startswith("```"):
         raise InputError(path, f"line {first_line}", "this is a Markdown code fence. Remove the lines with ```.")
     if text.startswith(LFS_POINTER):

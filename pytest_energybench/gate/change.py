@@ -8,8 +8,9 @@ from pytest_energybench.estimation.activity import WAITING_SHARE
 from pytest_energybench.gate import heat
 from pytest_energybench.gate.heat import History
 from pytest_energybench.measure.cpu_speed import SEVERAL_CORES
-from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, is_metered
-from pytest_energybench.results.record import Change, Heat, Metric, Record, Status
+from pytest_energybench.results.intervals import Metric
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, is_metered, status_of
+from pytest_energybench.results.record import Change, Heat, Record
 
 # One process's samples do not show how much another process's differ. These are 95% half-widths. A GPU's is from real
 # A100s and H100s, whose power steps by 1.5% in some processes for no known reason.
@@ -92,17 +93,6 @@ def run_to_run_share(metric: str, baseline: Record, current: Record) -> float:
     # A GPU that waits for the host takes as long as the CPU does, and a request's latency holds the host's time too.
     follows_the_host = metric in PERCENTILES or (metric != "power" and bool(busy) and max(busy) < WAITING_SHARE)
     return GPU_RUN_TO_RUN_SHARE if current.meter.is_gpu and not follows_the_host else CPU_RUN_TO_RUN_SHARE
-
-
-def status_of(metric: str, low: float, high: float, threshold: float | None) -> Status:
-    """What an interval of the change says. With no threshold, it is held against zero."""
-    least, most = (-high, -low) if metric in HIGHER_IS_BETTER else (low, high)
-    limit = threshold or 0.0
-    if least > limit:
-        return "regressed"
-    if most < -limit:
-        return "improved"
-    return "unchanged" if threshold is None or most <= threshold else "inconclusive"
 
 
 def is_on_a_vm(record: Record) -> bool:

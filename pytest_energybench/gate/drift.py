@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_energybench.gate.change import change, status_of
+from pytest_energybench.gate.change import change
 from pytest_energybench.gate.comparability import obstacles
-from pytest_energybench.results.metrics import HIGHER_IS_BETTER
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER, status_of
 from pytest_energybench.results.record import Change, Record
 from pytest_energybench.results.runs import Run, stands
 

@@ -69,7 +69,7 @@ class Expectation:
         own = {metric: share for metric, share in self.policy.thresholds.items() if metric in self.policy.required}
         return record.replaced(parameters=self.parameters, thresholds=own)
 
-    def vet(self, blank: Record) -> None:
+    def precheck(self, blank: Record) -> None:
         """Refuse a gated test that could not be compared, before it is measured."""
         evidence = self.evidence(self.labelled(blank))
         if (

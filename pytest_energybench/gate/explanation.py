@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator, Mapping
 
 from pytest_energybench.errors import first_names
-from pytest_energybench.estimation.intervals import Figure, mean_of_known
+from pytest_energybench.estimation.sampling_error import mean_of_known
 from pytest_energybench.formats import privacy
 from pytest_energybench.gate.change import run_to_run_share
-from pytest_energybench.gate.operator_sums import by_name_and_module, figure_of, label
+from pytest_energybench.gate.operator_sums import by_name_and_module, label
+from pytest_energybench.results.intervals import Interval
 from pytest_energybench.results.record import Change, Record
 from pytest_energybench.results.units import readable
 
@@ -133,12 +134,12 @@ def moved_operators(baseline: Record, current: Record) -> str | None:
         return "Operators: the baseline has none to compare with. It needs --energybench-operators too."
     was, now = (by_name_and_module(one.operators or []) for one in (baseline, current))
     for figures, record in ((was, baseline), (now, current)):
-        figures |= {"what is left over": figure_of(record.left_over.energy)} if record.left_over else {}
+        figures |= {"what is left over": record.left_over.energy} if record.left_over else {}
     spread, least_j = run_to_run_share("energy", baseline, current), _NOTABLE_SHARE * baseline.metrics["energy"].value
     operator_of = {label(one): one.name for one in (*baseline.operators, *current.operators)}
     moved = []
     for name in {**now, **was}:
-        before, after = (figures.get(name, Figure(0, 0, 0)) for figures in (was, now))
+        before, after = (figures.get(name, Interval(0, 0, 0)) for figures in (was, now))
         gap = after.minus(before)
         noise_j = math.hypot(gap.high - gap.value, spread * before.value)
         hidden_j = _most_hidden_j(baseline if gap.value > 0 else current, operator_of.get(name))

@@ -15,36 +15,15 @@ from pydantic import BaseModel
 
 from pytest_energybench.estimation.idle_power import LEAK_SPAN_K
 from pytest_energybench.estimation.power_cap import AT_LIMIT_SHARE
+from pytest_energybench.results.intervals import Interval
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, is_metered
 from pytest_energybench.results.record import Device, Record
-
-
-class Uncertain(NamedTuple):
-    """A value and the half-width of its 95% interval."""
-
-    value: float
-    half_width: float
-
-    def times(self, other: Uncertain) -> Uncertain:
-        return Uncertain(
-            self.value * other.value, math.hypot(self.half_width * other.value, other.half_width * self.value)
-        )
-
-    def scaled(self, factor: float) -> Uncertain:
-        return Uncertain(self.value * factor, self.half_width * abs(factor))
-
-    def with_evidence(self, other: Uncertain | None) -> Uncertain:
-        """Combine two estimates, each weighed by its precision."""
-        if other is None or not (both := self.half_width**2 + other.half_width**2):
-            return self
-        weight = self.half_width**2 / both
-        return Uncertain(self.value + weight * (other.value - self.value), other.half_width * math.sqrt(weight))
 
 
 class Trend(BaseModel):
     """One metric of one test, over saved runs."""
 
-    share_per_k: Uncertain | None
+    share_per_k: Interval | None
     """How it rises with the card's temperature. None if the runs were all equally warm."""
     spread_share: float
     """The 95% half-width between two processes, beyond their own intervals and heat."""
@@ -54,12 +33,12 @@ class History(BaseModel):
     """What saved runs say of one test and its cards."""
 
     trends: dict[str, Trend] = {}
-    leaks_w_per_k: dict[str, Uncertain] = {}
+    leaks_w_per_k: dict[str, Interval] = {}
     """By a card's UUID, how its power under load rises with heat."""
 
 
-ANY_CARD_W_PER_K = Uncertain(0.95, 1.1)  # under load, from an RTX 4090's nothing to a B200's 2.0
-_LOAD_OVER_IDLE_LEAK = Uncertain(1.5, 0.55)
+ANY_CARD_W_PER_K = Interval.plus_minus(0.95, 1.1)  # under load, from an RTX 4090's nothing to a B200's 2.0
+_LOAD_OVER_IDLE_LEAK = Interval.plus_minus(1.5, 0.55)
 _IDLE_UNCERTAINTY_W, _IDLE_UNCERTAINTY_SHARE = 0.3, 0.01  # of one reading of idle power
 _LEAST_UNCERTAINTY_W_PER_K, _MOST_IDLE_W_PER_K = 0.12, 2.0
 _MOST_OF_POWER = 0.5
@@ -67,10 +46,10 @@ _COLDEST_C, _HOTTEST_C, _MOST_W = -60, 200, 1e5  # a reading beyond these is a f
 
 # How a metric moves for each share of power that is leaked: below the power cap, and at it. There the clock drops,
 # which lowers the voltage too, so energy rises by anything from a quarter of the leak to more than all of it.
-_ENERGY = Uncertain(1, 0), Uncertain(0.9, 0.7)
-_TIME = Uncertain(0, 0), Uncertain(0.9, 0.7)
-_POWER = Uncertain(1, 0), Uncertain(0.3, 0.5)
-_ABOVE_IDLE = Uncertain(0.3, 0.35), Uncertain(0.5, 0.7)
+_ENERGY = Interval.plus_minus(1, 0), Interval.plus_minus(0.9, 0.7)
+_TIME = Interval.plus_minus(0, 0), Interval.plus_minus(0.9, 0.7)
+_POWER = Interval.plus_minus(1, 0), Interval.plus_minus(0.3, 0.5)
+_ABOVE_IDLE = Interval.plus_minus(0.3, 0.35), Interval.plus_minus(0.5, 0.7)
 
 
 class Line(NamedTuple):
@@ -109,7 +88,7 @@ def capped_share(record: Record) -> float:
     return min(1.0, max([0.0, *(device.capped_share or 0.0 for device in devices)]))
 
 
-def leak_from_idle(points: Collection[tuple[float, float]]) -> Uncertain | None:
+def leak_from_idle(points: Collection[tuple[float, float]]) -> Interval | None:
     """A card's watts per kelvin under load, from its idle power as (°C, W). None if these say nothing."""
     points = [(celsius, watts) for celsius, watts in points if _is_sound(celsius) and 0 < watts < _MOST_W]
     if not points or max(points)[0] - min(points)[0] < LEAK_SPAN_K:
@@ -119,29 +98,29 @@ def leak_from_idle(points: Collection[tuple[float, float]]) -> Uncertain | None:
     reading_w = max(
         scatter_w, _IDLE_UNCERTAINTY_W + _IDLE_UNCERTAINTY_SHARE * statistics.fmean(watts for _, watts in points)
     )
-    idle = Uncertain(line.slope, math.hypot(reading_w / line.leverage, _LEAST_UNCERTAINTY_W_PER_K))
+    idle = Interval.plus_minus(line.slope, math.hypot(reading_w / line.leverage, _LEAST_UNCERTAINTY_W_PER_K))
     if not -idle.half_width < idle.value < _MOST_IDLE_W_PER_K:  # they were taken with the clocks in different states
         return None
     return idle.times(_LOAD_OVER_IDLE_LEAK)
 
 
-def surest(beliefs: Sequence[Uncertain | None]) -> Uncertain | None:
+def surest(beliefs: Sequence[Interval | None]) -> Interval | None:
     """The most precise of estimates that rest on the same readings, and so cannot be combined."""
     return min(filter(None, beliefs), key=lambda belief: belief.half_width, default=None)
 
 
-def shift(metric: str, baseline: Record, current: Record, history: History) -> Uncertain:
+def shift(metric: str, baseline: Record, current: Record, history: History) -> Interval:
     """The logarithm of the factor by which temperature alone moves `metric` from the baseline to the current record."""
     power, celsius = current.metrics.get("power"), [temperature_c(baseline), temperature_c(current)]
     if power is None or not 1 / _MOST_W < power.value < _MOST_W or celsius[0] is None or celsius[1] is None:
-        return Uncertain(0, 0)
+        return Interval.plus_minus(0, 0)
     pairs = zip(
         *(sorted(one.meter.devices, key=lambda device: device.uuid) for one in (baseline, current)), strict=False
     )
     leaks_w = [_leaked_w(before, after, history) for before, after in pairs]
     leaked_w = min(sum(one.value for one in leaks_w), _MOST_OF_POWER * power.value)
     without_w = power.value - leaked_w
-    leaked = Uncertain(math.log(power.value / without_w), sum(one.half_width for one in leaks_w) / without_w)
+    leaked = Interval.plus_minus(math.log(power.value / without_w), sum(one.half_width for one in leaks_w) / without_w)
     capped = max(capped_share(baseline), capped_share(current))
     expected = leaked.times(_response(metric, current, capped))
 
@@ -150,21 +129,21 @@ def shift(metric: str, baseline: Record, current: Record, history: History) -> U
     if seen is None or not expected.half_width:
         return expected
     # The card's leak was learned from the same runs, so the two together are no surer than the surer one.
-    return expected.with_evidence(seen)._replace(half_width=min(expected.half_width, seen.half_width))
+    return Interval.plus_minus(expected.combined_with(seen).value, min(expected.half_width, seen.half_width))
 
 
-def _leaked_w(before: Device, after: Device, history: History) -> Uncertain:
+def _leaked_w(before: Device, after: Device, history: History) -> Interval:
     if not _is_sound(before.temperature_c) or not _is_sound(after.temperature_c):
-        return Uncertain(0, 0)
+        return Interval.plus_minus(0, 0)
     points = {*after.idle_by_temperature, *(before.idle_by_temperature if before.uuid == after.uuid else ())}
     seen = surest([leak_from_idle(points), history.leaks_w_per_k.get(after.uuid)])
-    return ANY_CARD_W_PER_K.with_evidence(seen).scaled(after.temperature_c - before.temperature_c)
+    return ANY_CARD_W_PER_K.combined_with(seen).scaled(after.temperature_c - before.temperature_c)
 
 
-def _response(metric: str, record: Record, capped: float) -> Uncertain:
+def _response(metric: str, record: Record, capped: float) -> Interval:
     is_time = not is_metered(record.metrics[metric].unit)
     below, at = _TIME if is_time else {"power": _POWER, "energy_above_idle": _ABOVE_IDLE}.get(metric, _ENERGY)
-    response = Uncertain(*((1 - capped) * one + capped * other for one, other in zip(below, at, strict=True)))
+    response = Interval.total([below.scaled(1 - capped), at.scaled(capped)])
     if metric == "energy_above_idle" and "energy" in record.metrics:  # the same joules are a larger share of it
         return response.scaled(record.metrics["energy"].value / record.metrics[metric].value)
     return response.scaled(-1 if metric in HIGHER_IS_BETTER else 1)

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_energybench.errors import InputError
-from pytest_energybench.estimation.intervals import Z95
 from pytest_energybench.gate import heat
 from pytest_energybench.gate.change import change, run_to_run_share
 from pytest_energybench.gate.comparability import obstacles
-from pytest_energybench.gate.heat import History, Trend, Uncertain
+from pytest_energybench.gate.heat import History, Trend
+from pytest_energybench.results.intervals import Z95, Interval
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import Run, load_run
 
@@ -25,7 +25,7 @@ _PRIOR_RUNS = 6  # the assumed spread weighs as much as this many, since power s
 _LEAST_SPREAD_SHARE = 0.006
 _SAME_CODE_SHARE = 0.005  # beyond the interval, so that the widest of honest runs are kept
 _CURVATURE_SHARE = 0.15  # leakage is not quite a straight line in temperature
-_OTHER_LOAD = Uncertain(1, 0.3)  # a light load leaks less than a heavy one
+_OTHER_LOAD = Interval.plus_minus(1, 0.3)  # a light load leaks less than a heavy one
 
 
 def load_histories(baseline: Mapping[str, Record], paths: Sequence[Path]) -> dict[str, History]:
@@ -55,7 +55,7 @@ def histories(baseline: Mapping[str, Record], runs: Sequence[Run]) -> dict[str, 
     for record in (record for records in (baseline, *passing) for record in records.values() if not record.warnings):
         for device in record.meter.devices:
             idle[device.uuid].update(device.idle_by_temperature)
-    loaded: dict[str, list[Uncertain]] = collections.defaultdict(list)
+    loaded: dict[str, list[Interval]] = collections.defaultdict(list)
     for nodeid, own in trends.items():
         record, trend = baseline[nodeid], own.get("power")
         if (
@@ -67,20 +67,23 @@ def histories(baseline: Mapping[str, Record], runs: Sequence[Run]) -> dict[str, 
             loaded[record.meter.devices[0].uuid].append(trend.share_per_k.scaled(record.metrics["power"].value))
     leaks = {uuid: heat.surest([heat.leak_from_idle(idle[uuid]), _typical(loaded[uuid])]) for uuid in {*idle, *loaded}}
 
-    def of_cards(record: Record) -> dict[str, Uncertain]:
+    def of_cards(record: Record) -> dict[str, Interval]:
         return {device.uuid: leak for device in record.meter.devices if (leak := leaks.get(device.uuid))}
 
     return {nodeid: History(trends=own, leaks_w_per_k=of_cards(baseline[nodeid])) for nodeid, own in trends.items()}
 
 
-def _typical(leaks: Sequence[Uncertain]) -> Uncertain | None:
+def _typical(leaks: Sequence[Interval]) -> Interval | None:
     """The typical slope of several tests.
 
     Tests that ran in the same processes err together, so many are no surer than one.
     """
     if not leaks:
         return None
-    return Uncertain(*map(statistics.median, zip(*leaks, strict=True))).times(_OTHER_LOAD)
+    typical = Interval.plus_minus(
+        statistics.median(one.value for one in leaks), statistics.median(one.half_width for one in leaks)
+    )
+    return typical.times(_OTHER_LOAD)
 
 
 def _same_code(baseline: Record, earlier: Sequence[Record]) -> list[Record]:
@@ -116,5 +119,5 @@ def _trends(records: Sequence[Record]) -> Iterator[tuple[str, Trend]]:
         per_k = None
         if line.leverage > 1:
             error = Z95 * math.sqrt(max(assumed_variance, line.misfit / freedom)) / line.leverage
-            per_k = Uncertain(line.slope, math.hypot(error, _CURVATURE_SHARE * line.slope))
+            per_k = Interval.plus_minus(line.slope, math.hypot(error, _CURVATURE_SHARE * line.slope))
         yield name, Trend(share_per_k=per_k, spread_share=min(spread, assumed))

@@ -14,7 +14,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_energybench.estimation.percentiles import share_of
+from pytest_energybench.estimation.sampling_error import share_of
 from pytest_energybench.results.record import Divergence, Quality, Record, ReplyStart, Status
 from pytest_energybench.results.runs import stands
 
@@ -83,7 +83,7 @@ def _worst_stretch(trials: Sequence[_Trials], threshold: float) -> Divergence:
         end = start + STRETCH_WORDS
         words = sum(max(0, min(one.words, end) - start) for one in trials)
         differing = sum(one.last_differs and start < one.words <= end for one in trials)
-        share, low, high = share_of(differing, max(words, 1), *([_LATER_Z] if start else []))
+        share, low, high = share_of(differing, max(words, 1), *([_LATER_Z] if start else [])).numbers
         return Divergence(share=share, low=low, high=high, threshold=threshold, words=words, from_word=start + 1)
 
     later = map(stretch, range(1, max(one.words for one in trials)))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pytest_energybench.errors import EnergybenchError, suggestion
-from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemSpec, PassedOver, SkipError, UserModule
+from pytest_energybench.errors import EnergybenchError, SkipError, suggestion
+from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemSpec, PassedOver, UserModule
 from pytest_energybench.kernels import calling, declare
 from pytest_energybench.kernels.contenders import CollectedFile, Contenders, declared_for
 from pytest_energybench.kernels.formats.cases import (
@@ -23,13 +24,14 @@ from pytest_energybench.kernels.formats.catalog import Catalog
 from pytest_energybench.kernels.formats.locations import Locator
 from pytest_energybench.kernels.formats.workloads import Entry, Listed
 from pytest_energybench.kernels.job import Contender, Job
-from pytest_energybench.kernels.options import KernelOptions
 
+if TYPE_CHECKING:
+    from pytest_energybench.options import Options
 SEARCH = "search"
 
 
 class Collector:
-    def __init__(self, options: KernelOptions, catalog: Catalog, locator: Locator) -> None:
+    def __init__(self, options: Options, catalog: Catalog, locator: Locator) -> None:
         self._options, self._catalog, self._locator = options, catalog, locator
         self._contenders = Contenders(catalog)
         self._var_axes: set[str] = set()
@@ -93,7 +95,7 @@ class Collector:
 
     def check_sweep(self) -> None:
         """Raise if the sweep fits none of the Definitions that were collected."""
-        for name in self._options.sweep:
+        for name in dict(self._options.sweep):
             if name not in self._var_axes:
                 hint = suggestion(name, self._var_axes) if self._var_axes else "Name a Definition file, or its folder."
                 raise EnergybenchError(
@@ -122,7 +124,7 @@ class Collector:
         cases, searched = self._swept(workload)
         if not cases and not self._options.search:
             var_axes = self._catalog.definition(source.path).var_axes
-            unswept = [name for name in var_axes if name not in self._options.sweep]
+            unswept = [name for name in var_axes if name not in dict(self._options.sweep)]
             if var_axes and not unswept:
                 raise SkipError(f"no point of the sweep meets the constraints of {workload.name}.")
             if len(unswept) < len(var_axes) or source.is_named:
@@ -142,7 +144,7 @@ class Collector:
 
     def _swept(self, workload: Workload) -> tuple[list[Case], list[Case]]:
         """A Definition's points of the sweep, and what a search of it starts from."""
-        definition, path, sweep = workload.definition, workload.definition_path, self._options.sweep
+        definition, path, sweep = workload.definition, workload.definition_path, dict(self._options.sweep)
         assert definition is not None
         assert path is not None
         self._var_axes.update(definition.var_axes)

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, SkipError
 from pytest_energybench.kernels import loading, named_inputs, renewing, tensors
-from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.definition import Definition, TensorSpec
 from pytest_energybench.kernels.formats.expressions import ExpressionError, parse
@@ -150,7 +149,7 @@ class Inputs:
 
     def drawn(self, name: str, salt: str = "") -> Any:
         if not self._definition:
-            raise CannotRunError(
+            raise SkipError(
                 f"the input {name!r} is random, and there is no Definition named {self._case.workload.name!r} "
                 "to give its shape. Put one in this file's folder or a folder above."
             )
@@ -191,7 +190,7 @@ class Inputs:
 
 def torch_dtype(spec: TensorSpec) -> torch.dtype:
     if not isinstance(dtype := getattr(torch, spec.dtype, None), torch.dtype):
-        raise CannotRunError(f"torch {torch.__version__} has no dtype {spec.dtype}. Upgrade it.")
+        raise SkipError(f"torch {torch.__version__} has no dtype {spec.dtype}. Upgrade it.")
     return dtype
 
 

@@ -6,6 +6,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_energybench.errors import EnergybenchError, suggestion
 from pytest_energybench.items import (
@@ -14,7 +15,6 @@ from pytest_energybench.items import (
     FunctionSpec,
     ItemKind,
     ItemSpec,
-    Options,
     PassedOver,
     RunningTest,
     UserModule,
@@ -29,8 +29,9 @@ from pytest_energybench.kernels.formats.expressions import ExpressionError
 from pytest_energybench.kernels.formats.locations import Locator, is_remote
 from pytest_energybench.kernels.from_python import define
 from pytest_energybench.kernels.job import Job
-from pytest_energybench.kernels.options import KernelOptions
 
+if TYPE_CHECKING:
+    from pytest_energybench.options import Options
 MAX_TENSOR_BYTES = 2**50
 
 
@@ -40,13 +41,12 @@ class Kernels(ItemKind[Job]):
 
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
         """`say` shows a line of progress."""
-        self.options, self._flagged = KernelOptions.of(options), options.flagged
-        self._catalog = Catalog(options.root)
-        self._locator = Locator(
-            self.options.data_root, (options.root, options.leader_root) if options.leader_root else None
-        )
+        self.options, self._flagged = options, options.invocation.flagged
+        root, head_root = options.invocation.root, options.invocation.head_root
+        self._catalog = Catalog(root)
+        self._locator = Locator(self.options.data_root, (root, head_root) if head_root else None)
         self._collector = Collector(self.options, self._catalog, self._locator)
-        self.solutions = Solutions(self.options.device, self.scratch, say, options.began_s)
+        self.solutions = Solutions(self.options.device, self.scratch, say, options.invocation.began_s)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def claims(self, file: DataFile) -> bool:

@@ -5,24 +5,27 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from pytest_energybench import device as devices
+from pytest_energybench.errors import SkipError
 from pytest_energybench.estimation.observations import Fault
+from pytest_energybench.items import MeasuringTest
 from pytest_energybench.kernels import counting, launch
-from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.declare import Declaration
 from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.gradients.problem import differentiated
-from pytest_energybench.kernels.options import KernelOptions
 from pytest_energybench.kernels.triton_launches import Launches
-from pytest_energybench.measure.record_builder import checked_count
-from pytest_energybench.measure.task import Annotations, Measured, Task
+from pytest_energybench.measure.record_builder import Annotations, Measured, checked_count
+from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.work import Site, Work
 from pytest_energybench.results.record import INTERPRETED, Subject
+
+if TYPE_CHECKING:
+    from pytest_energybench.options import Options
 
 __tracebackhide__ = True
 
@@ -30,18 +33,6 @@ _COPIES_TO_CHECK = 3  # the problem's own values, the kernel's buffers, and the 
 _OVERWRITES = "its backward pass overwrites what it reads"
 _DRIFTS = "an input that it changes in place would decay to zeros or overflow, and power depends on the data"
 _INTERPRETED = "this is the energy of Triton's interpreter, not of the kernel. Unset TRITON_INTERPRET."
-
-
-class Test(Protocol):
-    measuring: bool
-
-    def measure(self, task: Task) -> Any:
-        """Measure the task, or run it once if measuring is off. Returns the work's last result."""
-
-    def profile(self, work: Work) -> None:
-        """Find the operators of the work that was measured, if they are asked for."""
-
-    def warn(self, text: str) -> None: ...
 
 
 def declared_tolerance(declared: Declaration) -> Tolerance:
@@ -53,22 +44,22 @@ def site_of(device: torch.device) -> Site:
 
 
 def require_room(what: str, problem_bytes: int, available_bytes: int, device: torch.device) -> None:
-    """Raise CannotRunError unless a problem whose inputs and outputs are that large can be checked."""
+    """Raise SkipError unless a problem whose inputs and outputs are that large can be checked."""
     if (needed_bytes := _COPIES_TO_CHECK * problem_bytes) > available_bytes:
         needed, free = (f"{size / 2**30:,.1f} GiB" for size in (needed_bytes, available_bytes))
-        raise CannotRunError(
+        raise SkipError(
             f"{what} would not fit in memory: it needs {needed} to be checked, and {device} has {free} free."
         )
 
 
 def check_and_measure(
     forward: Harness,
-    test: Test,
-    options: KernelOptions,
+    test: MeasuringTest,
+    options: Options,
     subject: Subject,
-    annotate: Callable[[Annotations], None] = lambda _: None,
+    origin: Annotations | None = None,
 ) -> None:
-    """`annotate` may add to what the record says."""
+    """Check a kernel, in each pass that its mode has, and measure it. `origin` says where its inputs are from."""
     declared, harness = forward.implementation.declaration, forward
     _check(forward)
     units = {
@@ -84,7 +75,7 @@ def check_and_measure(
             if not is_repeatable or set(harness.mutates) - set(forward.problem.may_change):
                 restores = _OVERWRITES
         if test.measuring:
-            _measure(forward, harness, test, options, subject, annotate, units, restores)
+            _measure(forward, harness, test, options, subject, origin or Annotations(), units, restores)
         else:
             harness.check_again(lambda: test.measure(Task(Work(harness.bound(), site=site_of(harness.device)))))
             for text in dict.fromkeys([*_blind_spots(forward, harness), *harness.unchecked, *harness.warnings]):
@@ -111,10 +102,10 @@ def _check(harness: Harness) -> None:
 def _measure(
     forward: Harness,
     harness: Harness,
-    test: Test,
-    options: KernelOptions,
+    test: MeasuringTest,
+    options: Options,
     subject: Subject,
-    annotate: Callable[[Annotations], None],
+    origin: Annotations,
     given_units: dict[str, float],
     restores: str | None,
 ) -> None:
@@ -129,9 +120,9 @@ def _measure(
     rotation = launch.Rotation(harness, cold=options.cache == "cold" and not restores)
     plan = launch.plan(harness, rotation, options.launch, restores)
     rotation.reset()
-    mode = harness.implementation.declaration.mode
+    mode, drawn_scalars = harness.implementation.declaration.mode, forward.problem.drawn_scalars.items()
 
-    def annotations(_: Measured) -> Annotations:
+    def annotations() -> Annotations:
         added = Annotations(warnings=list(dict.fromkeys(harness.warnings)), notes=list(plan.notes))
         added.blind_spots, added.unchecked = _blind_spots(forward, harness), list(dict.fromkeys(harness.unchecked))
         if launches.were_interpreted:
@@ -146,23 +137,26 @@ def _measure(
         added.details.update(
             {name: value for name, value in (("units", units), ("autotuned", launches.autotuned)) if value}
         )
-        annotate(added)
-        if harness.mutates and not plan.setup:
-            drifts = rotation.drifts()
-            added.faults += [Fault(str(drift)) for drift in drifts if drift.is_degenerate]
-            added.warnings += [str(drift) for drift in drifts if not drift.is_degenerate]
-            rotation.reset()  # the gate may measure again
+        added.notes += [f"{name} has no default, so it is random: {value}." for name, value in drawn_scalars]
+        added.notes += origin.notes
+        added.details |= origin.details
         return added
 
     in_one_launch = {unit: count * plan.calls for unit, count in units.items()}
     work = Work(plan.call, harness.wait, plan.setup, in_one_launch, batch=plan.calls, site=site_of(harness.device))
     method = {"launch": plan.kind, "cache": plan.cache} | ({} if mode == "forward" else {"mode": mode})
     method |= INTERPRETED if launches.were_interpreted else {}
-    result = test.measure(
-        Task(work, harness.fingerprint(), subject, method, annotate=annotations, shows_operators=False)
-    )
+    measured: Measured | None = test.begin(Task(work, harness.fingerprint(), subject, method))
+    while measured:
+        added = annotations()
+        if harness.mutates and not plan.setup:
+            drifts = rotation.drifts()
+            added.faults += [Fault(str(drift)) for drift in drifts if drift.is_degenerate]
+            added.warnings += [str(drift) for drift in drifts if not drift.is_degenerate]
+            rotation.reset()  # the gate may measure again
+        measured = test.submit(added)
     if not _is_its_own_answer(harness):
-        harness.check_measured(result)
+        harness.check_measured(test.result)
         harness.check_new_values("after it was measured")
         harness.check_not_memoised()
     test.profile(_one_plain_call(harness))

@@ -11,21 +11,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pytest_energybench import device as devices
-from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.items import RunningTest, SkipError
+from pytest_energybench.errors import EnergybenchError, SkipError
+from pytest_energybench.items import RunningTest
 from pytest_energybench.kernels import measuring
 from pytest_energybench.kernels.building import sources
-from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.calling import Implementation, caller_for
 from pytest_energybench.kernels.checking.harness import Harness
-from pytest_energybench.kernels.checking.problem import Problem
 from pytest_energybench.kernels.checking.reference import Reference, as_implementation
 from pytest_energybench.kernels.entry_problem import EntryProblem
 from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.fields import SOL_DEFAULTS, Tolerance
 from pytest_energybench.kernels.inputs import Inputs
 from pytest_energybench.kernels.job import Job
-from pytest_energybench.measure.task import Annotations, Task
+from pytest_energybench.measure.record_builder import Annotations
+from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.work import Work
 from pytest_energybench.results.record import REFERENCE, Subject
 from pytest_energybench.torch_state import TorchState
@@ -42,7 +41,7 @@ def run_job(job: Job, test: RunningTest, kernels: Kernels) -> None:
     try:
         with devices.made_current(device), devices.memory_capped(device), contextlib.ExitStack() as stack:
             return _Run(job, test, kernels, device, stack).run()
-    except CannotRunError as error:
+    except SkipError as error:
         ending = SkipError(f"{job.contender.name}: {error}")
     except Exception as error:
         if not devices.is_out_of_memory(error):
@@ -83,10 +82,7 @@ class _Run:
             implementation=f"{name}[{test.variant}]" if test.variant else name,  # a parametrised one, as `packed[64]`
             axes=dict(job.case.var_axes),
         )
-        problem = harness.problem
-        measuring.check_and_measure(
-            harness, test, self.kernels.options, subject, lambda to: self._annotate(to, problem)
-        )
+        measuring.check_and_measure(harness, test, self.kernels.options, subject, self._origin())
 
     def _harness_maker(self) -> Callable[[Case], Harness]:
         """What makes a Harness for any entry. Code is imported once, however many shapes a search tries."""
@@ -106,7 +102,7 @@ class _Run:
 
         def make_harness(case: Case) -> Harness:
             if not custom and any(descriptor.format == "custom" for descriptor in case.entry.inputs.values()):
-                raise CannotRunError(f"the inputs are made by the reference of {workload.name}, and there is none.")
+                raise SkipError(f"the inputs are made by the reference of {workload.name}, and there is none.")
             inputs = Inputs(case, self.kernels.files_of(case), self.device, state, custom)
             measuring.require_room(case.id, inputs.needed_bytes(), devices.available_bytes(self.device), self.device)
             problem = EntryProblem(case, inputs)
@@ -145,14 +141,14 @@ class _Run:
             sources.imported(files, file, origin, self.kernels.scratch(), self.device.type == "cpu")
         )
 
-    def _annotate(self, added: Annotations, problem: Problem) -> None:
-        drawn = problem.drawn_scalars.items()
-        added.notes += [f"{name} has no default, so it is random: {value}." for name, value in drawn]
+    def _origin(self) -> Annotations:
+        added = Annotations()
         if dataset := self.job.case.listed.dataset:
             added.details.update(dataset=dataset.name, environment=dataset.environment.model_dump(exclude_none=True))
             recorded, here = dataset.environment.device, devices.name_of(self.device)
             if not _words(recorded) <= _words(here):
                 added.notes.append(f"the dataset was recorded on {recorded}, and ran here on {here}.")
+        return added
 
 
 def _words(device_name: str) -> set[str]:

@@ -5,28 +5,28 @@ from __future__ import annotations
 import tracemalloc
 
 from pytest_energybench.errors import option
-from pytest_energybench.estimation.intervals import Figure
-from pytest_energybench.estimation.observations import Fault, Measurement
+from pytest_energybench.estimation import activity, diagnosis
+from pytest_energybench.estimation.observations import Fault, Measurement, Widening
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.measure.task import Task
+from pytest_energybench.results.intervals import Interval
 from pytest_energybench.results.units import readable
 
 _NOTABLE_ONE_OFF_S = 0.25  # a busy host stalls for less
+_USUAL_WAITING_SHARE, _WAITING_SHARES = 0.25, {"loop": activity.WAITING_SHARE, "model": 0.1, "window": 0.0}
+"""A GPU that is busy for less of the time gets a warning. A looped kernel should fill it, and a window need not."""
 _KEPT_COMPILING = Fault(
     "torch.compile kept compiling, and that is in the figures. TORCH_LOGS=recompiles shows why. "
     "If the shapes come round again, give `cycle=`."
 )
 
 
-def widen(measurement: Measurement, loop: Loop) -> None:
-    uncertainty_share = loop.first_calls.uncertainty_share(measurement.chunks)
-
-    def widened(figure: Figure) -> Figure:
-        return figure.holding(Figure.around(figure.value, uncertainty_share))
-
-    measurement.time_s = widened(measurement.time_s)
+def allow_for_few_calls(measurement: Measurement, loop: Loop) -> None:
+    uncertainty_share, time_s = loop.one_offs.uncertainty_share(measurement.chunks), measurement.time_s
+    measurement.time_s = time_s.holding(Interval.around(time_s.value, uncertainty_share))
     for device in measurement.devices:
-        device.energy_j = widened(device.energy_j)
+        device.widen(Widening.FEW_CALLS, Interval.around(device.energy_j.value, uncertainty_share))
 
 
 def of_tracers() -> list[Fault]:
@@ -35,15 +35,32 @@ def of_tracers() -> list[Fault]:
     return [fault] if tracemalloc.is_tracing() else []
 
 
+def say_if_waiting(measurement: Measurement, task: Task, is_surely_there: bool, are_gpus_named: bool) -> None:
+    """Tell a GPU that waits for the host from one on which the work may not run at all."""
+    if task.work.site and task.work.site.external:
+        return
+    busy_share = max((one.busy_share for one in measurement.devices if one.busy_share is not None), default=None)
+    if measurement.is_idle and any(map(activity.may_have_worked, measurement.devices)):
+        return  # its interval holds both
+    if measurement.is_idle and not is_surely_there:
+        measurement.faults.append(Fault(diagnosis.stayed_idle(measurement.devices, are_gpus_named)))
+    elif measurement.is_idle:
+        measurement.warnings.append(diagnosis.waiting_for_host(busy_share))
+    elif busy_share is not None and busy_share < activity.WAITING_SHARE:
+        how_it_runs = task.method.get("launch") or (task.subject.kind if task.subject else "")
+        is_grave = busy_share < _WAITING_SHARES.get(how_it_runs, _USUAL_WAITING_SHARE)
+        (measurement.warnings if is_grave else measurement.notes).append(diagnosis.waiting_for_host(busy_share))
+
+
 def add_remarks(measurement: Measurement, loop: Loop, limits: Limits) -> None:
     work, longer = loop.work, f"Raise {option('max_time')}"
-    measurement.one_off_s = loop.first_calls.one_off_s(measurement.chunks)
+    measurement.one_off_s = loop.one_offs.one_off_s(measurement.chunks)
     if measurement.one_off_s > _NOTABLE_ONE_OFF_S:
         measurement.notes.append(
             f"a one-off cost of {readable(measurement.one_off_s, 's')} in the first calls, as of compiling or "
             "autotuning, was left out as warm-up."
         )
-    if loop.compiled_since(measurement.chunks[0]):
+    if loop.one_offs.compiled_since(measurement.chunks[0]):
         measurement.faults.append(_KEPT_COMPILING)
     measurement.faults += of_tracers()
     if work.repeats and loop.first_call:

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
-from pytest_energybench.estimation.intervals import Figure, ratio
-from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, time_per_call
+from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, Widening, time_per_call
 from pytest_energybench.estimation.one_offs import on_a_cpu, seconds_of
 from pytest_energybench.estimation.round_energies import RoundEnergies, chunks_of
+from pytest_energybench.estimation.sampling_error import ratio
 from pytest_energybench.measure import cpu_speed, heap
 from pytest_energybench.measure.loop import CHUNK_S, Loop
 from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import CPU_RULE, Limits
-from pytest_energybench.meters.cpu import CpuMeter, CpuTimeEstimate, cpu_identity, starved_s
-from pytest_energybench.meters.readings import Identity, MeterKind
+from pytest_energybench.meters.cpu import CpuMeter, CpuTimeEstimate, cpu_identity
+from pytest_energybench.meters.readings import Identity
+from pytest_energybench.results.intervals import Interval
 
 _RERUN_SCATTER = 0.05  # taken for work on a CPU when there are too few calls to measure it
 _WARM_UP_SHARE = 0.2
@@ -50,7 +50,7 @@ class CpuSampler:
 
     def __init__(self, meter: CpuMeter, speed: cpu_speed.CpuSpeed) -> None:
         self.meter, self._speed, self._threads_speed = meter, speed, cpu_speed.CpuSpeed(of_threads=True)
-        self.kind: MeterKind = meter.kind
+        self.kind: str = meter.kind
         self.identities: Sequence[Identity] = [cpu_identity()]
 
     def begin(self, sources: Mapping[str, str]) -> None:
@@ -60,8 +60,8 @@ class CpuSampler:
         heap.release()
 
     def measure(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement:
-        rule, began_s = CPU_RULE.under(limits), now_s()
-        loop.first_calls.place_on_a_cpu()
+        rule, began_s = CPU_RULE.under(limits), loop.clock.now_s()
+        loop.one_offs.place_on_a_cpu()
         samples: list[_Sample] = []
         stopped_by, before_s, across_before_s = "max-time", cpu_speed.reference_s(), 0.0
         for calls in loop.sizes(limits.max_s):
@@ -69,8 +69,12 @@ class CpuSampler:
             after_s = cpu_speed.reference_s()
             across_s = cpu_speed.threads_reference_s() if self._is_threaded_on_a_vm(samples, chunk, joules) else None
             samples.append(_Sample(chunk, joules, max(before_s, after_s), across_s and max(across_before_s, across_s)))
-            steady = samples[loop.first_calls.steady_from([one.chunk for one in samples]) :]
-            before_s, across_before_s, elapsed_s = after_s, across_s or 0.0, now_s() - steady[0].chunk.start_s
+            steady = samples[loop.one_offs.steady_from([one.chunk for one in samples]) :]
+            before_s, across_before_s, elapsed_s = (
+                after_s,
+                across_s or 0.0,
+                loop.clock.now_s() - steady[0].chunk.start_s,
+            )
             steady = [one for one in steady if bool(one.threads_reference_s) == bool(across_s)]
             speed, wanted_s, patience_s = (
                 (self._threads_speed, limits.threads_reference_s, _WAIT_FOR_QUIET_CORES_S)
@@ -79,7 +83,7 @@ class CpuSampler:
             )
             at_pace = _at_pace(steady, wanted_s)
             used = at_pace or _warm_and_quiet(steady)
-            uncertainty_share = loop.first_calls.uncertainty_share([one.chunk for one in used])
+            uncertainty_share = loop.one_offs.uncertainty_share([one.chunk for one in used])
             is_slowed = speed.is_slowed(pace_s := statistics.fmean(one.pace_s for one in used))
             waiting = not at_pace if wanted_s else is_slowed and elapsed_s < patience_s
             if not waiting and rule.is_met(elapsed_s, max(_per_call(used).half_width_share, uncertainty_share)):
@@ -89,7 +93,7 @@ class CpuSampler:
         measurement = self._measurement([one.chunk for one in used], _per_call(used), _reference_s(used))
         measurement.devices[0].threads_reference_s = pace_s if across_s else None
         measurement.trace = _trace(samples)
-        return dataclasses.replace(measurement, stopped_by=stopped_by, seconds=now_s() - began_s)
+        return dataclasses.replace(measurement, stopped_by=stopped_by, seconds=loop.clock.now_s() - began_s)
 
     def _is_threaded_on_a_vm(self, earlier: Sequence[_Sample], chunk: Chunk, joules: float) -> bool:
         """Whether the work so far, of which `chunk` is the latest, has kept several virtual cores busy."""
@@ -106,9 +110,13 @@ class CpuSampler:
 
     def close_window(self, chunk: Chunk) -> Measurement:
         energy_j, seconds = self.meter.pause(), seconds_of(chunk)
-        once = ratio([energy_j], [1], _RERUN_SCATTER).half_width_share
-        figure = Figure.around(energy_j, min(1, once + _RESOLUTION_S / seconds))
-        measurement = self._measurement([chunk], figure, cpu_speed.reference_s())
+        once_j = ratio([energy_j], [1], _RERUN_SCATTER)
+        measurement = self._measurement([chunk], once_j, cpu_speed.reference_s())
+        (cpu,) = measurement.devices
+        cpu.widen(
+            Widening.RESOLUTION, Interval.around(energy_j, min(1, once_j.half_width_share + _RESOLUTION_S / seconds))
+        )
+        cpu.power_w = cpu.energy_j.scaled(1 / measurement.time_s.value)
         if seconds < _SHORTEST_WINDOW_S:
             measurement.warnings.append(
                 f"the window of {seconds * 1e3:.3g} ms is too short for the meter to resolve. "
@@ -136,9 +144,9 @@ class CpuSampler:
 
     def metered_chunk(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
         """Make a chunk of about that many calls, and return it with its joules."""
-        starved_before_s = starved_s()
+        starved_before_s = loop.clock.starved_s()
         chunk, joules = self._with_setup(loop) if loop.work.setup else self._metered(loop, calls)
-        loop.note(chunk := on_a_cpu(chunk._replace(starved_s=starved_s() - starved_before_s)))
+        loop.note(chunk := on_a_cpu(chunk._replace(starved_s=loop.clock.starved_s() - starved_before_s)))
         return chunk, joules
 
     def _metered(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
@@ -152,19 +160,19 @@ class CpuSampler:
 
     def _with_setup(self, loop: Loop) -> tuple[Chunk, float]:
         """Make one chunk of calls, with the meter paused for each setup."""
-        start_s = now_s()
+        start_s = loop.clock.now_s()
         calls: list[tuple[Chunk, float]] = []
-        while not calls or len(calls) % loop.work.cycle or now_s() - start_s < CHUNK_S:
+        while not calls or len(calls) % loop.work.cycle or loop.clock.now_s() - start_s < CHUNK_S:
             loop.set_up()
             self.meter.resume()
             calls.append((loop.run(1, with_setup=False), self.meter.pause()))
-        seconds = now_s() - start_s
+        seconds = loop.clock.now_s() - start_s
         units = tuple(map(sum, zip(*(call.units for call, _ in calls), strict=True)))
         setup_s = seconds - sum(seconds_of(call) for call, _ in calls)
         chunk = Chunk(start_s, start_s + seconds, len(calls) // loop.work.cycle, setup_s, units)
         return chunk, sum(joules for _, joules in calls)
 
-    def _measurement(self, chunks: list[Chunk], energy_j: Figure, reference_s: float) -> Measurement:
+    def _measurement(self, chunks: list[Chunk], energy_j: Interval, reference_s: float) -> Measurement:
         if energy_j.value <= 0:
             raise self._did_not_move()
         time_s = time_per_call(chunks, _RERUN_SCATTER)
@@ -206,5 +214,5 @@ def _reference_s(samples: Sequence[_Sample]) -> float:
     return statistics.fmean(one.reference_s for one in samples)
 
 
-def _per_call(samples: Sequence[_Sample]) -> Figure:
+def _per_call(samples: Sequence[_Sample]) -> Interval:
     return ratio([one.joules for one in samples], [one.chunk.calls for one in samples], _RERUN_SCATTER)

@@ -9,11 +9,10 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from pytest_energybench.clock import now_s
+from pytest_energybench.clock import now_s, starved_s
 from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation import diagnosis, steal
-from pytest_energybench.estimation.intervals import Figure
-from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round
+from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, Widening
 from pytest_energybench.estimation.round_energies import RoundEnergies
 from pytest_energybench.measure import host_cache
 from pytest_energybench.measure.loop import Loop
@@ -23,8 +22,8 @@ from pytest_energybench.measure.monitor.server import MonitorServer, SensorFacts
 from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
 from pytest_energybench.measure.work import Work
-from pytest_energybench.meters.cpu import starved_s
-from pytest_energybench.meters.readings import STATUS_INTERVAL_S, UTILISATION_LAG_S, Identity, MeterKind
+from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Identity
+from pytest_energybench.results.intervals import Interval
 
 _RAMP_S = 0.35
 _PULSE_UPDATES, _LONGEST_PULSING_S = 12, 1.5
@@ -42,9 +41,7 @@ def remembered_source(uuid: str) -> str:
 class GpuSampler:
     is_gpu = True
 
-    def __init__(
-        self, kind: MeterKind, monitor: Monitor, identities: Sequence[Identity], external: bool = False
-    ) -> None:
+    def __init__(self, kind: str, monitor: Monitor, identities: Sequence[Identity], external: bool = False) -> None:
         self.kind, self.identities = kind, identities
         self._monitor, self._external = monitor, external
         self._sources: dict[str, str] = {}
@@ -69,7 +66,7 @@ class GpuSampler:
         return self._checked(measurement)
 
     def wait_until_undisturbed(self, most_s: float) -> bool:
-        until_s = now_s() + UTILISATION_LAG_S + most_s  # at first its utilisation is that of our own work
+        until_s = now_s() + self._facts.utilisation_lag_s + most_s  # at first its utilisation is that of our own work
         while not (is_undisturbed := self._monitor.ask(MonitorServer.is_undisturbed)) and now_s() < until_s:
             time.sleep(STATUS_INTERVAL_S)
         return is_undisturbed
@@ -135,7 +132,7 @@ class GpuSampler:
             self._monitor.ask(MonitorServer.open_window)
             chunks = [loop.chunk(calls) for calls in loop.sizes(limits.max_s)]
             measurement = dataclasses.replace(
-                self._monitor.ask(MonitorServer.close_window, chunks[loop.first_calls.steady_from(chunks) :]),
+                self._monitor.ask(MonitorServer.close_window, chunks[loop.one_offs.steady_from(chunks) :]),
                 stopped_by="max-time",
             )
         measurement.seconds = now_s() - (warm_up.start_s if warm_up else began_s)
@@ -143,7 +140,7 @@ class GpuSampler:
 
     def _fitted(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement | None:
         monitor = self._monitor
-        monitor.tell(MonitorServer.start_repeating, GPU_RULE.under(limits), warm_up, loop.first_calls)
+        monitor.tell(MonitorServer.start_repeating, GPU_RULE.under(limits), warm_up, loop.one_offs)
         cores_before = steal.CoreTime.now()
         stopped_by, last_end_s, starved_before_s = "max-time", None, starved_s()
         for calls in loop.sizes(limits.max_s):
@@ -191,13 +188,16 @@ class GpuSampler:
                     f"setup takes {share:.0%} of the time, which is too much to subtract. The interval is what the "
                     "card can have drawn during a call. Move that work out of setup, or put more work in each call."
                 )
-            device.energy_j, device.power_w = net_j, net_j.scaled(1 / measurement.time_s.value)
+            own_j = Interval.plus_minus(net_j.value, device.energy_j.half_width)
+            device.energy_j = own_j.replaced(low=max(own_j.low, net_j.low), high=min(own_j.high, net_j.high))
+            device.widen(Widening.SETUP, net_j)
+            device.power_w = net_j.scaled(1 / measurement.time_s.value)
 
 
-def _by_time_alone(device: DeviceFigures, time_s: Figure, net_j: Figure | None) -> Figure:
+def _by_time_alone(device: DeviceFigures, time_s: Interval, net_j: Interval | None) -> Interval:
     """A call's energy, between what its time costs at idle and at the power limit. `device` still holds the setup."""
     low_j = time_s.low * (device.idle_w.low if device.idle_w else 0.0)
     at_limit_j = time_s.high * (device.identity.power_limit_w or math.inf)
     high_j = min(at_limit_j, device.energy_j.high)
     value_j = net_j.value if net_j and low_j < net_j.value < high_j else (low_j + high_j) / 2
-    return Figure(value_j, low_j, high_j)
+    return Interval(value_j, low_j, high_j)

@@ -1,30 +1,81 @@
-"""Builds the record of a measurement."""
+"""Builds the record of a measurement, and adds to it what a kind of item knows of its work."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import math
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, MeterError
-from pytest_energybench.estimation.intervals import Figure
-from pytest_energybench.estimation.observations import DeviceFigures, Measurement
+from pytest_energybench.estimation.energy_curve import EnergyCurve
+from pytest_energybench.estimation.observations import DeviceFigures, Fault, Measurement
 from pytest_energybench.measure import environment
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.sampler import Sampler
-from pytest_energybench.measure.task import Annotations, Measured, Task
+from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.work import Work
-from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Sampling, Subject, Trace
+from pytest_energybench.results.intervals import Interval, Metric
+from pytest_energybench.results.record import Device, MeterInfo, Quality, Record, Sampling, Subject, Trace
 
 _VERSION = importlib.metadata.version("pytest-energybench")
 _TRACE_POINTS = 120
 _LIBRARIES = ("torch", "triton", "transformers", "jax")
 
 
-def _metric(figure: Figure, unit: str) -> Metric:
-    return Metric(value=figure.value, low=figure.low, high=figure.high, unit=unit)
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    """One measurement of a task."""
+
+    record: Record
+    parts: Mapping[str, Mapping[str, Metric] | MeterError]
+    """By name. A part that could not be measured has its error, since the whole's figures still stand."""
+    since_s: float
+    """When the calls that the figures come from began."""
+    curve: EnergyCurve | None
+    is_first_call: bool = False
+    """Whether the work has been called only once, so that no other call could show its one-off costs."""
+
+
+@dataclasses.dataclass
+class Annotations:
+    """What a kind of item adds to a record, under the record's own names."""
+
+    metrics: dict[str, Metric] = dataclasses.field(default_factory=dict)
+    counts: dict[str, int | float] = dataclasses.field(default_factory=dict)
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    faults: list[Fault] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    blind_spots: list[str] = dataclasses.field(default_factory=list)
+    unchecked: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    settings: dict[str, str] = dataclasses.field(default_factory=dict)
+    slo: dict[str, float] | None = None
+    quality: Quality | None = None
+    contest: str | None = None
+    position: int | None = None
+
+    def added_to(self, record: Record) -> Record:
+        return record.replaced(
+            metrics=record.metrics | self.metrics,
+            counts=self.counts,
+            details=self.details,
+            versions=record.versions | self.versions,
+            settings=(record.settings or {}) | self.settings,
+            slo=self.slo,
+            quality=self.quality,
+            contest=self.contest,
+            position=self.position,
+            faults=list(dict.fromkeys([*record.faults, *(fault.text for fault in self.faults)])),
+            warnings=list(dict.fromkeys([*record.warnings, *self.blind_spots, *self.unchecked, *self.warnings])),
+            blind_spots=[*record.blind_spots, *self.blind_spots],
+            unchecked=self.unchecked,
+            notes=list(dict.fromkeys([*record.notes, *self.notes])),
+        )
 
 
 def checked_count(unit: object, count: object) -> float:
@@ -44,18 +95,18 @@ def check_units(work: Work) -> None:
 def metrics_of(measurement: Measurement, work: Work) -> dict[str, Metric]:
     devices, energy_j, batch = measurement.devices, measurement.energy_j, work.calls_in_one
     metrics = {
-        "energy": _metric(energy_j.scaled(1 / batch), "J"),
-        "power": _metric(Figure.total(device.power_w for device in devices), "W"),
-        "time": _metric(measurement.time_s.scaled(1 / batch), "s"),
+        "energy": energy_j.scaled(1 / batch).in_unit("J"),
+        "power": Interval.total(device.power_w for device in devices).in_unit("W"),
+        "time": measurement.time_s.scaled(1 / batch).in_unit("s"),
     }
     if all(device.idle_w for device in devices):
-        idle_j = Figure.total(device.idle_w for device in devices if device.idle_w).scaled(measurement.time_s.value)
-        metrics["energy_above_idle"] = _metric(energy_j.minus(idle_j).scaled(1 / batch), "J")
+        idle_j = Interval.total(device.idle_w for device in devices if device.idle_w).scaled(measurement.time_s.value)
+        metrics["energy_above_idle"] = energy_j.minus(idle_j).scaled(1 / batch).in_unit("J")
     calls = sum(chunk.calls for chunk in measurement.chunks)
     counted = (sum(totals) / calls for totals in zip(*(chunk.units for chunk in measurement.chunks), strict=True))
     for unit, count in work.units.items():
         per_call = checked_count(unit, next(counted) if callable(count) else checked_count(unit, count) * work.cycle)
-        metrics[f"energy_per_{unit}"] = _metric(energy_j.scaled(1 / per_call), "J")
+        metrics[f"energy_per_{unit}"] = energy_j.scaled(1 / per_call).in_unit("J")
     return metrics
 
 
@@ -71,7 +122,7 @@ def meter_info(sampler: Sampler, meters: MeterPool) -> MeterInfo:
 
 
 def blank_record(meter: MeterInfo, task: Task, driver: str | None = None) -> Record:
-    """All that is known before measuring, which is enough to tell that two records cannot be compared."""
+    """Make a record of all that is known before measuring. That is enough to tell that two cannot be compared."""
     versions = {"python": sys.version.split()[0], "pytest-energybench": _VERSION}
     for name in _LIBRARIES:
         if version := getattr(sys.modules.get(name), "__version__", None):
@@ -90,41 +141,25 @@ def blank_record(meter: MeterInfo, task: Task, driver: str | None = None) -> Rec
     )
 
 
-def annotations_of(
-    task: Task, measurement: Measurement, parts: Mapping[str, Mapping[str, Metric] | MeterError]
-) -> Annotations:
-    __tracebackhide__ = True
-    metrics = metrics_of(measurement, task.work)
-    return task.annotate(Measured(metrics, parts, measurement.chunks[0].start_s, measurement.curve))
-
-
 def part_metrics(measurement: Measurement, work: Work) -> dict[str, Metric] | MeterError:
     """The metrics of a part of a task, unless a fault discredits them."""
     return MeterError(measurement.faults[0].text) if measurement.faults else metrics_of(measurement, work)
 
 
-def build_record(blank: Record, work: Work, measurement: Measurement, added: Annotations) -> Record:
-    """The blank record, filled with the measurement and with its task's annotations."""
-    batch, blind_spots = work.calls_in_one, [*measurement.blind_spots, *added.blind_spots]
+def build_record(blank: Record, work: Work, measurement: Measurement) -> Record:
+    """Fill a record's header in with the measurement."""
+    batch = work.calls_in_one
     return blank.replaced(
-        metrics=metrics_of(measurement, work) | added.metrics,
+        metrics=metrics_of(measurement, work),
         meter=blank.meter.replaced(
             devices=[_device(device, batch) for device in measurement.devices],
             source="+".join(sorted({device.source for device in measurement.devices})),
         ),
-        counts=added.counts,
-        details=added.details,
-        versions=blank.versions | added.versions,
-        settings=environment.switches() | added.settings,
-        slo=added.slo,
-        quality=added.quality,
-        contest=added.contest,
-        position=added.position,
-        faults=list(dict.fromkeys(fault.text for fault in (*measurement.faults, *added.faults))),
-        warnings=list(dict.fromkeys([*measurement.warnings, *blind_spots, *added.unchecked, *added.warnings])),
-        blind_spots=blind_spots,
-        unchecked=added.unchecked,
-        notes=list(dict.fromkeys([*measurement.notes, *added.notes])),
+        settings=environment.switches(),
+        faults=list(dict.fromkeys(fault.text for fault in measurement.faults)),
+        warnings=list(dict.fromkeys([*measurement.warnings, *measurement.blind_spots])),
+        blind_spots=list(measurement.blind_spots),
+        notes=list(dict.fromkeys(measurement.notes)),
         sampling=Sampling(
             calls=batch * sum(chunk.calls for chunk in measurement.chunks),
             seconds=measurement.seconds,
@@ -152,7 +187,7 @@ def _device(figures: DeviceFigures, batch: int) -> Device:
     return Device(
         **vars(figures.identity),
         source=figures.source,
-        energy=_metric(figures.energy_j.scaled(1 / batch), "J"),
+        energy=figures.energy_j.scaled(1 / batch).in_unit("J"),
         power_w=figures.power_w.value,
         idle_w=figures.idle_w.value if figures.idle_w else None,
         idle_by_temperature=[(round(celsius, 1), round(watts, 2)) for celsius, watts in figures.idle_by_temperature],
@@ -160,6 +195,7 @@ def _device(figures: DeviceFigures, batch: int) -> Device:
         sm_clock_mhz=figures.sm_clock_mhz,
         busy_share=figures.busy_share,
         capped_share=figures.capped_share,
+        widened_by={cause: added_j / figures.energy_j.value for cause, added_j in figures.widened_j.items()},
         reference_s=figures.reference_s,
         threads_reference_s=figures.threads_reference_s,
     )

@@ -9,7 +9,7 @@ from pytest_energybench.estimation.observations import Chunk, Measurement, Round
 from pytest_energybench.estimation.round_energies import RoundEnergies
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.stopping import Limits
-from pytest_energybench.meters.readings import Identity, MeterKind
+from pytest_energybench.meters.readings import Identity
 
 
 class BlockPlan(NamedTuple):
@@ -29,7 +29,7 @@ class BlockPlan(NamedTuple):
 
 
 class Sampler(Protocol):
-    kind: MeterKind
+    kind: str
     is_gpu: bool
     identities: Sequence[Identity]
 

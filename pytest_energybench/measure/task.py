@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.measure.lazy import Finisher
@@ -15,41 +15,7 @@ from pytest_energybench.measure.repeats import FirstCall, Repeats
 from pytest_energybench.measure.work import Count, Work, shapes_fingerprint
 
 if TYPE_CHECKING:
-    from pytest_energybench.errors import MeterError
-    from pytest_energybench.estimation.energy_curve import EnergyCurve
-    from pytest_energybench.estimation.observations import Fault
-    from pytest_energybench.results.record import Metric, Quality, Subject
-
-
-class Measured(NamedTuple):
-    """The metrics of one measurement of a task."""
-
-    whole: Mapping[str, Metric]
-    parts: Mapping[str, Mapping[str, Metric] | MeterError]
-    """By name. A part that could not be measured has its error, since the whole's figures still stand."""
-    since_s: float = 0.0
-    """When the calls that the figures come from began."""
-    curve: EnergyCurve | None = None
-
-
-@dataclasses.dataclass
-class Annotations:
-    """What a kind of item adds to its record, under the record's own names."""
-
-    metrics: dict[str, Metric] = dataclasses.field(default_factory=dict)
-    counts: dict[str, int | float] = dataclasses.field(default_factory=dict)
-    details: dict[str, Any] = dataclasses.field(default_factory=dict)
-    versions: dict[str, str] = dataclasses.field(default_factory=dict)
-    faults: list[Fault] = dataclasses.field(default_factory=list)
-    warnings: list[str] = dataclasses.field(default_factory=list)
-    blind_spots: list[str] = dataclasses.field(default_factory=list)
-    unchecked: list[str] = dataclasses.field(default_factory=list)
-    notes: list[str] = dataclasses.field(default_factory=list)
-    settings: dict[str, str] = dataclasses.field(default_factory=dict)
-    slo: dict[str, float] | None = None
-    quality: Quality | None = None
-    contest: str | None = None
-    position: int | None = None
+    from pytest_energybench.results.record import Subject
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +26,8 @@ class Task:
     method: Mapping[str, str] = dataclasses.field(default_factory=dict)
     parts: Mapping[str, Work] = dataclasses.field(default_factory=dict)
     """Other work, measured on the same meter after each measurement of the whole."""
-    annotate: Callable[[Measured], Annotations] = lambda _: Annotations()
-    """Called after each measurement. It measures nothing itself."""
     recipe: str | None = None
     """A hash of what generated inputs were made from, where they depend on the implementation too."""
-    shows_operators: bool = True
-    """False where a call hides them, as a CUDA graph does. Its owner then offers other work to be profiled."""
 
     @classmethod
     def of_function(

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.meters.gpu import Gpu, watts_now
-from pytest_energybench.meters.readings import UTILISATION_LAG_S
+from pytest_energybench.meters.readings import Datasheet
 
-_POWER_LAG_S = 0.25  # until earlier work has left the power reading
-_SHORTEST_RUN_S = 0.6
-_UNUSED_AFTER_S = 1.5  # a utilisation that is still zero then has seen half a second of the work
-_POLL_S = 0.05
+# In the periods of the GPU's sources.
+_POWER_LAG_PERIODS = 2.5  # until earlier work has left the power reading
+_SHORTEST_RUN_PERIODS, _POLL_PERIODS = 6, 0.5
+_UNUSED_AFTER_PERIODS = 1.5  # of utilisation, which has then seen half a period of the work
 _WOKEN_POWER, _WOKEN_SHARE = 1.1, 0.02
 
 
@@ -31,7 +31,7 @@ class _Reading(NamedTuple):
         return cls(now_s(), watts_now(gpu) or 0.0, gpu.busy_share() or 0.0)
 
 
-class Bystanders:
+class UnmeteredGpus:
     """Watches GPUs for a cheap first sign that the work runs on them too. `woken_by` is the proof."""
 
     def __init__(self, gpus: Sequence[Gpu], foreign: set[Gpu]) -> None:
@@ -39,7 +39,7 @@ class Bystanders:
         self._before, self._foreign = {gpu: _Reading.of(gpu) for gpu in gpus}, foreign
         foreign -= {gpu for gpu, reading in self._before.items() if reading.busy_share < _WOKEN_SHARE}
 
-    def stirred(self, metered_uuids: Collection[str]) -> list[Gpu]:
+    def active(self, metered_uuids: Collection[str]) -> list[Gpu]:
         """The unmetered GPUs that are busy, or that draw more than they did."""
         now = {gpu: _Reading.of(gpu) for gpu in self._before if gpu.uuid not in metered_uuids}
         return [
@@ -52,9 +52,9 @@ class Bystanders:
     def unused(self) -> list[Gpu]:
         """The GPUs that nobody else keeps busy. One that looks busy gets the time to show that it was earlier work."""
         busy = [gpu for gpu, one in self._before.items() if one.busy_share >= _WOKEN_SHARE and gpu not in self._foreign]
-        until_s = now_s() + UTILISATION_LAG_S
+        until_s = now_s() + max((gpu.datasheet.utilisation_lag_s for gpu in busy), default=0)
         while (busy := [gpu for gpu in busy if _Reading.of(gpu).busy_share >= _WOKEN_SHARE]) and now_s() < until_s:
-            time.sleep(_POLL_S)
+            time.sleep(_poll_s(busy[0].datasheet))
         self._foreign |= set(busy)
         return [gpu for gpu in self._before if gpu not in self._foreign]
 
@@ -72,11 +72,15 @@ def woken_by(work: Callable[[], object], gpus: Sequence[Gpu]) -> list[Gpu]:
 
     Runs the work for a second or two. Work too light to show in power is found by a fresh utilisation.
     """
-    time.sleep(_POWER_LAG_S)
+    if not gpus:
+        return []
+    datasheet = gpus[0].datasheet
+    time.sleep(_POWER_LAG_PERIODS * datasheet.longest_period_s)
     before = {gpu: _Reading.of(gpu) for gpu in gpus}
-    during = _readings_during(work, before)
+    during = _readings_during(work, before, datasheet)
     drew_w = {gpu: watts for gpu in gpus if (watts := _mean_watts(during[gpu])) > _WOKEN_POWER * before[gpu].watts}
-    busy = {gpu: share for gpu in gpus if (share := _fresh_share(during[gpu], before[gpu].at_s)) >= _WOKEN_SHARE}
+    lag_s = datasheet.utilisation_lag_s
+    busy = {gpu for gpu in gpus if _busy_share_after(during[gpu], before[gpu].at_s + lag_s) >= _WOKEN_SHARE}
 
     def has_stopped(gpu: Gpu) -> bool:
         reading = _Reading.of(gpu)
@@ -84,9 +88,9 @@ def woken_by(work: Callable[[], object], gpus: Sequence[Gpu]) -> list[Gpu]:
             return True
         return reading.busy_share < max(one.busy_share for one in during[gpu]) / 4 and gpu in busy
 
-    going_on, until_s = {*drew_w, *busy}, now_s() + UTILISATION_LAG_S
+    going_on, until_s = {*drew_w, *busy}, now_s() + lag_s
     while going_on and now_s() < until_s:
-        time.sleep(_POLL_S)
+        time.sleep(_poll_s(datasheet))
         going_on = {gpu for gpu in going_on if not has_stopped(gpu)}
     return [gpu for gpu in gpus if gpu in {*drew_w, *busy} - going_on]
 
@@ -95,32 +99,40 @@ def _mean_watts(readings: Sequence[_Reading]) -> float:
     return statistics.fmean(one.watts for one in readings)
 
 
-def _fresh_share(readings: Sequence[_Reading], start_s: float) -> float:
-    return statistics.fmean([one.busy_share for one in readings if one.at_s > start_s + UTILISATION_LAG_S] or [0.0])
+def _poll_s(datasheet: Datasheet) -> float:
+    return _POLL_PERIODS * datasheet.longest_period_s
 
 
-def _readings_during(work: Callable[[], object], before: dict[Gpu, _Reading]) -> dict[Gpu, list[_Reading]]:
+def _busy_share_after(readings: Sequence[_Reading], at_s: float) -> float:
+    return statistics.fmean([one.busy_share for one in readings if one.at_s > at_s] or [0.0])
+
+
+def _readings_during(
+    work: Callable[[], object], before: dict[Gpu, _Reading], datasheet: Datasheet
+) -> dict[Gpu, list[_Reading]]:
     """Runs the work until each GPU has drawn more, stayed unused, or given a fresh utilisation."""
     during = {gpu: [_Reading.of(gpu)] for gpu in before}
     done = threading.Event()
 
     def watch() -> None:
-        while not done.wait(_POLL_S):
+        while not done.wait(_poll_s(datasheet)):
             for gpu, readings in during.items():
                 readings.append(_Reading.of(gpu))
 
     def is_decided(gpu: Gpu) -> bool:
         last = during[gpu][-1]
         seconds = last.at_s - before[gpu].at_s
-        if seconds > _SHORTEST_RUN_S and _mean_watts(during[gpu]) > _WOKEN_POWER * before[gpu].watts:
+        has_run = seconds > _SHORTEST_RUN_PERIODS * datasheet.longest_period_s
+        if has_run and _mean_watts(during[gpu]) > _WOKEN_POWER * before[gpu].watts:
             return True
-        return seconds > (UTILISATION_LAG_S if last.busy_share else _UNUSED_AFTER_S)
+        unused_after_s = _UNUSED_AFTER_PERIODS * datasheet.utilisation_period_s
+        return seconds > (datasheet.utilisation_lag_s if last.busy_share else unused_after_s)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
         while watcher.is_alive() and not all(map(is_decided, during)):
-            until_s = now_s() + _POLL_S
+            until_s = now_s() + _poll_s(datasheet)
             while now_s() < until_s:
                 work()
     finally:

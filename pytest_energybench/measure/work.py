@@ -58,8 +58,6 @@ class Work:
     """None finds it from torch, after the first call."""
     cycle: int = 1
     """Calls differ, and repeat after this many. Only whole cycles are measured."""
-    had_one_off: Callable[[], bool] | None = None
-    """Asked where `warm_up` stood in and one call was all that was made. If so, another is measured."""
     idles_by_design: bool = False
     """Its pauses are part of it, as a server's between requests are. It never settles, so its energy is integrated."""
     repeats: Repeats | None = None

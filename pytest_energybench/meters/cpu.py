@@ -10,11 +10,11 @@ import resource
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 import psutil
 
-from pytest_energybench.clock import now_s, process_cpu_s, thread_cpu_s
+from pytest_energybench.clock import HOST_CLOCK, Clock
 from pytest_energybench.errors import MeterError
 from pytest_energybench.meters.readings import Identity
 
@@ -23,7 +23,7 @@ _RESCAN_S = 0.2  # listing processes takes milliseconds
 
 
 class CpuMeter(Protocol):
-    kind: Literal["rapl", "estimate"]
+    kind: str
     source: str
 
     def resume(self) -> None:
@@ -47,15 +47,6 @@ def cpu_identity() -> Identity:
     return Identity(name, f"CPU-{'-'.join(name.split())}-x{os.cpu_count()}", virtual=virtual)
 
 
-def starved_s() -> float:
-    """How long this thread has waited for a core since it began. 0 where the kernel does not say."""
-    try:
-        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-            return int(file.read(64).split()[1]) / 1e9
-    except (OSError, IndexError):
-        return 0.0
-
-
 def _cpu_s(process: psutil.Process) -> float:
     """A process's CPU time, with that of its children that have ended."""
     times = process.cpu_times()
@@ -69,17 +60,23 @@ def _cpu_s(process: psutil.Process) -> float:
 class CpuTimeEstimate:
     """The CPU time of all threads and child processes, at a stated number of watts for each core."""
 
-    kind: Literal["rapl", "estimate"] = "estimate"
+    kind = "estimate"
     source = "cpu-time"
 
-    def __init__(self, watts_per_core: float, server_pid: int | None = None, helpers: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        watts_per_core: float,
+        server_pid: int | None = None,
+        helpers: Collection[int] = (),
+        clock: Clock = HOST_CLOCK,
+    ) -> None:
         """`helpers` are the plugin's own processes, which with their children are no part of the work."""
         self.watts_per_core = watts_per_core
-        self._server_pid, self._helpers = server_pid, helpers
+        self._server_pid, self._helpers, self._clock = server_pid, helpers, clock
         # Of this process, a server's time is none, or if it runs here, all but the client's thread's.
-        self._own_cpu_s: Callable[[], float] = process_cpu_s
+        self._own_cpu_s: Callable[[], float] = clock.process_cpu_s
         if server_pid == os.getpid():
-            self._own_cpu_s = lambda: process_cpu_s() - thread_cpu_s()
+            self._own_cpu_s = lambda: clock.process_cpu_s() - clock.thread_cpu_s()
         elif server_pid:
             self._own_cpu_s = lambda: 0.0
         self._others: list[psutil.Process] = []
@@ -104,7 +101,7 @@ class CpuTimeEstimate:
         return self.watts_per_core * (own_s + max(0.0, self.others_cpu_s() - self._others_s))
 
     def _find_others(self) -> None:
-        if now_s() - self._scanned_s >= _RESCAN_S:
+        if self._clock.now_s() - self._scanned_s >= _RESCAN_S:
             try:
                 root = psutil.Process(self._server_pid)
                 ours = psutil.Process()
@@ -118,7 +115,7 @@ class CpuTimeEstimate:
                 with contextlib.suppress(psutil.Error):
                     helping |= {process.pid} if process.ppid() in helping else set()
             self._others = [one for one in self._others if one.pid not in helping]
-            self._scanned_s = now_s()
+            self._scanned_s = self._clock.now_s()
 
     def others_cpu_s(self) -> float:
         """The CPU time so far of the work's other processes."""

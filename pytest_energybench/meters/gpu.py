@@ -1,17 +1,19 @@
-"""The protocol of a GPU back end. Another maker's GPUs take one file that follows it, and a line in BACKENDS."""
+"""The protocol of a GPU back end, and how one is found by its name."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import pkgutil
 from collections.abc import Sequence
 from typing import Protocol
 
 from pytest_energybench.errors import MeterError
-from pytest_energybench.meters.readings import INSTANT, USAGE, Identity, MeterKind, Status
+from pytest_energybench.meters.readings import Datasheet, Identity, SourceKind, Status
 
-BACKENDS = {"nvml": "pytest_energybench.meters.nvml:Nvml"}
-"""By the kind of meter. Each is imported only when it is opened."""
+ENTRY_POINTS = "pytest_energybench.meters"
+"""The group under which a package offers a back end."""
+_BUILT_IN = {"nvml": "pytest_energybench.meters.nvml:Nvml"}
 
 
 class ReadError(Exception):
@@ -28,6 +30,7 @@ class Gpu(Protocol):
     index: int
     name: str
     uuid: str
+    datasheet: Datasheet
 
     def identity(self) -> Identity: ...
 
@@ -37,7 +40,7 @@ class Gpu(Protocol):
     def read(self, source: str) -> float:
         """The counter in joules, or a power in watts. Raises ReadError."""
 
-    def read_ring(self, after_s: float = 0.0) -> list[tuple[float, float]]:
+    def read_samples(self, source: str, after_s: float = 0.0) -> list[tuple[float, float]]:
         """The samples after a stamp, as (stamp in seconds, watts). The stamps are on a clock of the driver's."""
 
     def busy_share(self) -> float | None: ...
@@ -49,7 +52,8 @@ class Gpu(Protocol):
 
 
 class GpuBackend(Protocol):
-    kind: MeterKind
+    name: str
+    """That of its entry point, which is stored as the meter's kind."""
     driver: str
     """Its version."""
 
@@ -68,12 +72,17 @@ class GpuBackend(Protocol):
     def close(self) -> None: ...
 
 
-def open_backend() -> GpuBackend:
-    """The first back end that finds a GPU. Raises MeterError, with each one's cause, if none does."""
+def backends() -> dict[str, str]:
+    """By name, where each back end's class is. It is imported only when it is opened."""
+    return _BUILT_IN | {one.name: one.value for one in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+
+
+def open_backend(name: str = "auto") -> GpuBackend:
+    """Open that back end, or for auto the first that finds a GPU. Raises MeterError, with each cause, if none does."""
     causes = []
-    for name in BACKENDS.values():
+    for place in backends().values() if name == "auto" else [_BUILT_IN.get(name) or backends()[name]]:
         try:
-            backend: GpuBackend = pkgutil.resolve_name(name)()
+            backend: GpuBackend = pkgutil.resolve_name(place)()
         except MeterError as error:
             causes.append(str(error))
         else:
@@ -83,16 +92,16 @@ def open_backend() -> GpuBackend:
 
 def watts_now(gpu: Gpu) -> float | None:
     """The promptest power reading, for a quick look at a GPU that is not metered."""
-    for source in (INSTANT, USAGE):
+    for source in gpu.datasheet.of_kind(SourceKind.POWER):
         with contextlib.suppress(ReadError):
             return gpu.read(source)
     return None
 
 
-def worker_pins(named: Sequence[str]) -> dict[str, dict[str, str]]:
+def worker_pins(meter: str, named: Sequence[str]) -> dict[str, dict[str, str]]:
     """The back end's `pins`. Empty on an error, which the worker then meets and reports itself."""
     try:
-        with contextlib.closing(open_backend()) as backend:
+        with contextlib.closing(open_backend(meter)) as backend:
             return backend.pins(named)
     except MeterError:
         return {}

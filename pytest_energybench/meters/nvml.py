@@ -11,7 +11,15 @@ import pynvml
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, under_pytest
 from pytest_energybench.meters.gpu import ReadError
-from pytest_energybench.meters.readings import COUNTER, INSTANT, RING, USAGE, Identity, MeterKind, Status
+from pytest_energybench.meters.readings import (
+    COUNTER,
+    INSTANT,
+    NVML_DATASHEET,
+    RING,
+    USAGE,
+    Identity,
+    Status,
+)
 
 _VALUE_FIELDS = {0: "dVal", 1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5: "siVal"}  # by nvmlValueType_t
 _MASK = "CUDA_VISIBLE_DEVICES"
@@ -51,6 +59,8 @@ def _first_known(names: Sequence[str], *args: Any) -> Any:
 
 
 class NvmlGpu:
+    datasheet = NVML_DATASHEET
+
     def __init__(self, handle: Any, index: int) -> None:
         self._handle, self.index = handle, index
         self.name: str = _optional(_text, pynvml.nvmlDeviceGetName, handle) or "unnamed"
@@ -86,7 +96,7 @@ class NvmlGpu:
         except pynvml.NVMLError as error:
             raise _read_error(error) from None
 
-    def read_ring(self, after_s: float = 0.0) -> list[tuple[float, float]]:
+    def read_samples(self, source: str, after_s: float = 0.0) -> list[tuple[float, float]]:
         after_us = round(after_s * 1e6)
         try:
             kind, samples = pynvml.nvmlDeviceGetSamples(self._handle, pynvml.NVML_TOTAL_POWER_SAMPLES, after_us)
@@ -101,7 +111,7 @@ class NvmlGpu:
         found = []
         for source in (RING, COUNTER, INSTANT, USAGE):
             try:
-                _ = self.read_ring() if source == RING else self.read(source)
+                _ = self.read_samples(source) if source == RING else self.read(source)
             except ReadError as error:
                 if error.lost:
                     raise self.lost() from None
@@ -147,7 +157,7 @@ class Nvml:
     Held open for the whole run: without persistence mode, the driver resets when its last client leaves.
     """
 
-    kind: MeterKind = "nvml"
+    name = "nvml"
 
     def __init__(self) -> None:
         try:

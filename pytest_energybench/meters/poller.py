@@ -10,10 +10,10 @@ import psutil
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.meters.gpu import Gpu, ReadError
-from pytest_energybench.meters.readings import RING, STATUS_INTERVAL_S, Readings, Update
+from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Readings, SourceKind, Update
 from pytest_energybench.meters.ring import RingClock
 
-_RING_INTERVAL_S = 0.013  # out of step with the usual 20 ms, so that some reads come just after a sample
+_RING_POLL_PERIODS = 0.65  # out of step with the samples, so that some reads come just after a sample
 _RETRY_S = 0.005
 _NEWEST_READ_WEIGHT = 0.1  # in the moving mean of what a read costs
 
@@ -21,7 +21,7 @@ _NEWEST_READ_WEIGHT = 0.1  # in the moving mean of what a read costs
 class Poller:
     def __init__(self, gpu: Gpu, owner_pid: int | None = None) -> None:
         self.gpu = gpu
-        self.readings = Readings()
+        self.readings = Readings(datasheet=gpu.datasheet)
         self.is_own: dict[int, bool] = {}
         """For each process that the card has listed, whether it is the owner or one that the owner started."""
         self._owner_pid = owner_pid
@@ -63,14 +63,14 @@ class Poller:
         self.readings.status.append(status)
 
     def _poll(self, source: str, interval_s: float, stopped: threading.Event) -> None:
-        readings = self.readings
+        readings, stated = self.readings, self.gpu.datasheet[source]
         last: tuple[float, float] | None = None
         while not stopped.is_set():
             began_s = now_s()
             try:
-                if source == RING:
-                    self._drain_ring()
-                    stopped.wait(_RING_INTERVAL_S)
+                if stated.kind == SourceKind.SAMPLES:
+                    self._drain_ring(source)
+                    stopped.wait(_RING_POLL_PERIODS * stated.period_s)
                     continue
                 value = self.gpu.read(source)
             except ReadError as error:
@@ -89,9 +89,9 @@ class Poller:
             readings.read_s[source] = mean_s + _NEWEST_READ_WEIGHT * (seen_s - began_s - mean_s)
             stopped.wait(max(0.0, interval_s - (seen_s - began_s)))
 
-    def _drain_ring(self) -> None:
+    def _drain_ring(self, source: str) -> None:
         with self._ring_lock:
             began_s = now_s()
-            samples, seen_s = self.gpu.read_ring(self._ring_clock.wanted_after_s), now_s()
-            self.readings.read_s[RING] = seen_s - began_s
-            self.readings.updates[RING] += self._ring_clock.place(samples, began_s, seen_s)
+            samples, seen_s = self.gpu.read_samples(source, self._ring_clock.wanted_after_s), now_s()
+            self.readings.read_s[source] = seen_s - began_s
+            self.readings.updates[source] += self._ring_clock.place(samples, began_s, seen_s)

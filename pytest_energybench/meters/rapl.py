@@ -6,7 +6,6 @@ import dataclasses
 import re
 import threading
 from pathlib import Path
-from typing import Literal
 
 from pytest_energybench.errors import MeterError, option
 
@@ -61,7 +60,7 @@ def _zones(root: Path) -> list[_Zone]:
 
 
 class Rapl:
-    kind: Literal["rapl", "estimate"] = "rapl"
+    kind = "rapl"
 
     def __init__(self, root: Path = POWERCAP) -> None:
         self._zones = _zones(root)

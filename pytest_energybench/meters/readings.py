@@ -4,16 +4,70 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-MeterKind = Literal["nvml", "rapl", "estimate"]
 CPU_METERS = ("rapl", "estimate")
+STATUS_INTERVAL_S = 0.1
+
+
+class SourceKind(enum.StrEnum):
+    """What a source gives. They stand in the order of preference, where all pass their tests."""
+
+    SAMPLES = "samples"
+    """Watts that the driver has sampled and stamped itself."""
+    COUNTER = "counter"
+    """Joules so far."""
+    POWER = "power"
+    """Watts just now."""
+
+
+class Source(NamedTuple):
+    """What a back end states of one source. Each card's own period and window are then found by test."""
+
+    name: str
+    kind: SourceKind
+    period_s: float
+    """Between its updates, on most cards."""
+    lag_s: float
+    """The most that a reading is known to trail the work by."""
+    window_s: float = 0.0
+    """How long it may average over, where that is longer than its period."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Datasheet:
+    """What a back end states of its cards' sensors. A card may lack any of the sources."""
+
+    sources: tuple[Source, ...]
+    utilisation_period_s: float
+    """Utilisation is the mean of the last whole period, of up to this long."""
+    utilisation_lag_s: float
+    """How old the work in a utilisation reading can be."""
+
+    def __getitem__(self, name: str) -> Source:
+        return {source.name: source for source in self.sources}[name]
+
+    def of_kind(self, kind: SourceKind) -> list[str]:
+        """The names of such sources, the promptest first."""
+        return [source.name for source in self.sources if source.kind == kind]
+
+    @property
+    def longest_period_s(self) -> float:
+        return max(source.period_s for source in self.sources)
+
 
 RING, COUNTER, INSTANT, USAGE = "ring", "counter", "instant", "usage"
-"""The sources: the driver's sample ring, the energy counter, instant power, and plain power on older drivers."""
-STATUS_INTERVAL_S = 0.1
-UTILISATION_LAG_S = 2.1
-"""How old the work in a utilisation reading can be. It is the mean of the last whole period, of up to a second."""
+NVML_DATASHEET = Datasheet(
+    (
+        Source(RING, SourceKind.SAMPLES, period_s=0.02, lag_s=0.03),
+        Source(COUNTER, SourceKind.COUNTER, period_s=0.1, lag_s=0.03),
+        Source(INSTANT, SourceKind.POWER, period_s=0.1, lag_s=0.03),
+        Source(USAGE, SourceKind.POWER, period_s=0.1, lag_s=0.03, window_s=1.0),  # on older drivers
+    ),
+    utilisation_period_s=1.0,
+    utilisation_lag_s=2.1,
+)
+"""Here, and not in `nvml.py`, since a recording that holds no datasheet is of NVML."""
 
 
 class ClockEvent(enum.IntFlag):
@@ -75,6 +129,7 @@ class Readings:
     """By source, why its last read failed."""
     read_s: dict[str, float] = dataclasses.field(default_factory=dict)
     """By source, how long a read takes."""
+    datasheet: Datasheet = NVML_DATASHEET
 
     def status_between(self, start_s: float, end_s: float) -> list[Status]:
         return [status for status in self.status if start_s <= status.at_s <= end_s]

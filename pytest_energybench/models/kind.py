@@ -9,11 +9,12 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_energybench.errors import EnergybenchError, InputError, suggestion
 from pytest_energybench.formats.validation import place_in
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemKind, ItemSpec, Options, RunningTest
+from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemKind, ItemSpec, RunningTest
 from pytest_energybench.models.arrivals import due_times_s
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.declare import ATTRIBUTE
@@ -26,6 +27,9 @@ from pytest_energybench.models.formats.sweep import read_config
 from pytest_energybench.models.run import run_case
 from pytest_energybench.models.selection import Selector
 
+if TYPE_CHECKING:
+    from pytest_energybench.options import Options
+
 _NAMES_AN_OUTPUT = re.compile(r"(^|[-_])(log|out|output|pid|socket|trace|profile|save|dump)(s|file)?($|[-_])", re.I)
 
 
@@ -34,7 +38,7 @@ class Models(ItemKind[ModelCase]):
 
     def __init__(self, options: Options) -> None:
         self._options, self._loaded = options, ModelCache()
-        self._servers = ServerCache(options.cwd)
+        self._servers = ServerCache(options.invocation.cwd)
 
     def claims(self, file: DataFile) -> bool:
         return is_model_config(file.path, named=_is_named(file), matched=file.is_matched)
@@ -58,7 +62,7 @@ class Models(ItemKind[ModelCase]):
         words = list(_values_read_by(job.command)) if job.command else []
         named = [job.config.model, job.config.tokenizer, job.selection.path]
         for text in filter(None, [*named, *words]):
-            path = self._options.cwd / os.path.expanduser(text)
+            path = self._options.invocation.cwd / os.path.expanduser(text)
             if os.path.exists(path) and (text in named or not _is_program(path)):
                 yield path
 
@@ -75,7 +79,7 @@ class Models(ItemKind[ModelCase]):
 
     def _functions(self, path: Path, engines: Mapping[str, Callable[..., object]]) -> list[FunctionSpec[ModelCase]]:
         name, points = read_config(path)
-        selector, positions = Selector(path, self._options.cwd), itertools.count()
+        selector, positions = Selector(path, self._options.invocation.cwd), itertools.count()
         items: dict[str, list[ItemSpec[ModelCase]]] = {}
         for point in points:
             config = selector.with_folders_found(point.config)

@@ -7,13 +7,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from pytest_energybench.estimation.intervals import Figure
-from pytest_energybench.estimation.percentiles import fewest_samples, percentile, share_in_series
-from pytest_energybench.measure.task import Annotations
+from pytest_energybench.estimation.sampling_error import fewest_samples, percentile, share_in_series
+from pytest_energybench.measure.record_builder import Annotations
 from pytest_energybench.models.engines.base import Reply
 from pytest_energybench.models.formats.model_config import ModelConfig
+from pytest_energybench.results.intervals import Interval, Metric
 from pytest_energybench.results.metrics import METRICS, PERCENTILES
-from pytest_energybench.results.record import Metric
 
 _BUNDLED_TOKENS = 1.2  # for each streamed piece
 
@@ -54,10 +53,10 @@ def add_latencies(
     too_few = []
     for metric, (name, percent) in PERCENTILES.items():
         if samples_s[name]:
-            value, low, high = percentile(np.array(samples_s[name]), percent)
+            found = percentile(np.array(samples_s[name]), percent)
             # The requests of one pass may all agree, and still say nothing of how another pass would differ.
-            least = Figure.around(value, time.half_width_share)
-            added.metrics[metric] = Metric(value=value, low=min(low, least.low), high=max(high, least.high), unit="s")
+            least = Interval.around(found.value, time.half_width_share)
+            added.metrics[metric] = found.holding(least).in_unit("s")
             too_few += [metric] * (in_a_pass[name] < fewest_samples(percent))
     _say_too_few(added, config, too_few, len(passes[-1]))
     if (pieces := sum(len(one.token_s) for one in replies)) and "itl_p50" in added.metrics:

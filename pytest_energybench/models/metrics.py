@@ -9,11 +9,11 @@ import numpy as np
 
 from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation.energy_curve import EnergyCurve
-from pytest_energybench.estimation.intervals import Z95, Figure, ratio
 from pytest_energybench.estimation.observations import Fault
+from pytest_energybench.estimation.sampling_error import ratio
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER
 from pytest_energybench.formats.privacy import flattened, shown_name
-from pytest_energybench.measure.task import Annotations, Measured
+from pytest_energybench.measure.record_builder import Annotations, Measured
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.engines.base import Engine, Reply
 from pytest_energybench.models.formats.prompts import Prompt
@@ -21,7 +21,7 @@ from pytest_energybench.models.latency import SAMPLES_S, shortest_s
 from pytest_energybench.models.passes import PassLog, output_tokens
 from pytest_energybench.models.selection import NOTES, sha256_of
 from pytest_energybench.models.steady_state import steady_energy_per_token
-from pytest_energybench.results.record import Metric
+from pytest_energybench.results.intervals import Z95, Metric
 
 __tracebackhide__ = True
 _JOULES_PER_WH = 3600
@@ -111,14 +111,12 @@ def add_phases(added: Annotations, whole: Mapping[str, Metric], part: Mapping[st
     metrics["prefill_energy"] = prefill
     if decode_tokens <= 0:
         return
-    rest = _figure(whole["energy"]).minus(_figure(prefill))
+    rest = whole["energy"].minus(prefill)
     if rest.value <= 0:
         added.notes.append("Decode's energy is too small to tell from the noise in prefill's. Ask for longer replies.")
         return
-    decode = metrics["decode_energy"] = Metric(
-        value=rest.value, low=max(rest.low, 0), high=rest.high, unit=prefill.unit
-    )
-    metrics["decode_energy_per_token"] = decode.scaled(1 / decode_tokens, whole["energy_per_token"].unit)
+    decode = metrics["decode_energy"] = rest.replaced(low=max(rest.low, 0)).in_unit("J")
+    metrics["decode_energy_per_token"] = decode.scaled(1 / decode_tokens).in_unit(whole["energy_per_token"].unit)
 
 
 def add_speeds(
@@ -138,13 +136,13 @@ def add_speeds(
     )
     if first_token_s:
         wait = ratio([sum(waits) for waits in first_token_s], [len(waits) for waits in first_token_s], _WAIT_SCATTER)
-        added.metrics["time_to_first_token"] = Metric(**wait._asdict(), unit="s")
+        added.metrics["time_to_first_token"] = wait.in_unit("s")
 
 
 def add_steady_state(
     added: Annotations, measured: Measured, engine: Engine, prompts: Sequence[Prompt], logs: Sequence[PassLog]
 ) -> None:
-    config, whole = engine.config, measured.whole["energy_per_token"]
+    config, whole = engine.config, measured.record.metrics["energy_per_token"]
     if not config.is_open_loop and config.concurrency == 1:  # one request at a time has no ramp and no drain
         added.metrics["steady_energy_per_token"] = whole
         return
@@ -155,7 +153,3 @@ def add_steady_state(
         added.metrics["steady_energy_per_token"] = steady
     else:
         added.notes.append("A pass is steady for too short a time to give steady_energy_per_token. Raise n.")
-
-
-def _figure(metric: Metric) -> Figure:
-    return Figure(metric.value, metric.low, metric.high)

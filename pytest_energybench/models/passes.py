@@ -6,9 +6,8 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_energybench.clock import now_s, thread_cpu_s
+from pytest_energybench.clock import now_s, starved_s, thread_cpu_s
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.meters.cpu import starved_s
 from pytest_energybench.models.engines.base import Pass, Reply
 
 __tracebackhide__ = True

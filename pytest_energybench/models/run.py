@@ -8,12 +8,14 @@ import functools
 import heapq
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_energybench.errors import EnergybenchError, MeterError
+from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.formats.privacy import digest, without_quotes_of
-from pytest_energybench.items import Options, RunningTest
-from pytest_energybench.measure.task import Annotations, Measured, Task
+from pytest_energybench.items import RunningTest
+from pytest_energybench.measure.record_builder import Annotations, Measured
+from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.work import Count, Site, Work
 from pytest_energybench.models import first_pass, latency, metrics, quality
 from pytest_energybench.models.case import ModelCase
@@ -32,7 +34,12 @@ from pytest_energybench.models.selection import fingerprint, recipe
 from pytest_energybench.results.metrics import PREFILL
 from pytest_energybench.results.record import Quality, Subject
 
+if TYPE_CHECKING:
+    from pytest_energybench.options import Options
+
 __tracebackhide__ = True
+
+_FIRST_PASS = Fault("its only pass held one-off costs, such as compiling. Run it again.", may_pass=True)
 
 
 def run_case(case: ModelCase, test: RunningTest, models: ModelCache, servers: ServerCache, options: Options) -> None:
@@ -48,7 +55,7 @@ def run_case(case: ModelCase, test: RunningTest, models: ModelCache, servers: Se
         else:
             engine, site = _transformers(case, models, options)
         with contextlib.closing(engine):
-            test.measure(_task(case, engine, site, test))
+            _measure(case, engine, site, test)
     except (ServerError, MeterError) as error:
         problem = f"{error}\n{server.log_tail()}" if server else str(error)
         raise EnergybenchError(_without_prompts(problem, case)) from None
@@ -72,11 +79,11 @@ def _user_engine(case: ModelCase, set_up: Callable[..., Any], test: RunningTest)
 
 
 def _transformers(case: ModelCase, models: ModelCache, options: Options) -> tuple[Engine, Site]:
-    if case.config.device_map and options.pinned_gpu:
+    if case.config.device_map and options.invocation.pinned_gpu:
         raise EnergybenchError(
             "device_map spreads the model over several GPUs, but an xdist worker has one. Run this config without -n."
         )
-    loaded = models.get(case.config, options.texts.get("device"))
+    loaded = models.get(case.config, options.device)
     engine = TransformersEngine(case.config, loaded)
     return engine, Site(gpu_uuids=engine.gpu_uuids)
 
@@ -99,7 +106,7 @@ def _server(case: ModelCase, test: RunningTest, server: ServerProcess | None) ->
     return engine, Site(external=True, server_pid=engine.pid)
 
 
-def _task(case: ModelCase, engine: Engine, site: Site | None, test: RunningTest) -> Task:
+def _measure(case: ModelCase, engine: Engine, site: Site | None, test: RunningTest) -> None:
     config, is_server = case.config, bool(site and site.external)
     asked = synthetic_outlines(config) if config.synthetic else case.selection.prompts
     asked = [prompt.as_chat() if config.chat and not prompt.outline else prompt for prompt in asked]
@@ -117,25 +124,6 @@ def _task(case: ModelCase, engine: Engine, site: Site | None, test: RunningTest)
     elif with_prefill:
         first_tokens = [dataclasses.replace(prompt, max_new_tokens=1) for prompt in prompts]
         parts[PREFILL], prefill_passes = _work(engine, first_tokens, site)
-    sampled: list[Quality | None] = []
-
-    def annotate(measured: Measured) -> Annotations:
-        logs = passes.since(measured.since_s)
-        if not sampled:  # once, however often the gate has it measured
-            sampled.append(None if test.is_repeat else _quality(case, engine, asked, prompts, logs))
-        added = metrics.describe(measured.whole, case, engine, prompts, logs)
-        added.quality, prefills = sampled[0], []
-        if prefill_passes and not isinstance(measured.parts[PREFILL], MeterError):
-            prefills = [log.replies for log in prefill_passes.since(measured.since_s)]
-            prefills = prefills[1:] or prefills  # the first may have held one-off costs
-        if PREFILL in measured.parts:
-            metrics.add_phases(added, measured.whole, measured.parts[PREFILL])
-        replies = [log.replies for log in logs]
-        metrics.add_speeds(added, measured.whole, replies, prefills, is_server)
-        latency.add_latencies(added, config, measured.whole["time"], replies, prefills)
-        if is_server:
-            metrics.add_steady_state(added, measured, engine, prompts, logs)
-        return added
 
     subject = Subject(
         kind="model",
@@ -146,7 +134,46 @@ def _task(case: ModelCase, engine: Engine, site: Site | None, test: RunningTest)
     )
     # A synthetic prompt's text is the work, as it was before prompts had outlines. A trace's lengths are.
     work_hash = fingerprint(prompts if config.synthetic else asked, config, case.due_s)
-    return Task(work, work_hash, subject, parts=parts, annotate=annotate, recipe=recipe(config))
+    task = Task(work, work_hash, subject, parts=parts, recipe=recipe(config))
+    if not test.measuring:
+        test.measure(task)
+        return
+    measured: Measured | None = test.begin(task)
+    sample, is_sampled = None, test.is_repeat
+    while measured:
+        if measured.is_first_call and first_pass.had_one_off(engine, prompts, passes.last):
+            measured = test.submit(Annotations(faults=[_FIRST_PASS]))
+            continue
+        logs = passes.since(measured.since_s)
+        if not is_sampled:  # once, however often the gate has it measured
+            sample, is_sampled = _quality(case, engine, asked, prompts, logs), True
+        added = _described(measured, case, engine, prompts, logs, prefill_passes, is_server)
+        measured = test.submit(dataclasses.replace(added, quality=sample))
+    test.profile(work)
+
+
+def _described(
+    measured: Measured,
+    case: ModelCase,
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    logs: Sequence[PassLog],
+    prefill_passes: Passes | None,
+    is_server: bool,
+) -> Annotations:
+    """The counts, phases, speeds and latencies of the passes that were measured."""
+    whole, replies, prefills = measured.record.metrics, [log.replies for log in logs], []
+    added = metrics.describe(whole, case, engine, prompts, logs)
+    if prefill_passes and not isinstance(measured.parts[PREFILL], MeterError):
+        prefills = [log.replies for log in prefill_passes.since(measured.since_s)]
+        prefills = prefills[1:] or prefills  # the first may have held one-off costs
+    if PREFILL in measured.parts:
+        metrics.add_phases(added, whole, measured.parts[PREFILL])
+    metrics.add_speeds(added, whole, replies, prefills, is_server)
+    latency.add_latencies(added, case.config, whole["time"], replies, prefills)
+    if is_server:
+        metrics.add_steady_state(added, measured, engine, prompts, logs)
+    return added
 
 
 def _quality(
@@ -179,7 +206,6 @@ def _work(engine: Engine, prompts: Sequence[Prompt], site: Site | None) -> tuple
         units=units,
         warm_up=engine.prepare(longest, warm_up=True),
         site=site,
-        had_one_off=lambda: first_pass.had_one_off(engine, prompts, passes.last),
         idles_by_design=engine.config.is_open_loop,
         tap=engine.tap,
     )

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from pytest_energybench.estimation.energy_curve import EnergyCurve
-from pytest_energybench.estimation.intervals import Figure, ratio
+from pytest_energybench.estimation.sampling_error import ratio
 from pytest_energybench.models.engines.base import Reply
-from pytest_energybench.results.record import Metric
+from pytest_energybench.results.intervals import Interval, Metric
 
 Span = tuple[float, float]
 
@@ -37,7 +37,7 @@ def steady_energy_per_token(
         return None
     found = ratio(joules, tokens, assumed_scatter=0)
     uncertainty_share = max(found.half_width_share, math.hypot(math.hypot(*uncertainties_j) / sum(joules), rerun_share))
-    return Metric(**Figure.around(found.value, uncertainty_share)._asdict(), unit="J")
+    return Interval.around(found.value, uncertainty_share).in_unit("J")
 
 
 def _tokens_by(moments_s: Sequence[float], replies: Sequence[Reply]) -> np.typing.NDArray[np.float64]:

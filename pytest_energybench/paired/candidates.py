@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, MeterError, option
-from pytest_energybench.estimation.observations import Measurement
-from pytest_energybench.gate.gated_bench import GatedBench
-from pytest_energybench.measure.bench import Bench, Opening
-from pytest_energybench.measure.meter_pool import MeterPool
-from pytest_energybench.measure.pairing.blocks import Outcome, RunBlock, alternate
-from pytest_energybench.measure.pairing.rival import Rival
-from pytest_energybench.measure.pairing.side import Side
-from pytest_energybench.measure.pairing.turns import Look
+from pytest_energybench.measure.bench import Bench
+from pytest_energybench.measure.pairing.blocks import RunBlock
+from pytest_energybench.measure.pairing.changes import ChangeRule
+from pytest_energybench.measure.pairing.interleaving import Interleaving
+from pytest_energybench.measure.pairing.side import Guest
 from pytest_energybench.measure.task import Task
-from pytest_energybench.paired.judge import PairedJudge
-from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import Change, Record
 from pytest_energybench.results.units import parse_share, readable
 
@@ -59,54 +54,51 @@ class Comparison:
         return "\n".join([*lines, *(f"Warning: {text}" for text in warnings)])
 
 
-def compare(bench: Bench, meters: MeterPool, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
-    """Measure the tasks in turns. The first one's record is the bench's."""
+class _Candidate:
+    """A task after the first, as a side that takes turns with it."""
+
+    guest: Guest
+
+    def __init__(self, name: str, task: Task, first_name: str, bench: Bench) -> None:
+        self._name, self._task, self._first_name, self._bench = name, task, first_name, bench
+
+    def warm_up(self, header: Record) -> Collection[str]:
+        self.guest = Guest(self._task, header.meter, self._bench.meters, self._bench.limits)
+        if self.guest.placement.runs_beyond(header.meter):
+            raise EnergybenchError(
+                f"{self._name!r} runs on a GPU that {self._first_name!r} does not use, so no one meter sees both. "
+                f"Put them on one device, or name all their GPUs with {option('gpus')}."
+            )
+        return self._task.parts
+
+    def blocks_of(self, part: str, call_s: float) -> RunBlock:
+        self.guest.prepare(part, shares_its_process=True)
+        return functools.partial(self.guest.block, part)
+
+    def wakes_other_gpus(self) -> bool:
+        return self.guest.placement.wakes_those_watched()
+
+    def give_up(self) -> None:
+        vars(self).pop("guest", None)
+
+
+def compare(bench: Bench, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
+    """Measure the tasks in turns, on the meter of the first."""
     first, *others = tasks
     thresholds = {} if threshold is None else {"energy": parse_share(f"{str(threshold).removesuffix('%')}%")}
-    judge = PairedJudge(thresholds, len(others))
-    rivals: dict[str, Rival] = {}
-    outcomes: list[Outcome] = []
-
-    def is_sure(looks: Sequence[Look]) -> bool:
-        return all(judge.is_sure(WHOLE, look) for look in looks)
-
-    def in_turns(opening: Opening) -> Measurement:
-        sampler = opening.sampler
-        plan = sampler.plan_blocks(opening.loop, bench.limits, opening.warm_up)
-        for name in others:
-            rival = rivals[name] = Rival(tasks[name], meters, bench.limits)
-            if rival.runs_elsewhere(opening.blank.meter):
-                raise EnergybenchError(
-                    f"{name!r} runs on a GPU that {first!r} does not use, so no one meter sees both. "
-                    f"Put them on one device, or name all their GPUs with {option('gpus')}."
-                )
-            rival.prepare(WHOLE, sampler.is_gpu, shares_its_process=True)
-        sides: list[RunBlock] = [Side(opening.loop, sampler, shares_its_process=True).block]
-        sides += [functools.partial(one.block, WHOLE) for one in rivals.values()]
-        outcomes.append(alternate(sampler, plan, sides, bench.limits, is_sure, apart=False))
-        return outcomes[-1].measurements[0]
-
-    record = bench.measure(tasks[first], in_turns)
-    comparison = Comparison({first: record}, {}, {first: bench.result})
-    for name, measurement, look in zip(others, outcomes[-1].measurements[1:], outcomes[-1].looks, strict=True):
-        own = comparison.records[name] = rivals[name].record(record.meter, {WHOLE: measurement})
-        comparison.metric_changes[name] = judge.changes(record, own, {WHOLE: look})
-        comparison.results[name] = rivals[name].result
+    rule = ChangeRule(thresholds, len(others))
+    candidates = {name: _Candidate(name, tasks[name], first, bench) for name in others}
+    with bench.warmed_up(tasks[first]):
+        interleaving = Interleaving(list(candidates.values()), rule, are_apart=False)
+        measured, turns = bench.measure_in_turns(bench.limits, interleaving)
+    comparison = Comparison({first: measured.record}, {}, {first: bench.result})
+    for side, (name, candidate) in enumerate(candidates.items(), start=1):
+        own = comparison.records[name] = candidate.guest.measured(turns.measurements_of(side)).record
+        comparison.metric_changes[name] = rule.changes(measured.record, own, turns.checks_of(side))
+        comparison.results[name] = candidate.guest.result
     for name, own in comparison.records.items():
         if own.faults:
             raise MeterError(f"the figures of {name!r} may be wrong, so nothing is compared: {' '.join(own.faults)}")
-    return comparison
-
-
-def compare_in_test(gated: GatedBench, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
-    """Compare the tasks, and make the first one's record the test's. In a paired run that also meets the base's."""
-    gated.require_unmeasured()
-    bench = gated.bench
-    if gated.takes_turns:
-        bench = Bench(gated.meters, gated.locks, bench.limits)
-        gated.measure(next(iter(tasks.values())))
-    comparison = compare(bench, gated.meters, tasks, threshold)
-    gated.record = comparison.noted_in(gated.record or gated.expected.labelled(next(iter(comparison.records.values()))))
     return comparison
 
 

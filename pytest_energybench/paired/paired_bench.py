@@ -8,30 +8,28 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Sequence
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation import diagnosis
-from pytest_energybench.estimation.observations import Measurement
+from pytest_energybench.gate.attempts import Attempts
 from pytest_energybench.gate.comparability import MEND_THE_BASE, Reason
 from pytest_energybench.gate.evidence import Evidence, PairedDifferences
 from pytest_energybench.gate.expectation import Expectation
-from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.verdicts import is_gated, judge, obstacles_in
-from pytest_energybench.measure.bench import InTurns, Opening
-from pytest_energybench.measure.meter_pool import MeterPool
-from pytest_energybench.measure.pairing.turns import Look, take_turns
+from pytest_energybench.measure.bench import Bench
+from pytest_energybench.measure.pairing.changes import ChangeRule, Look
+from pytest_energybench.measure.pairing.interleaving import BACKGROUND, CROWDED, Interleaving, Turns
+from pytest_energybench.measure.pairing.turns import take_turns
+from pytest_energybench.measure.record_builder import Measured
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
-from pytest_energybench.meters.lock import SensorLocks
-from pytest_energybench.paired.block_turns import BACKGROUND, CROWDED, SIZED_BY_FREE_MEMORY, BlockTurns, FollowedTest
 from pytest_energybench.paired.follower import Follower, FollowerLostError
-from pytest_energybench.paired.judge import PairedJudge
 from pytest_energybench.paired.leader import Leader
 from pytest_energybench.paired.messages import Finished, RunTest
+from pytest_energybench.paired.remote_turns import SIZED_BY_FREE_MEMORY, RemoteSide
 from pytest_energybench.paired.whole_runs import WholeRuns
 from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import Pairing, ReasonCode, Record
@@ -68,31 +66,42 @@ class _OtherWorkError(Exception):
         self.base = base
 
 
-class PairedBench(GatedBench):
+class PairedBench:
+    """The evidence source of a test in a paired run."""
+
     takes_turns = True
 
-    def __init__(
-        self,
-        expected: Expectation,
-        meters: MeterPool,
-        locks: SensorLocks,
-        limits: Limits,
-        leader: Leader,
-        test: Counterpart,
-    ) -> None:
-        super().__init__(expected, meters, locks, limits)
-        self._leader, self._test, self._began_s = leader, test, now_s()
-        self._judge = PairedJudge(expected.policy.thresholds, leader.comparisons)
-        self._turns: BlockTurns | None = None
-        """The latest with this process."""
+    def __init__(self, expected: Expectation, bench: Bench, leader: Leader, test: Counterpart) -> None:
+        self.expected, self.bench, self._leader, self._test = expected, bench, leader, test
+        self._began_s, self._attempts = now_s(), Attempts(expected, bench.limits)
+        self._rule = ChangeRule(expected.policy.thresholds, leader.comparisons)
+        self._server_pid: int | None = None
+        self._base: RemoteSide | None = None
+        self._turns = Turns({})
+        """The latest of this process with that base."""
         self._lost: str | None = None
         self._is_crowded = False
         self._first_base: Record | None = None
         """Of the whole runs, the one that has the base's replies."""
         self._own_s = 0.0
 
-    def gather_evidence(self, record: Record) -> Evidence:
-        """From the turns that were taken, or else from those that are taken now."""
+    @property
+    def result(self) -> object:
+        return self.bench.result
+
+    def measure(self, task: Task) -> Measured:
+        self._server_pid = task.work.site.server_pid if task.work.site else None
+        with self.bench.warmed_up(task):  # first, so that the base is sent the kernels' tuning
+            return self._in_turns(self.bench.limits) if self._test.in_base else self.bench.measure(self.bench.limits)
+
+    def settle(self, record: Record, faults_may_pass: bool) -> Measured | Record:
+        evidence = self._from_blocks(record, self._base, self._turns) or Evidence(record)
+        if not (limits := self._attempts.add(evidence, faults_may_pass)):
+            return self._attempts.last.record
+        return self._in_turns(limits) if self._turns.outcomes and not self._lost else self.bench.measure(limits)
+
+    def evidence(self, record: Record) -> Evidence:
+        """Gather it from the turns that were taken, or else from those that are taken now."""
         self._own_s, bases_failure = now_s() - self._began_s, Finished()
         self._leader.witness.note_call()
         try:
@@ -126,122 +135,98 @@ class PairedBench(GatedBench):
         except FollowerLostError:  # nothing shows that the base lacks a figure too
             return True
 
-    def _measure(self, task: Task) -> object:
-        def attempt(record: Record) -> Evidence:
-            record = self.expected.labelled(record)
-            return self._from_blocks(record, self._turns) or Evidence(record)
-
-        def again(limits: Limits) -> Evidence:
-            measure = functools.partial(self.bench.measure_again, limits)
-            return attempt(self._in_turns(measure, limits) if self._turns and self._turns.looks else measure())
-
-        first = attempt(self._in_turns(functools.partial(self.bench.measure, task), self.bench.limits))
-        self.record = self._until_settled(first, again).record
-        return self.bench.result
-
-    def _in_turns(self, measure: Callable[[InTurns | None], Record], limits: Limits) -> Record:
+    def _in_turns(self, limits: Limits) -> Measured:
         """Measure in turns with the base's test, or alone where that cannot be."""
-        if not self._test.in_base:
-            return measure(None)
-        turns: BlockTurns | None = None
-
-        def take(opening: Opening) -> Measurement | None:
-            nonlocal turns
-            # Made only now, when the work has been warmed up and its kernels are tuned.
-            turns = self._turns = turns or BlockTurns(self._judge, limits, self._followed(self._leader.base))
-            if self._test.fills_the_card and opening.sampler.is_gpu:
-                turns.hindrance = SIZED_BY_FREE_MEMORY
-                return None
-            return None if self._lost else self._unless_lost(functools.partial(turns.with_the_leader, opening))
-
+        base = self._base = self._remote(self._leader.base, fills_the_card=self._test.fills_the_card)
         try:
-            record = measure(take)
-            if turns and not self._lost:
-                self._unless_lost(turns.base.conclude)
-        except BaseException:
-            if turns:
-                self._unless_lost(turns.give_up)
-            raise
-        return record
-
-    def _unless_lost(self, action: Callable[[], Measurement | None]) -> Measurement | None:
-        try:
-            return action()
-        except FollowerLostError as error:
-            self._lost = str(error)
-        return None
+            measured, self._turns = self.bench.measure_in_turns(
+                limits, Interleaving([base], self._rule, are_apart=True)
+            )
+            base.conclude(self._turns.measurements_of(0))
+        finally:
+            base.give_up()
+        self._lost = base.lost
+        return measured
 
     def _compared(self, record: Record) -> Evidence | None:
         turns = self._turns
         # Work on the card that outlasts the turns is a neighbour's, or else a side's own. Freezing the sides tells.
         went_on = any(one.text in fault for one in (diagnosis.NEIGHBOUR, diagnosis.WENT_ON) for fault in record.faults)
-        if turns and not self._lost and (turns.hindrance == BACKGROUND or (went_on and turns.looks)):
+        if not self._lost and (turns.fallback_reason == BACKGROUND or (went_on and turns.outcomes)):
             note = f"{BACKGROUND}, so two new processes took them, and each was stopped outside its own."
             if evidence := self._from_new_processes(record, note, are_frozen=True):
                 return evidence
         if record.faults:
             return None
-        if not (evidence := self._from_blocks(record, turns)):
+        if not (evidence := self._from_blocks(record, self._base, turns)):
             return self._from_whole_runs(record)
         verdict = judge(self.expected.nodeid, evidence, self.expected.policy)
-        rises = (
-            [one.share for one in verdict.changes.values() if one.threshold and one.status == "regressed"]
-            if verdict and verdict.failed
-            else []
-        )
-        if rises and turns and turns.host_share > _HOST_PACED_SHARE:
-            note = (
-                f"the first turns showed {rises[0]:+.1%}. The host sets the pace, so two new processes took them again."
-            )
+        changes = verdict.changes.values() if verdict and verdict.failed else ()
+        rise = next((one.share for one in changes if one.threshold and one.status == "regressed"), None)
+        if rise is not None and max(one.host_share for one in turns.outcomes.values()) > _HOST_PACED_SHARE:
+            note = f"the first turns showed {rise:+.1%}. The host sets the pace, so two new processes took them again."
             return self._from_new_processes(record, note, are_frozen=False) or evidence
         return evidence
 
-    def _from_blocks(self, record: Record, turns: BlockTurns | None, notes: Sequence[str] = ()) -> Evidence | None:
-        if not (turns and turns.looks and turns.base.finished and turns.base.finished.record):
+    def _from_blocks(
+        self, record: Record, base: RemoteSide | None, turns: Turns, notes: Sequence[str] = ()
+    ) -> Evidence | None:
+        if not (turns.outcomes and base and (bases_record := base.record)):
             return None
-        if turns.has_long_calls:
+        if has_long_calls := any(one.has_long_calls for one in turns.outcomes.values()):
             notes = [*notes, "each turn was one whole call, as a call cannot be split."]
-        base = Record.model_validate_json(turns.base.finished.record)
-        return self._paired(record, base, turns.looks, turns.pairing, notes)
+        looks = turns.checks_of(1)
+        pairing = Pairing(turns="calls" if has_long_calls else "blocks", rounds=looks[WHOLE].rounds)
+        return self._paired(record, bases_record, looks, pairing, notes)
 
     def _from_new_processes(self, record: Record, note: str, are_frozen: bool) -> Evidence | None:
-        """Two followers differ in nothing but their code. None if they cannot take turns, as for lack of memory."""
-        leader = self._leader
-
-        def attempt(limits: Limits) -> Evidence:
-            base, change = (self._followed(one, are_frozen) for one in (leader.second_base, leader.change))
-            turns = BlockTurns(self._judge, limits, base)
-            turns.with_a_follower(change, self.bench)
-            if change.finished and change.finished.record:
-                again = Record.model_validate_json(change.finished.record)
-                measured = {name: getattr(again, name) for name in ("metrics", "meter", "sampling", "trace", "faults")}
-                if evidence := self._from_blocks(record.replaced(**measured), turns, [note]):
-                    return evidence
-            raise _NoResultError(leader.change, Finished())
-
-        with contextlib.suppress(_NoResultError, FollowerLostError, MeterError), contextlib.ExitStack() as cleanup:
+        """Have two processes take the turns that differ in nothing but their code. None if they cannot."""
+        leader, attempts = self._leader, Attempts(self.expected, self.bench.limits)
+        with contextlib.suppress(FollowerLostError, MeterError), contextlib.ExitStack() as cleanup:
             for follower in (leader.second_base, leader.change):
                 follower.start()  # so that they collect at once
                 cleanup.callback(follower.release, self._own_s)
             if are_frozen:
                 self._test.release_own()
                 leader.base.freeze()
-            return self._until_settled(attempt(self.bench.limits), attempt)
+            limits: Limits | None = self.bench.limits
+            while limits:
+                if not (evidence := self._between_new_processes(record, note, are_frozen, limits)):
+                    return None
+                limits = attempts.add(evidence)
+            return attempts.last
         return None
 
+    def _between_new_processes(self, record: Record, note: str, are_frozen: bool, limits: Limits) -> Evidence | None:
+        base, change = sides = [
+            self._remote(one, is_frozen_between=are_frozen) for one in (self._leader.second_base, self._leader.change)
+        ]
+        try:
+            turns = self.bench.measure_others(limits, Interleaving(sides, self._rule, are_apart=True))
+            for number, side in enumerate(sides):
+                side.conclude(turns.measurements_of(number))
+        finally:
+            for side in sides:
+                side.give_up()
+        if not (again := change.record):
+            return None
+        measured = {name: getattr(again, name) for name in ("metrics", "meter", "sampling", "trace", "faults")}
+        return self._from_blocks(record.replaced(**measured), base, turns, [note])
+
     def _from_whole_runs(self, record: Record) -> Evidence:
-        turns = self._turns
-        finished = (turns and turns.base.finished) or Finished()
-        if finished.is_marked_to_skip or self._lost or is_card_taken(finished.output):
-            raise _NoResultError(self._leader.base, finished)
-        hindrance = turns and (turns.hindrance or (CROWDED if turns.base.finished else None))  # a window takes no turns
+        finished = self._base.finished if self._base else None
+        if self._lost or (finished and (finished.is_marked_to_skip or is_card_taken(finished.output))):
+            raise _NoResultError(self._leader.base, finished or Finished())
+        hindrance = self._turns.fallback_reason or (CROWDED if finished else "this work cannot be split into blocks")
         if hindrance in (CROWDED, SIZED_BY_FREE_MEMORY, BACKGROUND):
             self._make_room()
-        measure = functools.partial(self._whole_runs, record, hindrance or "this work cannot be split into blocks")
-        # This process's own run counts where a start is costly, unless the base was beside it.
-        is_own_run_sound = hindrance == SIZED_BY_FREE_MEMORY
+        attempts = Attempts(self.expected, self.bench.limits)
         try:
-            return self._until_settled(measure(self.bench.limits, is_own_run_sound), measure)
+            # This process's own run counts where a start is costly, unless the base was beside it.
+            evidence = self._whole_runs(record, hindrance, self.bench.limits, hindrance == SIZED_BY_FREE_MEMORY)
+            while limits := attempts.add(evidence):
+                evidence = self._whole_runs(record, hindrance, limits)
+            return attempts.last
         finally:
             for follower in (self._leader.change, *([self._leader.base] if self._is_crowded else [])):
                 follower.release(self._own_s)
@@ -257,7 +242,7 @@ class PairedBench(GatedBench):
             return base
 
         runs = WholeRuns([run_base, lambda: self._run_with_room(self._leader.change)], record if with_own_run else None)
-        (look,), _ = take_turns(runs, limits, lambda looks: self._judge.is_sure(WHOLE, *looks))
+        (look,), _ = take_turns(runs, limits, self._rule)
         assert self._first_base is not None
         cause = CROWDED if self._is_crowded and hindrance not in (SIZED_BY_FREE_MEMORY, BACKGROUND) else hindrance
         note = f"the sides alternated in whole runs of the test, as {cause}. The figures are the mean of those runs."
@@ -300,8 +285,15 @@ class PairedBench(GatedBench):
         assert test is not None
         return test._replace(is_repeat=is_change or bool(self._first_base), autotuned=self._leader.autotuners.choices())
 
-    def _followed(self, follower: Follower, is_frozen_between: bool = False) -> FollowedTest:
-        return FollowedTest(follower, self._request(follower), self._began_s, is_frozen_between)
+    def _remote(self, follower: Follower, fills_the_card: bool = False, is_frozen_between: bool = False) -> RemoteSide:
+        return RemoteSide(
+            follower,
+            self._request(follower),
+            self._began_s,
+            heads_server_pid=self._server_pid,
+            fills_the_card=fills_the_card,
+            is_frozen_between=is_frozen_between,
+        )
 
     def _paired(
         self,
@@ -317,7 +309,7 @@ class PairedBench(GatedBench):
             is_compared=True,
             baseline=base,
             baseline_id=in_base.nodeid if in_base and in_base.nodeid != expected.nodeid else None,
-            paired=PairedDifferences(self._judge.changes(base, record, looks), pairing),
+            paired=PairedDifferences(self._rule.changes(base, record, looks), pairing),
             revisions=self._leader.revisions,
             notes=notes,
         )

@@ -13,26 +13,28 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError, option
 from pytest_energybench.git import Repository
-from pytest_energybench.items import Options
 from pytest_energybench.janitor import Scratch
 from pytest_energybench.paired import interpreter
 from pytest_energybench.paired.checkout import Checkout, KeptBase, find_checkout
 from pytest_energybench.paired.view import View, choose_seal
+from pytest_energybench.processes import ChildProcess, last_lines
 from pytest_energybench.results.runs import Run
-from pytest_energybench.results.units import parse_amount
+
+if TYPE_CHECKING:
+    from pytest_energybench.options import Options
 
 _MAIN = "import sys, pytest_energybench, pytest; sys.exit(pytest.main())"
 _PROBE_S = 120
-_PROGRESS_S, _LOG_LINES, _LINE_CHARACTERS = 10, 20, 300
+_FIRST_PROGRESS_S, _PROGRESS_S = 2, 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Invocation:
+class PytestCommand:
     """How this run was started."""
 
     arguments: list[str]
@@ -57,20 +59,15 @@ class Launch:
     view: View | None = None
     """None on the change's side, which sees the machine as it is."""
 
-    def start(self, scratch: Scratch, own_arguments: Sequence[str], **more: Any) -> subprocess.Popen[bytes]:
-        """Start it, in a process group that ends with the scratch folder. `more` is for Popen."""
-        command = [*self.program, *own_arguments, *self.arguments]
-        variables = {**self.variables, **scratch.marker}
+    def start(
+        self, scratch: Scratch, own_arguments: Sequence[str] = (), log: Path | None = None, has_pipes: bool = False
+    ) -> ChildProcess:
+        command, variables = [*self.program, *own_arguments, *self.arguments], dict(self.variables)
         if view := self.view:
             variables["TMPDIR"] = str(scratch.path)
             variables["PYTHONPATH"] = view.redirecting(scratch.path, variables.get("PYTHONPATH"))
             command = view.sealed(command, scratch.path)
-        # Not a session, which Linux would give a share of the cores of its own.
-        popen = subprocess.Popen(
-            command, cwd=self.cwd, env=variables, stdin=subprocess.DEVNULL, process_group=0, **more
-        )
-        scratch.adopt(popen.pid)
-        return popen
+        return ChildProcess(command, variables, self.cwd, scratch=scratch, log=log, has_pipes=has_pipes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,42 +86,35 @@ class Sides:
 
 
 def prepare_sides(
-    options: Options, invocation: Invocation, cleanup: contextlib.ExitStack, say: Callable[[str], None]
+    options: Options, started: PytestCommand, cleanup: contextlib.ExitStack, say: Callable[[str], None]
 ) -> Sides:
     """Check the base out, and build it. `cleanup` lasts as long as the run, and `say` shows a line of progress."""
-    root = invocation.root
-
-    def start_of(name: str) -> Path:
-        """Where a relative path starts: a flag's in the working directory, and an ini key's in the root."""
-        return options.cwd if name in options.flagged else root
-
-    with _blamed_on(options, "against_timeout") as text:
-        timeout_s = parse_amount(text, "s") if text else None
+    root, start_of = started.root, options.invocation.start_of
     with _blamed_on(options, "against_python") as other_python:
         python = _find_interpreter(other_python, start_of("against_python")) if other_python else sys.executable
     with _blamed_on(options, "against") as text:
         checkout = find_checkout(text, root, start_of("against")) if text else Checkout("this tree", root, root)
-    with _blamed_on(options, "against_seal") as text:
-        method = choose_seal(text or "auto")
-    with _blamed_on(options, "against_build") as build:
-        if build and checkout.folder == checkout.tree:
+    with _blamed_on(options, "against_seal"):
+        method = choose_seal(options.against_seal)
+    with _blamed_on(options, "against_build"):
+        if (build := options.against_build) and checkout.folder == checkout.tree:
             raise EnergybenchError(f"the base is your own tree. Name a revision with {option('against')}.")
     with _blamed_on(options, "against_python" if other_python else "against"):
-        facts = _describe(python, invocation, checkout.tree, checkout.tree)
+        facts = _describe(python, started, checkout.tree, checkout.tree)
         kept = KeptBase([checkout.identity(), python, facts["packages"], build], cleanup)
         folder = checkout.folder or kept.path / "files" / checkout.tree.name
         if not (is_ready := not checkout.folder and kept.restore(folder)) and not checkout.folder:
             kept.export(checkout, folder)
-        view = View(checkout, folder, kept.path / "home", invocation.variables, method)
-        _share_the_interpreter(view, _describe(python, invocation, checkout.tree, folder), python == sys.executable)
+        view = View(checkout, folder, kept.path / "home", started.variables, method)
+        _share_the_interpreter(view, _describe(python, started, checkout.tree, folder), python == sys.executable)
     view.guard_links()
-    for pattern in options.repeated["against_share"]:
+    for pattern in options.against_share:
         for start in {root, start_of("against_share")}:
             view.share_matches(pattern, start)
 
     # One seed of hashes, so that two followers lay their sets and dictionaries out alike.
     seeded = {"PYTHONHASHSEED": str(random.SystemRandom().randrange(1, 2**32))}
-    base, change = _launch(view, python, invocation), _launch(None, sys.executable, invocation)
+    base, change = _launch(view, python, started), _launch(None, sys.executable, started)
     if build and not is_ready:
         with _blamed_on(options, "against_build"):
             _build(build, base, python, checkout.name, kept.path / "build.log", say)
@@ -140,17 +130,17 @@ def prepare_sides(
         change=dataclasses.replace(change, variables={**seeded, **change.variables}),
         view=view,
         changed_at_s=checkout.changed_at_s(),
-        timeout_s=timeout_s,
+        timeout_s=options.against_timeout,
     )
 
 
-def shared_flags(options: Options, with_operators: bool) -> list[str]:
+def shared_flags(options: Options) -> list[str]:
     """This run's ways of measuring, which hold for the base too, whatever its ini file says."""
     texts = {"against": "."} | {name: text for name, text in options.texts.items() if name != "data_root"}
-    if "data_root" in options.texts and "data_root" not in options.flagged:
-        texts["data_root"] = str(options.root / options.texts["data_root"])
+    if options.data_root and "data_root" not in options.invocation.flagged:
+        texts["data_root"] = str(options.data_root)
     flags = [option(name, text) for name, text in texts.items()]
-    return ["--energybench", *flags, *([option("operators")] if with_operators else [])]
+    return ["--energybench", *flags, *([option("operators")] if options.wants_operators else [])]
 
 
 @contextlib.contextmanager
@@ -172,12 +162,12 @@ def _find_interpreter(text: str, cwd: Path) -> str:
     return os.path.abspath(found)
 
 
-def _describe(python: str, invocation: Invocation, tree: Path, base: Path) -> dict[str, Any]:
+def _describe(python: str, started: PytestCommand, tree: Path, base: Path) -> dict[str, Any]:
     """What `interpreter.py` says when that Python runs it. Raises if it cannot run the plugin."""
     command = [python, "-P", interpreter.__file__, str(tree), str(base), *map(os.path.realpath, sys.path)]
     try:
         done = subprocess.run(
-            command, env=invocation.variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_S
+            command, env=started.variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_S
         )
         facts = dict(json.loads(done.stdout.splitlines()[-1]))
         lacking = facts["lacking"]
@@ -203,7 +193,7 @@ def _share_the_interpreter(view: View, facts: Mapping[str, Any], is_ours_too: bo
     view.hide({Path(copy): Path(source) for copy, source in facts["copies"].items()})
 
 
-def _launch(view: View | None, python: str, invocation: Invocation) -> Launch:
+def _launch(view: View | None, python: str, started: PytestCommand) -> Launch:
     def moved(path: Path) -> Path:
         real = path.resolve()
         return view.base / real.relative_to(view.tree) if view and real.is_relative_to(view.tree) else path
@@ -214,22 +204,22 @@ def _launch(view: View | None, python: str, invocation: Invocation) -> Launch:
     def translated(argument: str) -> str:
         flag, equals, value = argument.partition("=") if argument.startswith("-") else ("", "", argument)
         text, colons, inside = value.partition("::")
-        here = Path(os.path.abspath(invocation.cwd / text))
+        here = Path(os.path.abspath(started.cwd / text))
         if not text or not os.path.exists(here):
             return argument
-        there = moved(here) if argument in invocation.positional or moved(here).exists() else here
+        there = moved(here) if argument in started.positional or moved(here).exists() else here
         return argument if Path(os.path.abspath(cwd / text)) == there else f"{flag}{equals}{there}{colons}{inside}"
 
-    cwd, ini = moved_folder(invocation.cwd), invocation.ini and moved(invocation.ini)
+    cwd, ini = moved_folder(started.cwd), started.ini and moved(started.ini)
     # The same root gives the same test ids, whether or not the base has the file that decided it.
-    anchors = [f"--rootdir={moved_folder(invocation.root)}", f"--energybench-leader-root={invocation.root}"]
+    anchors = [f"--rootdir={moved_folder(started.root)}", f"--energybench-head-root={started.root}"]
     anchors += [f"--config-file={ini}"] if ini and ini.is_file() else []
     return Launch(
-        program=[python, *([] if invocation.imports_from_cwd else ["-P"]), "-c", _MAIN],
-        arguments=[*anchors, *map(translated, invocation.arguments)],
+        program=[python, *([] if started.imports_from_cwd else ["-P"]), "-c", _MAIN],
+        arguments=[*anchors, *map(translated, started.arguments)],
         cwd=cwd,
-        variables=view.variables(cwd, invocation.cwd) if view else invocation.variables,
-        has_cache=invocation.has_cache,
+        variables=view.variables(cwd, started.cwd) if view else started.variables,
+        has_cache=started.has_cache,
         view=view,
     )
 
@@ -241,24 +231,17 @@ def _build(command: str, base: Launch, python: str, name: str, log: Path, say: C
     variables = {**base.variables, "PATH": path, "PWD": str(base.view.base), "PYTHONUNBUFFERED": "1"}
     launch, began_s = Launch(["/bin/sh", "-c", command], [], base.view.base, variables, view=base.view), now_s()
 
-    def last_lines() -> list[str]:
-        lines = log.read_text(errors="replace").splitlines()
-        return [line[:_LINE_CHARACTERS] for line in lines if line.strip()][-_LOG_LINES:]
-
     say(f"building the base, {name}: {command}")
-    with contextlib.closing(Scratch()) as scratch, log.open("wb") as output:
-        build = launch.start(scratch, [], stdout=output, stderr=output)
-        while build.returncode is None:
-            try:
-                build.wait(_PROGRESS_S)
-            except subprocess.TimeoutExpired:
-                say(f"building the base, {now_s() - began_s:.0f} s: {''.join(last_lines()[-1:])}")
-    if build.returncode:
-        said = "".join(f"\n  {line}" for line in last_lines())
+    with contextlib.closing(launch.start(Scratch(), log=log)) as build:
+        wait_s = _FIRST_PROGRESS_S
+        while (status := build.status(wait_s)) is None:
+            say(f"building the base, {now_s() - began_s:.0f} s: {last_lines(build.output(), 1).strip()}")
+            wait_s = _PROGRESS_S
+    if status:
         raise EnergybenchError(
-            f"it ended with status {build.returncode} in {base.view.base}, where it cannot read your tree or change "
+            f"it {build.how_it_ended()} in {base.view.base}, where it cannot read your tree or change "
             f"your environment. If it lacks an untracked file, name that with {option('against_share')}. "
-            f"Its whole output is in {log}.{said}"
+            f"Its whole output is in {log}.{last_lines(build.output())}"
         )
     say(f"built the base in {now_s() - began_s:.0f} s")
 

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import platformdirs
 
-from pytest_energybench.errors import EnergybenchError, option, suggestion
+from pytest_energybench.errors import EnergybenchError, option
 from pytest_energybench.git import HOOK_VARIABLES
 from pytest_energybench.paired import redirect, seal
 from pytest_energybench.paired.checkout import Checkout, entries_in, is_environment
@@ -267,8 +267,6 @@ def _sealed(
 
 def choose_seal(wanted: str) -> str:
     """The best of SEALS that works here, unless one is named. `none` has to be."""
-    if wanted not in ("auto", *SEALS):
-        raise EnergybenchError(suggestion(wanted, ("auto", *SEALS)))
     causes = []
     for method in SEALS[:-1] if wanted == "auto" else [wanted]:
         if method == "none" or not (cause := _why_it_fails(method)):

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.estimation.differences import Difference, difference
-from pytest_energybench.estimation.intervals import Z95
 from pytest_energybench.estimation.round_energies import FEWEST_ROUNDS, PROCESS_BIAS
 from pytest_energybench.measure.pairing.turns import Estimate, order
 from pytest_energybench.measure.stopping import CPU_RULE, GPU_RULE
-from pytest_energybench.results.record import Metric, Record
+from pytest_energybench.results.intervals import Z95, Interval, Metric
+from pytest_energybench.results.record import Record
 
 
 class WholeRuns:
@@ -73,5 +72,4 @@ class WholeRuns:
 
 
 def _mean(metrics: Sequence[Metric]) -> Metric:
-    means = {key: statistics.fmean(getattr(one, key) for one in metrics) for key in ("value", "low", "high")}
-    return Metric(**means, unit=metrics[0].unit)
+    return Interval.total(metrics).scaled(1 / len(metrics)).in_unit(metrics[0].unit)

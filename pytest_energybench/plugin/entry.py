@@ -5,15 +5,21 @@ PYTEST_DONT_REWRITE: it has no asserts, and rewriting would slow every start.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_energybench.plugin import options
+from pytest_energybench.plugin import hooks, options
 
 if TYPE_CHECKING:
+    from pytest_energybench.items import ItemKind
+    from pytest_energybench.options import Options
     from pytest_energybench.plugin.fixtures import EnergyBench, EnergyMeter
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hooks)
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -25,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
-    if config.getoption("energybench_follow"):
+    if config.getoption("energybench_as_side"):
         from pytest_energybench.plugin.following import take_over
 
         take_over(config)
@@ -39,7 +45,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "energybench(fail={metric: '3%'}, budget={metric: '40 mJ'}): this test's energy thresholds and budgets.",
     )
     options.claim_energy_thresholds(config)
-    if options.switch(config):
+    if options.is_on(config):
         from pytest_energybench.plugin.startup import register
 
         register(config)
@@ -51,9 +57,18 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(UnmeasuredLimits(sign, "measuring is switched off. Add --energybench."))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_energybench_kinds(config: pytest.Config, options: Options) -> Sequence[ItemKind[Any]]:
+    from pytest_energybench.kernels.kind import Kernels
+    from pytest_energybench.models.kind import Models
+    from pytest_energybench.plugin.runner import say
+
+    return [Kernels(options, lambda text: say(config, text)), Models(options)]
+
+
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
     config, found_nothing = session.config, (pytest.ExitCode.NO_TESTS_COLLECTED, pytest.ExitCode.USAGE_ERROR)
-    if exitstatus in found_nothing and not options.switch(config):
+    if exitstatus in found_nothing and not options.is_on(config):
         names_data = any(path.lower().endswith((".json", ".jsonl", ".yaml", ".yml", ".toml")) for path in config.args)
         terminal = config.pluginmanager.get_plugin("terminalreporter")
         if terminal and (names_data or config.getoption("benchmark_save", None)):
@@ -62,7 +77,7 @@ def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
-    if not options.switch(config):
+    if not options.is_on(config):
         return None
     from pytest_energybench.plugin.startup import worker_count
 
@@ -76,8 +91,7 @@ def energybench(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Ener
     from pytest_energybench.plugin import benchmark_compat, fixtures
 
     request.node.stash[fixtures.BENCHMARK] = benchmark
-    gated = request.node.stash.get(fixtures.BENCH, None)
-    yield fixtures.EnergyBench(gated, getattr(benchmark, "extra_info", {}), request.node)
+    yield fixtures.EnergyBench(getattr(benchmark, "extra_info", {}), request.node)
     benchmark_compat.mark_used(benchmark)
 
 
@@ -87,5 +101,5 @@ def energy_meter(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Ene
     from pytest_energybench.plugin import benchmark_compat, fixtures
 
     request.node.stash[fixtures.BENCHMARK] = benchmark
-    yield fixtures.EnergyMeter(request.node.stash.get(fixtures.BENCH, None))
+    yield fixtures.EnergyMeter(request.node.stash.get(fixtures.RECORDER, None))
     benchmark_compat.mark_used(benchmark)

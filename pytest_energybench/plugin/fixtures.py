@@ -9,25 +9,26 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
 import pytest
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, SkipError
 from pytest_energybench.measure.repeats import FirstCall
 from pytest_energybench.measure.task import Task, candidate_tasks, with_teardown
 from pytest_energybench.plugin import benchmark_compat
+from pytest_energybench.plugin.options import read_options
 
 if TYPE_CHECKING:
     import torch
 
-    from pytest_energybench.gate.gated_bench import GatedBench
     from pytest_energybench.kernels.declare import Mode, Names
-    from pytest_energybench.kernels.options import KernelOptions
+    from pytest_energybench.measure.record_builder import Annotations, Measured
     from pytest_energybench.measure.work import Count, Work
     from pytest_energybench.paired.candidates import Comparison
+    from pytest_energybench.plugin.recorder import Recorder
     from pytest_energybench.results.record import Record
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-BENCH: pytest.StashKey[GatedBench] = pytest.StashKey()
+RECORDER: pytest.StashKey[Recorder[Any]] = pytest.StashKey()
 """On an item that can be measured."""
 BENCHMARK: pytest.StashKey[Any] = pytest.StashKey()
 """pytest-benchmark's fixture, on an item that has asked for one of ours."""
@@ -66,29 +67,34 @@ def _result(record: Record | None, enabled: bool) -> Record:
 
 
 class FixtureTest:
-    """What a kernel may ask of the test that runs it."""
+    """A pytest item as an `items.MeasuringTest`."""
 
     def __init__(self, item: pytest.Item) -> None:
-        self.item, self.measuring = item, BENCH in item.stash
+        self.item, self.measuring = item, RECORDER in item.stash
 
     @property
     def is_repeat(self) -> bool:
-        return self.measuring and self.item.stash[BENCH].is_repeat
+        return self.measuring and self.item.stash[RECORDER].is_repeat
 
     @property
-    def kernel_options(self) -> KernelOptions:
-        from pytest_energybench.kernels.options import KernelOptions
-        from pytest_energybench.plugin.settings import read_options
-
-        return KernelOptions.of(read_options(self.item.config))
+    def result(self) -> Any:
+        return self.item.stash[RECORDER].measurer.result
 
     def measure(self, task: Task) -> Any:
         __tracebackhide__ = True
-        return self.item.stash[BENCH].measure(task) if self.measuring else task.work.run_once()
+        return self.item.stash[RECORDER].measure(task) if self.measuring else task.work.run_once()
+
+    def begin(self, task: Task) -> Measured:
+        __tracebackhide__ = True
+        return self.item.stash[RECORDER].begin(task)
+
+    def submit(self, added: Annotations) -> Measured | None:
+        __tracebackhide__ = True
+        return self.item.stash[RECORDER].submit(added)
 
     def profile(self, work: Work) -> None:
         __tracebackhide__ = True
-        self.item.stash[BENCH].profile(work)
+        self.item.stash[RECORDER].profile(work)
 
     def warn(self, text: str) -> None:
         self.item.warn(pytest.PytestWarning(text))
@@ -97,23 +103,21 @@ class FixtureTest:
 class EnergyBench:
     """Repeats a function until its energy per call is known."""
 
-    def __init__(
-        self, gated: GatedBench | None, extra_info: dict[str, Any], item: pytest.Item, timed: FirstCall | None = None
-    ) -> None:
+    def __init__(self, extra_info: dict[str, Any], item: pytest.Item, timed: FirstCall | None = None) -> None:
         """`timed` is the quickest call that pytest-benchmark's own fixture has made of the work."""
-        self._gated, self._item, self._timed = gated, item, timed
+        self._recorder, self._item, self._timed = item.stash.get(RECORDER, None), item, timed
         self.extra_info = extra_info
         """Saved with the row, as `benchmark.extra_info` is."""
 
     @property
     def enabled(self) -> bool:
         """False when the work is only run once, unmeasured."""
-        return self._gated is not None
+        return self._recorder is not None
 
     @property
     def result(self) -> Record:
         __tracebackhide__ = True
-        return _result(self._gated.record if self._gated else None, self.enabled)
+        return _result(self._recorder.record if self._recorder else None, self.enabled)
 
     @property
     def group(self) -> str | None:
@@ -130,7 +134,7 @@ class EnergyBench:
         __tracebackhide__ = True
         from pytest_energybench.device import resolve
 
-        return resolve(self._test.kernel_options.device)
+        return resolve(read_options(self._item.config).device)
 
     @property
     def _test(self) -> FixtureTest:
@@ -204,7 +208,6 @@ class EnergyBench:
         `units` and `fingerprint` are as for `pedantic`, and the other arguments as for `@kernel`.
         """
         __tracebackhide__ = True
-        from pytest_energybench.kernels.building.sources import CannotRunError
         from pytest_energybench.kernels.declare import Declaration, as_names
         from pytest_energybench.kernels.from_python.run import run_call
 
@@ -215,12 +218,10 @@ class EnergyBench:
             )
         except (TypeError, ValueError) as error:
             raise EnergybenchError(f"energybench.{error}") from None
-        test = self._test
+        options = read_options(self._item.config)
         try:
-            return run_call(
-                function, args, kwargs or {}, reference, declaration, fingerprint, test, test.kernel_options
-            )
-        except CannotRunError as error:
+            return run_call(function, args, kwargs or {}, reference, declaration, fingerprint, self._test, options)
+        except SkipError as error:
             pytest.skip(str(error))
 
     def compare(
@@ -240,13 +241,11 @@ class EnergyBench:
         """
         __tracebackhide__ = True
         tasks = candidate_tasks(candidates, args, kwargs, sync, units, cycle)
-        if self._gated is None:
+        if self._recorder is None:
             for task in tasks.values():
                 task.work.run_once()
             return cast("Comparison", _Unmeasured())
-        from pytest_energybench.paired.candidates import compare_in_test
-
-        return compare_in_test(self._gated, tasks, threshold)
+        return self._recorder.compare(tasks, threshold)
 
 
 class Window:
@@ -265,24 +264,24 @@ class Window:
 class EnergyMeter:
     """Measures work that cannot be repeated."""
 
-    def __init__(self, gated: GatedBench | None) -> None:
-        self._gated = gated
+    def __init__(self, recorder: Recorder[Any] | None) -> None:
+        self._recorder = recorder
 
     @property
     def enabled(self) -> bool:
-        return self._gated is not None
+        return self._recorder is not None
 
     @contextlib.contextmanager
     def window(
         self, sync: Callable[[], object] | None = None, units: Mapping[str, float] | None = None, fingerprint: str = ""
     ) -> Iterator[Window]:
         window = Window(self.enabled, units or {})
-        if self._gated is None:
+        if self._recorder is None:
             yield window
             return
         from pytest_energybench.measure import windows
 
-        with self._gated.window(measured := windows.Window(sync, lambda: window.units, fingerprint)):
+        with self._recorder.window(measured := windows.Window(sync, lambda: window.units, fingerprint)):
             yield window
         window._record = measured.record
 
@@ -304,11 +303,11 @@ def _measure_stock_call(
 ) -> bool:
     """A test that has asked for a fixture of ours keeps its one record for that."""
     __tracebackhide__ = True
-    if BENCHMARK in item.stash or BENCH not in item.stash:
+    if BENCHMARK in item.stash or RECORDER not in item.stash:
         return False
     item.stash[BENCHMARK] = benchmark
     try:
-        EnergyBench(item.stash[BENCH], benchmark.extra_info, item, timed).pedantic(*arguments, **keywords)
+        EnergyBench(benchmark.extra_info, item, timed).pedantic(*arguments, **keywords)
     except Exception as error:
         error.add_note(_CALLED_AGAIN)
         raise

@@ -1,4 +1,4 @@
-"""The plugin in a process that follows another: it runs the tests that it is told to, and judges and saves nothing."""
+"""The plugin in a paired run's other processes: it runs the tests that the head sends, and judges nothing."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Generator, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from pytest_energybench import device, janitor
+from pytest_energybench.gate.attempts import Alone
+from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.expectation import Expectation
-from pytest_energybench.gate.gated_bench import GatedBench
 from pytest_energybench.gate.policy import Policy
+from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterPool
-from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.lock import SensorLocks
+from pytest_energybench.options import Options
 from pytest_energybench.paired.autotuning import Autotuners
-from pytest_energybench.paired.following_bench import FollowingBench
 from pytest_energybench.paired.messages import (
     Finished,
     ListedTest,
@@ -28,10 +29,12 @@ from pytest_energybench.paired.messages import (
     Release,
     RunTest,
 )
+from pytest_energybench.paired.remote_turns import ServedTurns
 from pytest_energybench.plugin import isolation
 from pytest_energybench.plugin.collect.selection import Selection, may_measure, will_measure
-from pytest_energybench.plugin.gate import Gate
 from pytest_energybench.plugin.messages import Attachment
+from pytest_energybench.plugin.recorder import Recorder
+from pytest_energybench.processes import pipes_to_parent
 from pytest_energybench.results.record import MeterInfo
 from pytest_energybench.results.runs import KEY
 
@@ -41,6 +44,7 @@ _SWITCHED_OFF: dict[str, object] = {
     **dict.fromkeys(["lf", "failedfirst", "stepwise", "usepdb", "trace", "cacheclear", "looponfail", "reruns"], False),
     **dict.fromkeys(["deselect", "maxfail", "numprocesses", "xmlpath", "log_file", "htmlpath", "report_log"]),
     **dict.fromkeys(["benchmark_save", "benchmark_autosave", "benchmark_json", "energybench_report"]),
+    "benchmark_compare": [],
     "energybench_operators_out": None,
     "dist": "no",
     "tx": [],
@@ -53,7 +57,7 @@ _LONGEST_PROBLEM, _LONGEST_OUTPUT = 300, 20_000
 
 
 def take_over(config: pytest.Config) -> None:
-    """Called before any plugin is configured."""
+    """Switch off what is the head's business. Called before any plugin is configured."""
     vars(config.option).update({name: value for name, value in _SWITCHED_OFF.items() if name in config.option})
     config.option.basetemp = Path(os.environ[janitor.VARIABLE], "tmp")  # the leader's own would be emptied
     # A test that is named may be new, and the base's file is still worth collecting.
@@ -61,31 +65,25 @@ def take_over(config: pytest.Config) -> None:
     config.args = [path for path in paths if config.getoption("pyargs") or os.path.exists(path)]
 
 
-class Following(Gate):
-    def __init__(self, config: pytest.Config, policy: Policy, selection: Selection) -> None:
-        super().__init__(config, policy, selection)
-        descriptors = [int(text) for text in config.getoption("energybench_follow").split(",")]
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        self._requests = Connection(descriptors[0], writable=False)
-        self._responses = Connection(descriptors[1], readable=False)
-        self._autotuners, self._is_repeat = Autotuners(), False
+class Following:
+    def __init__(self, options: Options, selection: Selection) -> None:
+        self._options, self._selection = options, selection
+        self._requests, self._responses = pipes_to_parent()
+        self._autotuners = Autotuners()
         self._errors: dict[str, str] = {}
-        self._meter: MeterInfo | None = None
+        self._request = RunTest("", None)
         self._finished = Finished()
 
-    def problems(self, items: Sequence[pytest.Item]) -> list[str]:
-        return []
-
-    def has_limits(self, item: pytest.Item) -> bool:
-        return False
-
-    def bench_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks, limits: Limits) -> GatedBench:
-        unjudged = Expectation(item.nodeid, Policy(), self.baseline, self._parameters.get(item.nodeid))
-        give_up = functools.partial(pytest.skip, "its turns were given up")
-        bench = FollowingBench(unjudged, meters, locks, limits, self._meter, self._exchange, give_up)
-        bench.is_repeat = self._is_repeat
-        return bench
+    def recorder_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks) -> Recorder[Any]:
+        unjudged = Expectation(item.nodeid, Policy(), Baseline(), self._selection.parameters.get(item.nodeid))
+        request, bench = self._request, Bench(meters, locks, self._options.limits)
+        measurer: Alone | ServedTurns = Alone(unjudged, bench)
+        if request.meter:
+            give_up = functools.partial(pytest.skip, "its turns were given up")
+            measurer = ServedTurns(
+                unjudged, bench, MeterInfo.model_validate_json(request.meter), self._exchange, give_up
+            )
+        return Recorder(measurer, self._options, request.wants_operators, request.is_repeat)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -95,7 +93,9 @@ class Following(Gate):
 
     def pytest_collection_finish(self) -> None:
         tests = {
-            item.nodeid: ListedTest(self._parameters.get(item.nodeid), _has_thresholds(item), will_measure(item))
+            item.nodeid: ListedTest(
+                self._selection.parameters.get(item.nodeid), _has_thresholds(item), will_measure(item)
+            )
             for item in filter(may_measure, self._selection.found)
         }
         self._responses.send(Listing(tests, self._errors))
@@ -138,9 +138,8 @@ class Following(Gate):
             )
 
     def _run(self, request: RunTest, item: pytest.Item, next_item: pytest.Item | None) -> None:
-        self._meter = MeterInfo.model_validate_json(request.meter) if request.meter else None
+        self._request = request
         self._finished = Finished(problem="it measures nothing.", has_no_figure_by_design=True)
-        self.wants_operators, self._is_repeat = request.wants_operators, request.is_repeat
         self._autotuners.adopt(request.autotuned)
         # The next test is only a guess. A parent in its place keeps all fixtures but the test's own.
         is_neighbour = next_item is not None and next_item is not item and next_item.parent is item.parent
@@ -152,7 +151,7 @@ class Following(Gate):
             self._responses.send(answer)
             return self._requests.recv()
         except (EOFError, OSError):
-            pytest.exit("the leading process has gone")
+            pytest.exit("the head has gone")
 
 
 def _has_thresholds(item: pytest.Item) -> bool:

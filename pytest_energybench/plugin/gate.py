@@ -1,99 +1,153 @@
-"""The baseline of this run, and the policy that each test is held to."""
+"""Holds each test to its policy and its baseline, and fails it where the verdict says so."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
 import pytest
 
-from pytest_energybench.errors import EnergybenchError, InputError
-from pytest_energybench.gate.baseline import Baseline, find_baseline
-from pytest_energybench.gate.expectation import Expectation
-from pytest_energybench.gate.gated_bench import GatedBench
-from pytest_energybench.gate.history import load_histories
-from pytest_energybench.gate.lineage import Lineage
-from pytest_energybench.gate.policy import Policy
+from pytest_energybench.errors import EnergybenchError, option
+from pytest_energybench.gate.attempts import EvidenceSource
+from pytest_energybench.gate.baseline import Baseline
+from pytest_energybench.gate.expectation import Expectation, GateError
+from pytest_energybench.gate.policy import Policy, accept_flag
 from pytest_energybench.gate.renames import Renames
-from pytest_energybench.gate.run_comparison import nothing_shared, renames_between, unknown_metrics
-from pytest_energybench.gate.verdicts import is_gated
+from pytest_energybench.gate.run_comparison import renames_between
+from pytest_energybench.gate.verdicts import judge
+from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterPool
-from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.lock import SensorLocks
-from pytest_energybench.plugin import benchmark_compat, options
-from pytest_energybench.plugin.collect.selection import Selection, is_energy_test, may_measure, will_measure
-from pytest_energybench.plugin.messages import BASELINE
-from pytest_energybench.results.parameters import parameters_hash
-from pytest_energybench.results.runs import Run
+from pytest_energybench.options import Options
+from pytest_energybench.plugin.collect.selection import (
+    Selection,
+    is_energy_test,
+    may_measure,
+    was_only_timed,
+    will_measure,
+)
+from pytest_energybench.plugin.recorder import Recorder
+from pytest_energybench.results.record import Record
 from pytest_energybench.results.scope import enclosing
-from pytest_energybench.results.storage import runs_named
 
-_WAY_OUT = "Save one with --benchmark-save=NAME, or name one with --benchmark-compare=NUM."
+
+class InconclusiveWarning(pytest.PytestWarning):
+    """The gate compared a test and could not tell."""
+
+
+class BaselineSource(Protocol):
+    """Where a run's baseline comes from: saved runs, or a base that is measured in turns with it."""
+
+    baseline: Baseline
+    is_asked: bool
+
+    def id_of(self, nodeid: str) -> str | None:
+        """The test's id in the baseline. It follows its parameters from one positional id to another."""
+
+    def gates(self, nodeid: str) -> bool:
+        """Whether the run's thresholds, or its own, hold this test of the baseline."""
+
+    def problems(self, expected: Mapping[str, Expectation]) -> list[str]:
+        """Why a gate over these tests would pass without comparing, as far as that is known before they run."""
+
+    def evidence_source(self, item: pytest.Item, expected: Expectation, bench: Bench) -> EvidenceSource: ...
 
 
 class Gate:
-    wants_operators = True
-    """Whether --energybench-operators applies to the next test."""
-
-    def __init__(self, config: pytest.Config, policy: Policy, selection: Selection) -> None:
-        self.policy, self._selection = policy, selection
-        self.is_asked = options.is_comparing(config)
-        # We pick the run, and then give it to pytest-benchmark, which would pick the newest whatever it is.
-        self._asked: str | bool = config.option.benchmark_compare
-        config.option.benchmark_compare = []
-        sent = getattr(config, "workerinput", {}).get(BASELINE)
-        self.baseline = Baseline.model_validate_json(sent) if sent else Baseline()
-        self._parameters: dict[str, str] = {}
-        self._all_parameters: set[str] = set()
-        self._with_energy_tests: set[str] = set()
+    def __init__(self, options: Options, selection: Selection, source: BaselineSource) -> None:
+        self._options, self._selection, self._source = options, selection, source
         self._renames = Renames()
+        self._skipped_modules: list[pytest.CollectReport] = []
 
-    def load_baseline(
-        self, session: benchmark_compat.Session, uuids: Collection[str], history: Sequence[Path], run: Run
-    ) -> None:
-        """Find what --benchmark-compare asks for this run. With nothing, a run that has thresholds cannot start."""
-        run.note_commit(session.commit_info())
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """A module that skips as a whole, as by importorskip, has no items that could fail."""
+        if report.skipped:
+            self._skipped_modules.append(report)
+
+    def problems_before_running(self, items: Sequence[pytest.Item]) -> list[str]:
+        """Match the collected tests with the baseline's, and say why the gate over these items could not hold."""
+        found, baseline = self._selection.found, self._source.baseline
+        same = {item.nodeid: self._source.id_of(item.nodeid) for item in filter(may_measure, found)}
+        ours = [item.nodeid for item in filter(will_measure, found)]
+        vanished = (self._selection.gone(baseline.expected) | (baseline.expected & set(ours))) - set(same.values())
+        self._renames = renames_between({one: same[one] for one in ours}, vanished, baseline, self._options.policy)
         try:
-            self.baseline = _baseline(session, self._asked, uuids, Lineage(Path.cwd(), run.sha, run.branch))
+            return self._source.problems({item.nodeid: self._expectation_for(item) for item in items})
         except EnergybenchError as error:
-            if self.policy.thresholds:
-                raise pytest.UsageError(str(error)) from None
-            self.baseline = Baseline(problem=str(error))
-            session.compare_with(self._asked)
-        else:
-            self.baseline.histories = load_histories(self.baseline.records, history)
-            self.baseline.own_revision = run.revision
+            return [str(error)]
 
-    def note_collection(self) -> None:
-        """Called before any test has run, and so before any could change its parameters."""
-        for item in filter(may_measure, self._selection.found):
-            self._with_energy_tests |= enclosing(item.nodeid)
-            if hasattr(item, "callspec") and (found := parameters_hash(item.nodeid, item.callspec.params)):
-                self._parameters[item.nodeid] = found
-        self._all_parameters = set(self._parameters.values())
-        same = {item.nodeid: self._same_test(item.nodeid) for item in filter(may_measure, self._selection.found)}
-        ours = [item.nodeid for item in filter(will_measure, self._selection.found)]
-        expected = self.baseline.expected
-        self._renames = renames_between(
-            {nodeid: same[nodeid] for nodeid in ours},
-            (self._selection.gone(expected) | (expected & set(ours))) - set(same.values()),
-            self.baseline,
-            self.policy,
-        )
+    def lost_modules(self) -> Iterator[str]:
+        """The faults of modules that skipped as a whole, and that have gated tests in the baseline."""
+        for report in self._skipped_modules:
+            inside = (f"{report.nodeid}::", f"{report.nodeid}/")
+            tests = (one for one in self._source.baseline.expected if one.startswith(inside))
+            if lost := [one for one in tests if self._source.gates(one) and not self._options.policy.accepts(one)]:
+                yield f"{report.nodeid} has {len(lost)} gated tests: {now_skips(report)}"
 
-    def bench_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks, limits: Limits) -> GatedBench:
-        return GatedBench(self._expectation_for(item), meters, locks, limits)
+    def recorder_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks) -> Recorder[EvidenceSource]:
+        expected = self._expectation_for(item)
+        earlier_meter = next((result.record.meter for result in expected.results), None)
+        source = self._source.evidence_source(item, expected, Bench(meters, locks, self._options.limits, earlier_meter))
+        return Recorder(source, self._options, self._options.wants_operators)
 
-    def _same_test(self, nodeid: str) -> str | None:
-        """The test's id in the baseline. It follows its parameters from one positional id to another."""
-        results = self.baseline.results_for(nodeid, self._parameters.get(nodeid), self._all_parameters)
-        return results[0].nodeid if results else None
+    def enforce(self, item: pytest.Item, recorder: Recorder[EvidenceSource]) -> None:
+        """Judge a test whose own code has passed, and put the verdict in its record. Raises GateError if it fails."""
+        __tracebackhide__ = True
+        if recorder.record is None:
+            self._enforce_without_a_figure(item, recorder)
+            return
+        evidence = recorder.measurer.evidence(self._with_unheeded_options(recorder.record))
+        verdict = judge(item.nodeid, evidence, recorder.expected.policy)
+        record = recorder.record = evidence.record.replaced(verdict=verdict)
+        for name, metric in () if record.faults else record.metrics.items():
+            mark = " (estimated)" if record.is_estimate(metric.unit) else ""
+            item.user_properties.append((name, f"{metric.value:.6g} {metric.unit}{mark}"))
+        if verdict is None:
+            return
+        item.user_properties.append(("energy_verdict", verdict.status))
+        if verdict.failed:
+            raise GateError("\n".join([f"{verdict.status}: {verdict.reason}", *verdict.explanation]))
+        if verdict.status == "inconclusive" and not verdict.accepted:
+            item.warn(InconclusiveWarning(f"inconclusive: {verdict.reason}"))
+
+    def _enforce_without_a_figure(self, item: pytest.Item, recorder: Recorder[EvidenceSource]) -> None:
+        how = " with --energybench-all" if was_only_timed(item) else ""
+        if recorder.measurer.is_missed():
+            raise GateError(
+                f"it is in the baseline, but measured nothing. Measure it{how}, or pass {accept_flag(item.nodeid)}."
+            )
+        if self._has_limits(item) and not recorder.expected.policy.accepts(item.nodeid):
+            other_way = f" Or measure it{how}." if how else ""
+            raise GateError(
+                "its energybench mark checked nothing, as it measured no energy. Call the `energybench` fixture or "
+                f"open a window of `energy_meter`, or move the mark to the tests that do.{other_way}"
+            )
+
+    def _with_unheeded_options(self, record: Record) -> Record:
+        asked = [option(name) for name in ("launch", "cache") if name in self._options.texts]
+        if asked and record.subject.kind == "function":
+            return record.with_notes(
+                f"only kernels heed {' and '.join(asked)}, and this test's work is called as it is. "
+                "energybench.kernel gives it a CUDA graph and a cold cache."
+            )
+        return record
 
     def _expectation_for(self, item: pytest.Item) -> Expectation:
-        policy, parameters = self._policy_for(item), self._parameters.get(item.nodeid)
-        return Expectation(item.nodeid, policy, self.baseline, parameters, self._all_parameters, self._renames)
+        selection, policy = self._selection, self._options.policy
+        for mark in reversed(list(item.iter_markers("energybench"))):
+            try:
+                if mark.args or set(mark.kwargs) - {"fail", "budget"}:
+                    raise EnergybenchError(f"it takes only fail= and budget=, not {[*mark.args, *mark.kwargs]}.")
+                policy = policy.overridden_by(Policy.from_mark(**mark.kwargs))
+            except EnergybenchError as error:
+                raise EnergybenchError(f"{item.nodeid}: the energybench mark: {error}") from None
+        parameters = selection.parameters.get(item.nodeid)
+        return Expectation(
+            item.nodeid, policy, self._source.baseline, parameters, selection.all_parameters, self._renames
+        )
 
-    def has_limits(self, item: pytest.Item) -> bool:
+    def _has_limits(self, item: pytest.Item) -> bool:
         """Whether a mark's limits are meant for this test. A module's or a class's may be for the tests beside it."""
         is_benchmark = is_energy_test(item) or "benchmark" in getattr(item, "fixturenames", ())
         return any(
@@ -102,69 +156,12 @@ class Gate:
             if any(mark.kwargs.values())
         )
 
-    def _policy_for(self, item: pytest.Item) -> Policy:
-        policy = self.policy
-        for mark in reversed(list(item.iter_markers("energybench"))):
-            try:
-                if mark.args or set(mark.kwargs) - {"fail", "budget"}:
-                    raise EnergybenchError(f"it takes only fail= and budget=, not {[*mark.args, *mark.kwargs]}.")
-                policy = policy.overridden_by(Policy.from_mark(**mark.kwargs))
-            except EnergybenchError as error:
-                raise EnergybenchError(f"{item.nodeid}: the energybench mark: {error}") from None
-        return policy
-
-    def gated(self, chosen: Callable[[str], bool]) -> list[str]:
-        """The chosen tests that the baseline expects, and that the run's thresholds or their own hold."""
-        return [
-            nodeid
-            for nodeid, record in self.baseline.records.items()
-            if nodeid in self.baseline.expected and chosen(nodeid) and not self.policy.accepts(nodeid)
-            if is_gated(record, self.policy) or record.thresholds
-        ]
-
-    def problems(self, items: Sequence[pytest.Item]) -> list[str]:
-        """Why a gate over these items would pass without comparing, as far as that is known before they run."""
-        own = {metric: share for item in items for metric, share in self._policy_for(item).thresholds.items()}
-        if not self.is_asked or not (own or self.policy.thresholds):
-            return []
-        if self.baseline.problem:
-            return [self.baseline.problem]
-        expected = list(map(self._expectation_for, items))
-        if shared := [result.record for one in expected for result in one.results[:1]]:
-            here = {metric for record in shared for metric in record.metrics}
-            return list(unknown_metrics(here, self.policy))
-        if any(one.why_not_new() for one in expected):  # each says so itself
-            return []
-        return list(nothing_shared(self.baseline.records, [item.nodeid for item in items], self.policy))
+    @functools.cached_property
+    def _with_energy_tests(self) -> set[str]:
+        return {place for item in filter(may_measure, self._selection.found) for place in enclosing(item.nodeid)}
 
 
-def _baseline(
-    session: benchmark_compat.Session, asked: str | bool, uuids: Collection[str], lineage: Lineage
-) -> Baseline:
-    """Load the baseline, and give its preferred run to pytest-benchmark. `asked` is True for all the saved runs."""
-    try:
-        saved = session.saved_runs()
-        paths = _named_runs(session, asked) if isinstance(asked, str) else saved
-        path, baseline = find_baseline(
-            paths, saved, uuids, lineage, whatever_it_is=isinstance(asked, str) and len(paths) == 1
-        )
-        session.preload(path)
-    except InputError as error:
-        problem = f"the baseline is unreadable or corrupt: {error} Delete it, or name another run."
-        raise EnergybenchError(problem) from None
-    except EnergybenchError as error:
-        place = session.folder or "this storage"
-        raise EnergybenchError(f"there is no baseline in {place}: {error}. {_WAY_OUT}") from None
-    session.compare_with(asked if isinstance(asked, str) and session.saved_runs(asked) else str(path))
-    return baseline
-
-
-def _named_runs(session: benchmark_compat.Session, pattern: str) -> list[Path]:
-    """The runs that match pytest-benchmark's own glob, or else those of that number or name."""
-    if not pattern:
-        raise EnergybenchError("--benchmark-compare= names no run, perhaps because a variable is not set")
-    if pattern.partition("::")[0].endswith(".py") or Path(pattern).is_dir():
-        raise EnergybenchError(f"--benchmark-compare took {pattern!r} for a run's name; put that path before it")
-    if paths := session.saved_runs(pattern) or runs_named(pattern, session.saved_runs()):
-        return paths
-    raise EnergybenchError(f"no saved run matches {pattern!r}")
+def now_skips(report: pytest.TestReport | pytest.CollectReport) -> str:
+    why = report.longrepr[2] if isinstance(report.longrepr, tuple) else "an expected failure"
+    way_out = f"Run it, or pass {accept_flag(report.nodeid)}."
+    return f"it is in the baseline but now skips ({why}), so it was not compared. {way_out}"

@@ -9,8 +9,8 @@ import pytest
 
 from pytest_energybench.plugin.benchmark_compat import BenchmarkRow
 
-BASELINE, PINNED_GPU, BEGAN = "energybench_baseline", "energybench_gpu", "energybench_began"
-"""Keys of a worker's input."""
+BASELINE = "energybench_baseline"
+"""The key of the saved baseline in a worker's input."""
 BASE = "energybench_base"
 """In a paired run, the key of the base's checkout in a worker's input, and of its tests in the worker's output."""
 RIVALS = "energybench_rivals"

@@ -16,11 +16,12 @@ import pytest
 from pytest_energybench.gate.run_comparison import judge_run
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.cpu import cpu_identity
+from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.collect.selection import Selection
-from pytest_energybench.plugin.gate import Gate
+from pytest_energybench.plugin.gate import BaselineSource
 from pytest_energybench.plugin.messages import Attachment
-from pytest_energybench.plugin.settings import Settings
+from pytest_energybench.plugin.saved_baseline import SavedBaseline
 from pytest_energybench.reports import files, terminal
 from pytest_energybench.reports.text import counted, printable
 from pytest_energybench.results import journal
@@ -37,9 +38,14 @@ class SessionResults:
     _benchmarks: benchmark_compat.Session
 
     def __init__(
-        self, config: pytest.Config, settings: Settings, meters: MeterPool | None, gate: Gate, selection: Selection
+        self,
+        config: pytest.Config,
+        options: Options,
+        meters: MeterPool | None,
+        source: BaselineSource,
+        selection: Selection,
     ) -> None:
-        self._config, self._settings, self._meters, self._gate = config, settings, meters, gate
+        self._config, self._options, self._meters, self._source = config, options, meters, source
         self._selection = selection
         self._run = Run("now", {}, datetime=datetime.datetime.now(datetime.UTC).isoformat())
         self._rows: dict[str, benchmark_compat.BenchmarkRow] = {}
@@ -60,10 +66,11 @@ class SessionResults:
             self._recover(folder)
         self._benchmarks.write_json_with(self._write_json)
         self._history = self._benchmarks.saved_runs()[-_HISTORY_RUNS:]
-        if self._gate.is_asked:
-            self._gate.load_baseline(self._benchmarks, self._uuids(), self._history, self._run)
-            self._run.baseline, self._run.baseline_note = self._gate.baseline.name, self._gate.baseline.note
-            self._messages += filter(None, [self._gate.baseline.problem])
+        if self._source.is_asked:
+            if isinstance(self._source, SavedBaseline):
+                self._source.load(self._benchmarks, self._uuids(), self._history, self._run)
+            self._run.baseline, self._run.baseline_note = self._source.baseline.name, self._source.baseline.note
+            self._messages += filter(None, [self._source.baseline.problem])
         if folder and self._benchmarks.saves and not self._config.getoption("collectonly"):
             header = self._benchmarks.header() | {
                 "datetime": self._run.datetime,
@@ -76,8 +83,8 @@ class SessionResults:
                     raise pytest.UsageError(f"{folder}: {error.strerror}. Pick another --benchmark-storage.") from None
 
     def pytest_report_header(self) -> list[str]:
-        lines = [f"energybench: meter {self._settings.choice.meter}, baseline {self._gate.baseline.name or 'none'}"]
-        if self._settings.policy.thresholds and not self._gate.is_asked:
+        lines = [f"energybench: meter {self._options.meter}, baseline {self._source.baseline.name or 'none'}"]
+        if self._options.policy.thresholds and not self._source.is_asked:
             lines.append("energybench: the thresholds are not enforced in this run, which lacks --benchmark-compare")
         return lines
 
@@ -133,9 +140,9 @@ class SessionResults:
         yield
         if self._journal:
             self._journal.close(keep=bool(self._faults))
-        if self._settings.reports:
+        if self._options.report:
             run.note_commit(self._benchmarks.commit_info())
-            files.write_reports(self._settings.reports, run, self._history, self._messages.append, self._faults.append)
+            files.write_reports(self._options.report, run, self._history, self._messages.append, self._faults.append)
         if (self._faults or run.problems) and session.exitstatus in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             self._faults += run.problems
@@ -177,12 +184,12 @@ class SessionResults:
         unrun = self._collected - self._reported  # as after pytest.exit, or when xdist gives up replacing workers
         stopped = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         partial = exitstatus in stopped or bool(session.shouldfail or session.shouldstop or unrun)
-        scope, baseline, policy = self._selection.scope(), self._gate.baseline, self._settings.policy
+        scope, baseline, policy = self._selection.scope(), self._source.baseline, self._options.policy
         run = dataclasses.replace(self._run, partial=partial, scope=scope, selection=str(scope))
         if not run.records and not self._config.getoption("energybench_budget"):
             policy = dataclasses.replace(policy, budgets={})  # the ini file's also serve runs with no energy test
         deleted = set(filter(self._selection.has_no_file, baseline.expected)) if scope.paths else set()
-        return judge_run(run, baseline if self._gate.is_asked else None, policy, deleted)
+        return judge_run(run, baseline if self._source.is_asked else None, policy, deleted)
 
     def _uuids(self) -> list[str]:
         gpus = self._meters.visible_gpus() if self._meters else []

@@ -7,19 +7,20 @@ from typing import Any
 import pytest
 from xdist.scheduler import LoadScheduling
 
+from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.collect.functions import collected_item
 from pytest_energybench.plugin.collect.selection import is_energy_test
-from pytest_energybench.plugin.gate import Gate
-from pytest_energybench.plugin.messages import BASELINE, PINNED_GPU, RIVALS
-from pytest_energybench.plugin.settings import Settings
+from pytest_energybench.plugin.gate import BaselineSource
+from pytest_energybench.plugin.messages import BASELINE, RIVALS
+from pytest_energybench.plugin.options import PINNED_GPU
 
 # Runs on the worker before pytest starts there, since CUDA reads its mask only once.
 _PIN = """
 import os, sys
 from pytest_energybench.meters.gpu import worker_pins
 
-pins = worker_pins(channel.receive())
+pins = worker_pins(*channel.receive())
 channel.send(list(pins))
 os.environ.update(pins.get(channel.receive(), {}))
 for name in [name for name in sys.modules if name.startswith("pytest_energybench")]:
@@ -29,8 +30,8 @@ _QUEUED = 2  # a worker starts a test only once it knows the next
 
 
 class Workers:
-    def __init__(self, settings: Settings, gate: Gate) -> None:
-        self._settings, self._gate = settings, gate
+    def __init__(self, options: Options, source: BaselineSource) -> None:
+        self._options, self._source = options, source
         self._cards: dict[Any, str] = {}
         self._occupied: dict[Any, str] = {}
         """The cards of the workers that are still up."""
@@ -39,11 +40,11 @@ class Workers:
         """By test id, a name that it shares with the tests that it is ranked against."""
 
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[BASELINE] = self._gate.baseline.model_dump_json()  # its host may lack the storage
-        if not self._settings.choice.allows_gpus:
+        node.workerinput[BASELINE] = self._source.baseline.model_dump_json()  # its host may lack the storage
+        if not self._options.meter_choice.allows_gpus:
             return
         channel = node.gateway.remote_exec(_PIN)
-        channel.send(list(self._settings.choice.gpus))
+        channel.send((self._options.meter, list(self._options.gpus)))
         uuid = min(channel.receive(), key=list(self._occupied.values()).count, default=None)
         channel.send(uuid)
         channel.waitclose()
@@ -70,7 +71,7 @@ class Workers:
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
         if config.getoption("dist") != "load" or not self._cards:
             return None
-        homes = {nodeid: record.meter.devices[0].uuid for nodeid, record in self._gate.baseline.records.items()}
+        homes = {nodeid: record.meter.devices[0].uuid for nodeid, record in self._source.baseline.records.items()}
         return _ByCard(config, log, self._cards, homes, self._contests)
 
 

@@ -7,13 +7,14 @@ import io
 import json
 from collections.abc import Iterator
 
-from pytest_energybench.reports.phrases import estimate, meter_and_cards, ranking, shown_unit
+from pytest_energybench.reports.columns import COLUMNS
+from pytest_energybench.reports.phrases import estimate, meter_and_cards, shown_unit
 from pytest_energybench.reports.rows import Row, ordered_rows
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER
 from pytest_energybench.results.runs import Run, stands
 
-_CSV_COLUMNS = (
+_CSV_ORDER = (
     *("test", "metric", "value", "low", "high", "unit", "estimated", "watts_per_core", "meter", "source", "devices"),
     *("uuids", "outcome", "verdict", "reason", "baseline", "change", "change_low", "change_high", "threshold"),
     *("workload", "entry", "implementation", "launch", "dataset", "energy_saved", "speed_up", "warnings", "notes"),
@@ -21,16 +22,17 @@ _CSV_COLUMNS = (
     *("slo", "divergence", "divergence_in_sweep", "prefix_cache_hit_rate", "explanation", "drift"),
     *("operator", "module", "shapes", "calls"),
 )
+"""These keep their places, for programs that read by position. Any other heading follows them."""
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def as_csv(run: Run) -> str:
     """One line for each metric of each test, in SI units."""
     axes = dict.fromkeys(f"axis_{axis}" for record in run.records.values() for axis in record.subject.axes)
-    columns = [*_CSV_COLUMNS, *axes]
     of_run = {"run": run.name, "datetime": run.datetime, "commit": run.commit, "partial": run.partial}
     lines = [line | {"group": run.groups.get(row.nodeid)} for row in ordered_rows(run) for line in _csv_lines(row)]
     lines += [{"test": test, "metric": "time", "value": mean, "unit": "s"} for test, mean in run.plain_seconds.items()]
+    columns = [*dict.fromkeys([*_CSV_ORDER, *(name for line in lines for name in line if name not in axes)]), *axes]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, columns))
@@ -44,26 +46,20 @@ def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
     record, meter, verdict = row.record, row.record.meter, row.record.verdict
     of_test: dict[str, object] = {
         "test": row.nodeid,
+        **{name: value for column in COLUMNS for name, value in column.csv_values(row).items()},
         "watts_per_core": meter.watts_per_core,
-        "meter": meter.kind,
-        "source": meter.source,
         "devices": "; ".join(device.name for device in meter.devices),
         "uuids": "; ".join(device.uuid for device in meter.devices),
         "outcome": record.outcome,
-        "verdict": row.status,
         "reason": verdict and verdict.reason,
         "explanation": verdict and " ".join(verdict.explanation),
         "drift": verdict and verdict.drift,
         **record.subject.model_dump(include={"workload", "entry", "implementation"}),
-        "launch": record.method.get("launch"),
         "mode": record.method.get("mode"),
-        "ranking": ranking(row),
         "dataset": record.details.get("dataset"),
         "divergence": verdict and verdict.divergence and verdict.divergence.share,
         "divergence_in_sweep": row.in_sweep.divergence and row.in_sweep.divergence.share,
         "prefix_cache_hit_rate": record.details.get("prefix_cache_hit_rate"),
-        "energy_saved": row.energy_saved,
-        "speed_up": row.speed_up,
         "warnings": " ".join([*record.faults, *record.warnings]),
         "notes": " ".join([*(verdict.notes if verdict else ()), *record.notes]),
         **{f"axis_{axis}": value for axis, value in record.subject.axes.items()},
@@ -79,9 +75,9 @@ def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
     of_test["estimated"] = meter.estimated
     for operator in record.operators or ():
         described = {"operator": operator.name, **operator.model_dump(include={"module", "shapes", "calls"})}
-        yield of_test | {"metric": "operator_energy", **operator.energy.model_dump(), **described}
+        yield of_test | {"metric": "operator_energy", **vars(operator.energy), **described}
     if record.left_over:
-        yield of_test | {"metric": "left_over_energy", **record.left_over.energy.model_dump()}
+        yield of_test | {"metric": "left_over_energy", **vars(record.left_over.energy)}
 
 
 def _cell(value: object) -> object:
@@ -101,7 +97,7 @@ def as_github_action_benchmark(run: Run) -> str:
             "name": printable(f"{nodeid} {name}") + " (estimated)" * record.is_estimate(metric.unit),
             "unit": shown_unit(name, metric),
             "value": metric.value,
-            "range": f"± {max(metric.high - metric.value, metric.value - metric.low):.3g}",
+            "range": f"± {metric.longer_side:.3g}",
             "extra": "\n".join(map(printable, [meter_and_cards(record.meter), *record.warnings])),
         }
         for nodeid, record in run.records.items()

@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 
 from pytest_energybench.reports import operators
+from pytest_energybench.reports.columns import FIGURE_HEADINGS, full_table
 from pytest_energybench.reports.phrases import MeterLegend
 from pytest_energybench.reports.remarks import remarks, summary
 from pytest_energybench.reports.rows import Row, ordered_rows
-from pytest_energybench.reports.table import FIGURE_HEADINGS, full_table
 from pytest_energybench.reports.text import counted, printable
 from pytest_energybench.results.runs import Run
 

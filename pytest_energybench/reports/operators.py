@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_energybench.errors import first_names
-from pytest_energybench.estimation.intervals import Figure
-from pytest_energybench.gate.operator_sums import by_module, figure_of
+from pytest_energybench.gate.operator_sums import by_module
 from pytest_energybench.reports import phrases
-from pytest_energybench.results.record import Metric, Operator, Record
+from pytest_energybench.results.intervals import Interval
+from pytest_energybench.results.record import Operator, Record
 from pytest_energybench.results.units import readable
 
 HEADINGS = ["share", "energy", "95%", "calls", "operator", "module", "shapes"]
@@ -22,21 +22,21 @@ class Part(NamedTuple):
     """One of the parts that add up to a test's energy."""
 
     name: str
-    energy_j: Figure
+    energy_j: Interval
     operator: Operator | None = None
 
 
 def parts(record: Record) -> list[Part]:
     operators = record.operators or []
-    found = [Part(one.name, figure_of(one.energy), one) for one in operators[:_MOST_OPERATORS]]
+    found = [Part(one.name, one.energy, one) for one in operators[:_MOST_OPERATORS]]
     if more := operators[_MOST_OPERATORS:]:
-        found.append(Part(f"{len(more):,} more", Figure.total(figure_of(one.energy) for one in more)))
+        found.append(Part(f"{len(more):,} more", Interval.total(one.energy for one in more)))
     if not (rest := record.left_over):
         return found
     if not (rest.waiting and rest.waiting.value):
-        return [*found, Part("left over", figure_of(rest.energy))]
-    waiting_j, rest_j = figure_of(rest.waiting), figure_of(rest.energy)
-    other_j = Figure(*(one - waiting_j.value for one in rest_j))
+        return [*found, Part("left over", rest.energy)]
+    waiting_j, rest_j = rest.waiting, rest.energy
+    other_j = Interval(*(one - waiting_j.value for one in rest_j.numbers))
     return [*found, Part("GPU waits for host", waiting_j), Part("left over", other_j)]
 
 
@@ -44,11 +44,11 @@ def table(record: Record) -> list[list[str]]:
     return [[*_figures(part.energy_j, record), *_described(part)] for part in parts(record)]
 
 
-def _figures(energy_j: Figure, record: Record) -> list[str]:
+def _figures(energy_j: Interval, record: Record) -> list[str]:
     share, mark = energy_j.value / record.metrics["energy"].value, phrases.ESTIMATE_MARK * record.meter.estimated
-    reach_j = max(energy_j.high - energy_j.value, energy_j.value - energy_j.low)
+    reach_j = energy_j.longer_side
     is_sure = reach_j < abs(energy_j.value)
-    interval = phrases.interval(Metric(**energy_j._asdict(), unit="J")) if is_sure else f"±{readable(reach_j, 'J')}"
+    interval = phrases.interval(energy_j.in_unit("J")) if is_sure else f"±{readable(reach_j, 'J')}"
     return [f"{share:.1%}" if abs(share) >= 0.01 else f"{share:.3%}", mark + readable(energy_j.value, "J"), interval]
 
 

@@ -9,10 +9,10 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from pytest_energybench.reports import charts, operators
+from pytest_energybench.reports.columns import COLUMNS, FIGURE_HEADINGS, OTHER_FIGURES, TEST, full_table
 from pytest_energybench.reports.phrases import MeterLegend
 from pytest_energybench.reports.remarks import remarks, summary
-from pytest_energybench.reports.rows import DOUBTFUL, FAILING, Group, Row, groups
-from pytest_energybench.reports.table import FIGURE_HEADINGS, OTHER_FIGURES, full_table
+from pytest_energybench.reports.rows import DOUBTFUL, FAILING, Group, groups
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.runs import Run
 
@@ -77,18 +77,7 @@ def as_html(runs: Sequence[Run]) -> str:
 def _lines(group: Group, numbered: Iterator[tuple[int, dict[str, str]]]) -> Iterator[_Line]:
     for row, label in zip(group.rows, group.labels(), strict=True):
         place, cells = next(numbered)
-        cells["Test"] = label if group.title else row.nodeid
+        cells[TEST] = label if group.title else row.nodeid
         style = "failing" if row.rank <= FAILING else "doubtful" if row.rank == DOUBTFUL else ""
-        yield _Line(place, row.nodeid, style, cells, _sort_keys(row), cells.get(OTHER_FIGURES, ""))
-
-
-def _sort_keys(row: Row) -> dict[str, float | None]:
-    return {
-        "Change": row.change[1].share if row.change else None,
-        "Energy": row.figure.value,
-        "95%": row.figure.half_width_share,
-        "Ranking": row.standing.ratio if row.standing else None,
-        "Power": row.record.metrics["power"].value,
-        "Time": row.record.metrics["time"].value,
-        "Against reference": row.energy_saved,
-    }
+        sort_keys = {column.heading: column.sort_key(row) for column in COLUMNS}
+        yield _Line(place, row.nodeid, style, cells, sort_keys, cells.get(OTHER_FIGURES, ""))

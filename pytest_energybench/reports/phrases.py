@@ -6,8 +6,9 @@ import collections
 from collections.abc import Iterable
 
 from pytest_energybench.reports.rows import Row
+from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import LATENCIES, PERCENTILES, headline
-from pytest_energybench.results.record import MeterInfo, Metric, ReasonCode, Record
+from pytest_energybench.results.record import MeterInfo, ReasonCode, Record
 from pytest_energybench.results.runs import failed_its_gate
 from pytest_energybench.results.units import readable
 
@@ -36,7 +37,7 @@ def energy(row: Row) -> str:
 
 def interval(metric: Metric) -> str:
     """The longer side of the 95% interval, so that a lopsided one is not made to look tighter than it is."""
-    reach = max(metric.high - metric.value, metric.value - metric.low)
+    reach = metric.longer_side
     if not metric.value:
         return f"±{readable(reach, metric.unit)}"
     share = reach / abs(metric.value)

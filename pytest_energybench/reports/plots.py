@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pytest_energybench.reports.text import printable
-from pytest_energybench.results.record import Metric
+from pytest_energybench.results.intervals import Metric
 
 Json = dict[str, Any]
 

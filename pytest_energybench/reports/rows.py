@@ -10,8 +10,9 @@ from pytest_energybench.gate import quality
 from pytest_energybench.gate.change import change
 from pytest_energybench.gate.comparability import OF_THE_WORK, obstacles
 from pytest_energybench.reports.ranking import Standing, standings
+from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import headline
-from pytest_energybench.results.record import REFERENCE, Change, Metric, ReasonCode, Record
+from pytest_energybench.results.record import REFERENCE, Change, ReasonCode, Record
 from pytest_energybench.results.runs import Run, failed_its_gate, failed_only_its_slo, stands
 
 FAILING, DOUBTFUL, ORDINARY = 1, 2, 3

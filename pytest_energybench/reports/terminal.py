@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from pytest_energybench.reports import operators, phrases
+from pytest_energybench.reports.columns import Column, filled_columns
 from pytest_energybench.reports.remarks import remarks, summary
 from pytest_energybench.reports.rows import DOUBTFUL, FAILING, Group, Row, groups
 from pytest_energybench.reports.text import aligned, cells, padded, printable, shortened, wrapped
@@ -15,22 +15,16 @@ _GAP = "  "
 _NARROWEST = 32
 _NAME_CELLS = 20
 """Columns move to a line under their row rather than leave the names less room than this."""
-_FIRST_TO_STAY = ("energy", "95%", "change", "ranking", "time", "power", "meter", "launch", "against reference")
 _BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
 
 
-@dataclasses.dataclass(eq=False)
 class _Column:
-    heading: str
-    texts: dict[str, str]
-    """By test id."""
-    right: bool = True
-    moved: str = "{}"
-    """How a cell reads with no heading above it."""
+    """A column, with its cells by test id."""
 
-    def __post_init__(self) -> None:
-        self.texts = {nodeid: printable(text) for nodeid, text in self.texts.items()}
-        self.width = max(map(cells, (self.heading, *self.texts.values())))
+    def __init__(self, column: Column, texts: dict[str, str]) -> None:
+        self.heading, self.texts, self.priority = column.heading.lower(), texts, column.priority
+        self.right, self.moved = column.is_figure, column.without_heading
+        self.width = max(map(cells, (self.heading, *texts.values())))
 
 
 def render(run: Run, width: int, colour: bool) -> list[str]:
@@ -71,20 +65,8 @@ def _operators(row: Row, width: int) -> Iterator[tuple[str, str]]:
 
 
 def _columns(rows: Sequence[Row], meters: phrases.MeterLegend) -> list[_Column]:
-    columns = [
-        _Column("energy", {row.nodeid: phrases.energy(row) for row in rows}),
-        _Column("95%", {row.nodeid: phrases.interval(row.figure) for row in rows}),
-        _Column("ranking", {row.nodeid: phrases.ranking(row) for row in rows}, False),
-        _Column("power", {row.nodeid: phrases.figure(row.record, "power") for row in rows}),
-        _Column("time", {row.nodeid: phrases.figure(row.record, "time") for row in rows}),
-        _Column("launch", {row.nodeid: row.record.method.get("launch", "") for row in rows}, False, "{} launch"),
-        _Column("meter", {row.nodeid: meters.mark(row.record) for row in rows}, False, "meter {}"),
-        _Column("change", {row.nodeid: phrases.change(row) for row in rows}, False),
-        _Column(
-            "against reference", {row.nodeid: phrases.against_reference(row) for row in rows}, False, "{} vs reference"
-        ),
-    ]
-    return [column for column in columns if any(column.texts.values())]
+    filled = filled_columns(rows, meters)
+    return [_Column(one, filled[one]) for one in sorted(filled, key=lambda column: column.terminal_place)]
 
 
 def _table(grouped: Sequence[Group], columns: list[_Column], width: int) -> Iterator[tuple[str, str]]:
@@ -123,7 +105,7 @@ def _table(grouped: Sequence[Group], columns: list[_Column], width: int) -> Iter
 
 def _fitting(columns: Sequence[_Column], width: int) -> list[_Column]:
     kept: list[_Column] = []
-    for column in sorted(columns, key=lambda column: _FIRST_TO_STAY.index(column.heading)):
+    for column in sorted(columns, key=lambda column: column.priority):
         if _room([*kept, column], width) >= 0:
             kept.append(column)
     return [column for column in columns if column in kept]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pytest_energybench.errors import EnergybenchError, suggestion
 
 if TYPE_CHECKING:
-    from pytest_energybench.results.record import Record
+    from pytest_energybench.results.record import Record, Status
 
 
 WHOLE, PREFILL = "", "prefill"
@@ -68,3 +68,14 @@ def is_metered(unit: str) -> bool:
 def headline(record: Record) -> str:
     """The metric that stands for a record."""
     return "energy_per_token" if "energy_per_token" in record.metrics else "energy"
+
+
+def status_of(metric: str, low: float, high: float, threshold: float | None) -> Status:
+    """What an interval of the change says. With no threshold, it is held against zero."""
+    least, most = (-high, -low) if metric in HIGHER_IS_BETTER else (low, high)
+    limit = threshold or 0.0
+    if least > limit:
+        return "regressed"
+    if most < -limit:
+        return "improved"
+    return "unchanged" if threshold is None or most <= threshold else "inconclusive"

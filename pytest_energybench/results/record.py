@@ -7,7 +7,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from pytest_energybench.meters.readings import CPU_METERS, MeterKind
+from pytest_energybench.meters.readings import CPU_METERS
+from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import is_metered
 from pytest_energybench.results.units import readable
 
@@ -61,22 +62,6 @@ class Stored(BaseModel):
         return self.model_copy(update=fields)
 
 
-class Metric(Stored):
-    """A figure and its 95% interval, in SI units."""
-
-    value: float
-    low: float
-    high: float
-    unit: str
-
-    def scaled(self, factor: float, unit: str | None = None) -> Metric:
-        return Metric(value=self.value * factor, low=self.low * factor, high=self.high * factor, unit=unit or self.unit)
-
-    @property
-    def half_width_share(self) -> float:
-        return (self.high - self.low) / 2 / abs(self.value) if self.value else 0.0
-
-
 class Device(Stored):
     """One metered GPU or CPU, and its state while it was measured."""
 
@@ -100,6 +85,8 @@ class Device(Stored):
     is an upper bound."""
     capped_share: float | None = None
     """The share of the time at the power cap."""
+    widened_by: dict[str, float] = {}
+    """By cause, what was added to the half-width of its energy's interval, as a share of that energy."""
     reference_s: float | None = None
     """For a CPU: the time of a fixed piece of work beside the measurement, which shows how fast the machine was."""
     threads_reference_s: float | None = None
@@ -107,7 +94,8 @@ class Device(Stored):
 
 
 class MeterInfo(Stored):
-    kind: MeterKind
+    kind: str
+    """Ours are nvml, rapl and estimate. Any other is a GPU back end's name."""
     source: str
     estimated: bool
     devices: list[Device]
@@ -122,7 +110,8 @@ class MeterInfo(Stored):
 class Subject(Stored):
     """What was measured, for grouping and plotting."""
 
-    kind: Literal["kernel", "model", "function"] = "function"
+    kind: str = "function"
+    """Ours are function, kernel and model. A plugin may add others."""
     workload: str | None = None
     """The Definition's name, or the config's."""
     entry: str | None = None

@@ -165,7 +165,7 @@ def test_compare_imports_nothing_heavy_and_suits_an_ascii_terminal():
 
 
 def test_doctor_gets_its_arguments(energybench, monkeypatch):
-    def doctor(gpus, save, replay, load_for, write):
+    def doctor(backend_name, gpus, save, replay, load_for, write):
         write(json.dumps([gpus, str(save), replay, load_for("GPU-1111")(2.0)]))
         return 1
 

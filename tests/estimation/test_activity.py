@@ -2,7 +2,7 @@ import pytest
 
 from pytest_energybench.estimation import activity
 from pytest_energybench.estimation.observations import Chunk
-from pytest_energybench.meters.readings import Status
+from pytest_energybench.meters.readings import NVML_DATASHEET, Status
 
 LIGHT = activity.Power(mean_w=135, peak_w=140, idle_w=115, limit_w=700)
 
@@ -13,7 +13,7 @@ def judged(busy_share, before_share, seconds, phase_s):
     ours = min(1, max(0, updated_s))
     reading = round(ours * busy_share + (1 - ours) * before_share, 2)
     status = [Status(at_s=seconds, busy_share=reading)]
-    return activity.classify(LIGHT, status, [Chunk(0, seconds, 10)], had_rested=False)
+    return activity.classify(LIGHT, status, [Chunk(0, seconds, 10)], had_rested=False, datasheet=NVML_DATASHEET)
 
 
 @pytest.mark.parametrize("seconds", [0.3, 1.05, 1.2, 1.6, 2.0])
@@ -31,7 +31,10 @@ def test_a_waiting_gpu_is_found_in_a_run_that_ends_just_before_a_fresh_reading(b
 def test_the_idle_time_after_the_work_does_not_count_against_it(seconds):
     status = [Status(at_s=seconds - 0.05, busy_share=1), Status(at_s=seconds + 0.09, busy_share=0.45)]
     busy = LIGHT._replace(mean_w=240, peak_w=245)
-    assert activity.classify(busy, status, [Chunk(0, seconds, 10)], had_rested=False).busy_share == 1
+    assert (
+        activity.classify(busy, status, [Chunk(0, seconds, 10)], had_rested=False, datasheet=NVML_DATASHEET).busy_share
+        == 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pytest_energybench.estimation.block_power import block_power
 from pytest_energybench.estimation.observations import Block, Chunk
 from pytest_energybench.estimation.steps import Sensor, to_steps
 from pytest_energybench.measure.pairing.turns import order
-from pytest_energybench.meters.readings import INSTANT, Update
+from pytest_energybench.meters.readings import INSTANT, NVML_DATASHEET, Update
 
 IDLE_W, DEARER, TICK_S = 60, 1.02, 1e-4
 
@@ -32,7 +32,7 @@ def rounds_and_watts(call_s, gap_s):
 @pytest.mark.parametrize("call_s", [0.002, 0.073, 0.53])
 def test_two_per_cent_is_found_whatever_the_sensors_window(call_s, window_s, gap_s):
     rounds, watts = rounds_and_watts(call_s, gap_s)
-    chance, sensor = np.random.default_rng(0), Sensor(INSTANT, 0.1)
+    chance, sensor = np.random.default_rng(0), Sensor(NVML_DATASHEET[INSTANT], 0.1)
     updates = []
     for tick in range(2000, len(watts), 1000):
         reading_w = watts[tick - round(window_s / TICK_S) : tick].mean() * (1 + 0.003 * chance.standard_normal())

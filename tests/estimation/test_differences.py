@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_energybench.estimation.differences import difference, student_t
+from pytest_energybench.estimation.differences import difference
 from pytest_energybench.estimation.observations import Block, Chunk
 from pytest_energybench.estimation.round_energies import RoundEnergies, seconds_by_block
-from pytest_energybench.measure.pairing.turns import Look, Looks, order
-from pytest_energybench.paired.judge import PairedJudge
+from pytest_energybench.estimation.sampling_error import student_t
+from pytest_energybench.measure.pairing.changes import ChangeRule, Look
+from pytest_energybench.measure.pairing.turns import Looks, order
 
 
 def went_later(rounds):
@@ -57,13 +58,13 @@ def final_look(chance, share, judge, scatter=0.004):
                 amounts[:rounds], np.ones((rounds, 2)), went_later(rounds), scatter * (2 / rounds) ** 0.5
             )
             look = Look({"energy": found}, looks.last_alpha if rounds == 40 else looks.spend(rounds / 2), rounds, 0)
-            if rounds == 40 or judge.is_sure("", look):
+            if rounds == 40 or judge.is_sure(look):
                 return look
     raise AssertionError
 
 
 def test_the_interval_holds_though_it_stops_as_soon_as_it_is_sure():
-    chance, judge = np.random.default_rng(0), PairedJudge({"energy": 0.01}, 1)
+    chance, judge = np.random.default_rng(0), ChangeRule({"energy": 0.01}, 1)
     looks = [final_look(chance, 0.01, judge) for _ in range(400)]  # just at the threshold, where peeking hurts most
     intervals = [look.differences["energy"].shares(look.alpha) for look in looks]
     assert sum(not low <= 0.01 <= high for low, high in intervals) <= 20
@@ -71,7 +72,7 @@ def test_the_interval_holds_though_it_stops_as_soon_as_it_is_sure():
 
 def test_with_many_tests_a_regression_needs_more_evidence():
     def mean_rounds(comparisons):
-        chance, judge = np.random.default_rng(0), PairedJudge({"energy": 0.0}, comparisons)
+        chance, judge = np.random.default_rng(0), ChangeRule({"energy": 0.0}, comparisons)
         return np.mean([final_look(chance, 0.008, judge).rounds for _ in range(40)])
 
     assert mean_rounds(1) < 0.8 * mean_rounds(1000) < 0.8 * 40

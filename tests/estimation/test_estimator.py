@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_energybench.clock import Clock
 from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation.calibration import learn_window
 from pytest_energybench.estimation.observations import Chunk
@@ -15,7 +16,7 @@ from pytest_energybench.estimation.sensor_model import SensorModel
 from pytest_energybench.estimation.steps import learn_sensor
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.work import Work
-from pytest_energybench.meters.readings import COUNTER, INSTANT, RING, Identity, Readings, Update
+from pytest_energybench.meters.readings import COUNTER, INSTANT, NVML_DATASHEET, RING, Identity, Readings, Update
 
 TRACES, needs_traces = outside_data.find("sensor-traces")
 
@@ -102,15 +103,14 @@ def test_any_readings_give_a_positive_figure_within_its_interval_or_none(source,
         assert figures.energy_j.value > 0
 
 
-def test_the_loop_queues_no_more_than_a_moment_of_asynchronous_work(monkeypatch):
+def test_the_loop_queues_no_more_than_a_moment_of_asynchronous_work():
     clock = {"now": 0.0, "queue_end": 0.0, "deepest": 0.0}
 
     def launch():
         clock["queue_end"] = max(clock["queue_end"], clock["now"]) + 0.003
         clock["deepest"] = max(clock["deepest"], clock["queue_end"] - clock["now"])
 
-    monkeypatch.setattr("pytest_energybench.measure.loop.now_s", lambda: clock["now"])
-    loop = Loop(Work(launch), lambda: clock.update(now=clock["queue_end"]))
+    loop = Loop(Work(launch), lambda: clock.update(now=clock["queue_end"]), clock=Clock(lambda: clock["now"]))
     loop.warm_up()
     for calls in loop.sizes(max_s=1):
         loop.chunk(calls)
@@ -136,7 +136,7 @@ def recorded(name):
 @needs_traces
 @pytest.mark.parametrize(("name", "period_s"), [("a100pcie_cadence", 0.1011), ("v100_cadence", 0.0199)])
 def test_real_sensors_periods_are_found(name, period_s):
-    assert learn_sensor(INSTANT, recorded(name)[:100]).period_s == pytest.approx(period_s, rel=0.02)
+    assert learn_sensor(NVML_DATASHEET[INSTANT], recorded(name)[:100]).period_s == pytest.approx(period_s, rel=0.02)
 
 
 @needs_traces
@@ -180,6 +180,6 @@ def test_on_the_real_a100s_square_wave_no_false_precision_is_claimed():
 @pytest.mark.parametrize(("name", "least", "most"), [("a100pcie_square", 0.15, 0.35), ("rtx3090_square", 0, 1.3)])
 def test_real_windows_are_found_or_left_unknown(name, least, most):
     updates, _, edges_s = recorded(name)
-    sensor = learn_sensor(INSTANT, updates)
+    sensor = learn_sensor(NVML_DATASHEET[INSTANT], updates)
     learn_window(sensor, updates, [Chunk(a, b, 1) for a, b in zip(edges_s[::2], edges_s[1::2], strict=False)])
     assert least <= sensor.seen_share <= most

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_energybench.estimation.percentiles import percentile
+from pytest_energybench.estimation.sampling_error import percentile
 
 
 def queue_s(draws, requests):
@@ -27,6 +27,6 @@ def test_the_interval_holds_the_true_percentile(percent, requests, is_queue):
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(st.floats(0, 1e4), min_size=1, max_size=300), st.sampled_from([50, 90, 99]))
 def test_it_is_numpys_and_lies_in_a_finite_interval(samples, percent):
-    value, low, high = percentile(np.array(samples), percent)
+    value, low, high = percentile(np.array(samples), percent).numbers
     assert value == np.percentile(samples, percent)
     assert 0 <= low <= value <= high < np.inf

@@ -36,5 +36,6 @@ def test_stolen_time_widens_the_interval_only_of_calls_that_it_held_up(pytester,
     stalled, undisturbed = saved()["test_stalled"], saved()["test_undisturbed"]
     assert stalled["metrics"]["energy"]["low"] < JOULES < stalled["metrics"]["energy"]["value"] / 1.03
     assert "the hypervisor took this machine's cores away for 33%" in warnings(stalled)
+    assert stalled["meter"]["devices"][0]["widened_by"]["stolen-time"] > 0.015
     assert undisturbed["metrics"]["energy"]["low"] > 0.93 * JOULES
     assert "hypervisor" not in warnings(undisturbed)

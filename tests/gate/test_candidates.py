@@ -8,8 +8,6 @@ from burning import QUICK
 from pytest_energybench import compare_energy
 from pytest_energybench.errors import EnergybenchError
 
-pytestmark = pytest.mark.usefixtures("scripted_clock")
-
 MODULE = """
 import time
 
@@ -35,7 +33,7 @@ def burn(seconds):
         pass
 
 
-def test_the_fixture_stores_the_first_and_notes_the_others(pytester, saved):
+def test_the_fixture_stores_the_first_and_notes_the_others(pytester, saved, scripted_clock):
     pytester.makepyfile(MODULE)
     result = pytester.runpytest(*QUICK, "--benchmark-autosave")
     result.assert_outcomes(passed=1)
@@ -47,7 +45,7 @@ def test_the_fixture_stores_the_first_and_notes_the_others(pytester, saved):
 def test_a_one_off_cost_on_one_side_is_warm_up():
     costs_s = iter([0.002, 0.002, 0.5])
     candidates = {"steady": lambda: burn(0.002), "compiles": lambda: burn(next(costs_s, 0.002))}
-    comparison = compare_energy(candidates, meter="estimate", max_time=1)
+    comparison = compare_energy(candidates, meter="estimate", max_time=0.3)
     assert comparison.changes["compiles"].share == pytest.approx(0, abs=0.05)
     assert "compiles" in repr(comparison)
 

@@ -7,7 +7,8 @@ from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.verdicts import judge
 from pytest_energybench.measure.stopping import Limits
-from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Sampling
+from pytest_energybench.results.intervals import Metric
+from pytest_energybench.results.record import Device, MeterInfo, Record, Sampling
 
 TEN_PERCENT = Policy.from_flags(["energy:10%"])
 

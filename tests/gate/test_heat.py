@@ -16,7 +16,8 @@ from pytest_energybench.gate.history import histories
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.verdicts import judge
 from pytest_energybench.reports import phrases, rows
-from pytest_energybench.results.record import Device, MeterInfo, Metric, Record, Subject
+from pytest_energybench.results.intervals import Metric
+from pytest_energybench.results.record import Device, MeterInfo, Record, Subject
 from pytest_energybench.results.runs import Run
 
 REAL_RUNS, needs_real_runs = outside_data.find("real-cards/a100-same-input.csv")

@@ -11,7 +11,8 @@ from pytest_energybench.cli import main
 from pytest_energybench.gate.drift import with_drifts
 from pytest_energybench.gate.explanation import moved_operators
 from pytest_energybench.reports.files import write_report
-from pytest_energybench.results.record import LeftOver, Metric, Operator
+from pytest_energybench.results.intervals import Metric
+from pytest_energybench.results.record import LeftOver, Operator
 from pytest_energybench.results.runs import Run
 
 TEST = "t.py::test_step"

@@ -79,7 +79,7 @@ def recorded(gpu, into, interval_s=POLL_S):
         poller.stop()
         into |= {"identity": vars(gpu.identity()), "readings": dataclasses.asdict(poller.readings)}
         with contextlib.suppress(ReadError):  # as the driver stamps it, beside our two clocks
-            into["ring"] = {"samples": gpu.read_ring(), "epoch_s": time.time(), "monotonic_s": now_s()}
+            into["ring"] = {"samples": gpu.read_samples(RING), "epoch_s": time.time(), "monotonic_s": now_s()}
 
 
 @pytest.mark.parametrize("shape", ["steady", "square_50_ms", "square_2_s", "capped"])

@@ -53,14 +53,13 @@ def test_the_forward_pass_is_no_part_of_a_backward_figure_even_if_it_must_run_ag
     assert "overwrites what it reads" in run.record("test_it[overwrites-backward]")["notes"][0]
 
 
-def test_a_slow_forward_pass_is_not_run_for_thousands_of_copies(repo, monkeypatch):
-    monkeypatch.setattr("pytest_energybench.kernels.launch._MAX_FORWARDS_S", 0.1)
+def test_a_slow_forward_pass_is_not_run_for_thousands_of_copies(repo):
     source = """
     def test_it(energybench):
         measure(energybench, square(lambda x, dy: 2 * x * dy, forward_s=0.01))
     """
     record = repo.tests(FUNCTIONS + source).measure().record("test_it")
-    assert record["details"]["input_copies"] <= 10
+    assert record["details"]["input_copies"] <= 200  # which take 2 s
     assert "the cache may be warm: the kernel is slow" in record["notes"][0]
 
 

@@ -2,6 +2,7 @@
 
 import sys
 
+import psutil
 import pytest
 
 from pytest_energybench.garbage import collector_paused
@@ -171,7 +172,8 @@ def test_a_skipped_calls_tensors_are_freed_before_the_next_test(repo, monkeypatc
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 def test_memory_that_the_host_lacks_is_refused_and_only_the_references_need_is_a_skip(repo, monkeypatch):
-    monkeypatch.setattr("pytest_energybench.device._available_host_bytes", lambda: 2**30)
+    little = psutil.virtual_memory()._replace(available=2**30)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: little)
     source = """
         def greedy(x): return [torch.empty(2**28) for _ in range(8)] and x * 2  # 8 GiB, never touched
         def test_reference(energybench): energybench.kernel(lambda x: x + x, [torch.ones(4)], reference=greedy)

@@ -6,10 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_energybench.estimation.intervals import Figure
 from pytest_energybench.kernels.operators.recording import record
 from pytest_energybench.kernels.operators.series import series_of
-from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.results.intervals import Interval
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not saving anything")
 FLAGS = ("--energybench", "--energybench-meter=estimate", "--energybench-max-time=0.3", "--benchmark-autosave")
@@ -33,13 +32,6 @@ def test_mlp(energybench):
         energybench(step)
     assert calls == len(made), "a replay wrote to the test's own tensor"
 """
-
-
-@pytest.fixture(autouse=True)
-def brief_replays(monkeypatch):
-    from pytest_energybench.kernels.operators import profile
-
-    monkeypatch.setattr(profile, "_LIMITS", dict.fromkeys(profile._LIMITS, Limits(max_s=0.15)))
 
 
 def test_the_parts_add_up_are_reported_and_show_what_moved(pytester, saved):
@@ -123,7 +115,7 @@ def test_a_growing_cache_is_one_row_of_few_replays_whose_sum_is_right():
     [row] = (series for family in record(decode, "cpu").families for series in series_of(family) if series.count == 299)
     assert len(row.replayed) <= 8
     assert sum(call.arguments is not None for call in row.calls) <= 16
-    costs = [Figure.around(3 + 2 * call.size, 0) for call in row.replayed]
+    costs = [Interval.around(3 + 2 * call.size, 0) for call in row.replayed]
     assert row.total(costs).value == pytest.approx(sum(3 + 2 * call.size for call in row.calls))
 
 

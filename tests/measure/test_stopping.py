@@ -6,6 +6,7 @@ import types
 
 import pytest
 
+from pytest_energybench.clock import Clock
 from pytest_energybench.errors import MeterError
 from pytest_energybench.measure.cpu_sampler import CpuSampler
 from pytest_energybench.measure.cpu_speed import CpuSpeed
@@ -38,9 +39,6 @@ def test_only_the_default_bar_is_lowered_with_time(limits, elapsed_s, half_width
 def measure(monkeypatch):
     """measure(cost, slowdown, **limits): each is a function of the time, and multiplies a call's 2 ms."""
     clock = types.SimpleNamespace(now_s=0.0, resumed_s=0.0)
-    for module in ("loop", "cpu_sampler"):
-        monkeypatch.setattr(f"pytest_energybench.measure.{module}.now_s", lambda: clock.now_s)
-        monkeypatch.setattr(f"pytest_energybench.measure.{module}.starved_s", lambda: 0.0)
     speed = CpuSpeed()
     speed.note(1.0, waited=False)
 
@@ -56,7 +54,7 @@ def measure(monkeypatch):
             resume=lambda: setattr(clock, "resumed_s", clock.now_s),
             pause=lambda: watts * (clock.now_s - clock.resumed_s),
         )
-        loop = Loop(Work(call), sync=lambda: None)
+        loop = Loop(Work(call), sync=lambda: None, clock=Clock(lambda: clock.now_s, starved_s=lambda: 0.0))
         return CpuSampler(meter, speed).measure(loop, Limits(**limits), loop.warm_up())
 
     return measure
@@ -117,7 +115,10 @@ def test_threaded_work_counts_only_while_all_its_virtual_cores_are_quiet(monkeyp
             return 2 * super().pause()
 
     monkeypatch.setattr("pytest_energybench.measure.cpu_speed.threads_reference_s", slowdown)
-    sampler, loop = CpuSampler(TwoCores(WATTS), CpuSpeed()), Loop(Work(call), sync=lambda: None)
+    sampler, loop = (
+        CpuSampler(TwoCores(WATTS, clock=scripted_clock), CpuSpeed()),
+        Loop(Work(call), lambda: None, clock=scripted_clock),
+    )
     sampler.identities = [dataclasses.replace(sampler.identities[0], virtual=True)]
     (cpu,) = sampler.measure(loop, Limits(min_s=2), loop.warm_up()).devices
     assert cpu.energy_j.value == pytest.approx(2 * WATTS * CALL_S, rel=0.1)

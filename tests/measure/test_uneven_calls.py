@@ -8,6 +8,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from pytest_energybench.clock import Clock
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterChoice, MeterPool
 from pytest_energybench.measure.stopping import Limits
@@ -19,26 +20,25 @@ WATTS = 10
 
 def measure(seconds_of_call, cycle=1, wait_of_call=lambda _: 0, **limits):
     """The record of work whose call of each number, from 0, takes these seconds, and waits so long for a core."""
-    clock, numbers = types.SimpleNamespace(now_s=0.0, starved_s=0.0, resumed_s=0.0), itertools.count()
+    clock, numbers = types.SimpleNamespace(now_s=0.0, starved_s=0.0), itertools.count()
 
     def call():
         number = next(numbers)
         clock.starved_s += wait_of_call(number)
         clock.now_s += seconds_of_call(number) + wait_of_call(number)
 
-    with pytest.MonkeyPatch.context() as patch:
-        for module in ("loop", "cpu_sampler"):
-            patch.setattr(f"pytest_energybench.measure.{module}.now_s", lambda: clock.now_s)
-            patch.setattr(f"pytest_energybench.measure.{module}.starved_s", lambda: clock.starved_s)
-        meter = "pytest_energybench.meters.cpu.CpuTimeEstimate"
-        patch.setattr(f"{meter}.resume", lambda _: setattr(clock, "resumed_s", clock.now_s - clock.starved_s))
-        patch.setattr(f"{meter}.pause", lambda _: WATTS * (clock.now_s - clock.starved_s - clock.resumed_s))
-        locks = SensorLocks(on_wait=print)
-        try:
-            bench = Bench(MeterPool(MeterChoice(meter="estimate")), locks, Limits(**limits))
-            return bench.measure(Task.of_function(call, (), None, None, lambda: None, None, None, cycle))
-        finally:
-            locks.release()
+    def running_s():
+        return clock.now_s - clock.starved_s
+
+    meters = MeterPool(
+        MeterChoice("estimate"), Clock(lambda: clock.now_s, running_s, running_s, lambda: clock.starved_s)
+    )
+    bench = Bench(meters, locks := SensorLocks(on_wait=print), Limits(**limits))
+    try:
+        with bench.warmed_up(Task.of_function(call, (), None, None, lambda: None, None, None, cycle)):
+            return bench.measure(bench.limits).record
+    finally:
+        locks.release()
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)

@@ -5,18 +5,14 @@ import time
 import pytest
 
 from pytest_energybench.measure import waking
+from pytest_energybench.meters.readings import Datasheet, Source, SourceKind
 
-PERIOD_S = 0.1  # a tenth of a real card's, as are the waits
-
-
-@pytest.fixture(autouse=True)
-def _ten_times_as_fast(monkeypatch):
-    for name in ("_POWER_LAG_S", "_SHORTEST_RUN_S", "_UNUSED_AFTER_S", "_POLL_S", "UTILISATION_LAG_S"):
-        monkeypatch.setattr(waking, name, getattr(waking, name) * PERIOD_S)
+PERIOD_S = 0.1  # a tenth of a real card's
 
 
 class Gpu:
     uuid = "GPU-1"
+    datasheet = Datasheet((Source("watts", SourceKind.POWER, 0.01, lag_s=0),), PERIOD_S, 2.1 * PERIOD_S)
 
     def __init__(self, load_w, busy_until_s=0.0):
         self.load_w, self.since_s, self.until_s = load_w, 0.0, busy_until_s
@@ -42,12 +38,12 @@ def test_neither_an_earlier_test_nor_another_job_is_taken_for_ours(load_w):
 
 def test_a_gpu_that_others_keep_busy_is_suspected_once():
     busy, foreign = Gpu(300, float("inf")), set()
-    first = waking.Bystanders([busy], foreign)
-    assert first.stirred([]) == [busy]
+    first = waking.UnmeteredGpus([busy], foreign)
+    assert first.active([]) == [busy]
     first.clear([busy])
-    assert waking.Bystanders([busy], foreign).stirred([]) == []
+    assert waking.UnmeteredGpus([busy], foreign).active([]) == []
 
     busy.until_s = 0
-    later = waking.Bystanders([busy], foreign)
+    later = waking.UnmeteredGpus([busy], foreign)
     busy.until_s = float("inf")
-    assert later.stirred([]) == [busy]
+    assert later.active([]) == [busy]

@@ -1,17 +1,14 @@
 """When requests are due, and the prompt files and lengths that say so."""
 
-import asyncio
 import json
 import statistics
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import settings
 
 from pytest_energybench.errors import InputError
 from pytest_energybench.models.arrivals import at_rate_s, due_times_s
-from pytest_energybench.models.engines.http_stream import BrokenResponseError, ResponseReader
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import read_prompts
 from pytest_energybench.models.selection import PromptSet
@@ -83,31 +80,3 @@ def test_synthetic_lengths_may_have_a_seeded_spread(project):
     inputs, outputs = zip(*(first := lengths(1)), strict=True)
     assert (set(inputs), set(outputs)) == (set(range(10, 31)), set(range(5, 16)))
     assert first == lengths(1) != lengths(2)
-
-
-@SEEDED
-@given(st.lists(st.binary(min_size=1), max_size=5), st.booleans(), st.integers(1, 30), st.booleans())
-def test_a_response_in_any_pieces_gives_its_body_unless_it_is_cut(parts, is_chunked, size, is_cut):
-    async def read():
-        body, buffer = b"".join(parts), memoryview(bytearray(size))
-        chunks = b"".join(b"%X;note\r\n%s\r\n" % (len(part), part) for part in parts) + b"0\r\n"
-        rest = (
-            b"Transfer-Encoding: Chunked\r\n\r\n" + chunks
-            if is_chunked
-            else b"content-length:%d\r\n\r\n" % len(body) + body
-        )
-        sent, fed = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n" + rest, []
-        response = ResponseReader(buffer, lambda data, _: fed.append(data), asyncio.get_running_loop().create_future())
-        for start in range(0, len(sent := sent[: len(sent) - is_cut]), size):
-            piece = sent[start : start + size]
-            buffer[: len(piece)] = piece
-            response.buffer_updated(len(piece))
-        response.connection_lost(None)
-        await response.ended
-        return b"".join(fed)
-
-    if is_cut:
-        with pytest.raises(BrokenResponseError):
-            asyncio.run(read())
-    else:
-        assert asyncio.run(read()) == b"".join(parts)

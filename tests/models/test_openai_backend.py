@@ -172,7 +172,7 @@ def test_another_machine_is_refused_from_its_url_alone(monkeypatch, host):
 
 
 def test_a_missing_extra_is_named(project, served, monkeypatch):
-    monkeypatch.setitem(sys.modules, "httpx", None)
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
     for name in ("server_client", "server_engine"):
         monkeypatch.delitem(sys.modules, f"pytest_energybench.models.engines.{name}", raising=False)
     project.check(**served).assert_refused("pytest-energybench[server]")

@@ -170,7 +170,6 @@ def test_arguments_reach_the_server_as_text(project):
 
 @pytest.mark.parametrize("way", [signal.SIGINT, signal.SIGKILL], ids=lambda way: way.name)
 def test_no_process_outlives_a_run_that_is_stopped(project, way):
-    project.write("conftest.py", "from pytest_energybench.models.engines import server_process as s\ns._GRACE_S = 0.3")
     project.config(server=server("--child", "--step-ms=1000"), **numbered(project, 1, 1000))
     project.write("server.log", "")
     command = [sys.executable, "-m", "pytest", "--energybench", "--benchmark-disable"]
@@ -249,16 +248,16 @@ def test_what_a_fixture_reads_can_be_swept_and_the_fixture_parametrised(project,
 def test_a_client_that_is_the_limit_fails_its_test(project, monkeypatch):
     from pytest_energybench.models.engines.server_reply import ReplyReader
 
-    def slow_line(self, *arguments, line=ReplyReader._line):
-        until_s = time.thread_time() + 0.002
+    def slow_feed(self, data, now_s, feed=ReplyReader.feed):
+        until_s = time.thread_time() + 0.002 * data.count(b"data:")
         while time.thread_time() < until_s:
             pass
-        line(self, *arguments)
+        feed(self, data, now_s)
 
     settings = {"server": server("--step-ms=5"), **numbered(project, 16, 20), "concurrency": 8, "quality": False}
     record = project.run(**settings).record
     assert value(record, "steady_energy_per_token") == pytest.approx(value(record, "energy_per_token"), rel=0.5)
-    monkeypatch.setattr(ReplyReader, "_line", slow_line)
+    monkeypatch.setattr(ReplyReader, "feed", slow_feed)
     project.run(**settings).assert_refused("discredited: The client was the limit")
 
 

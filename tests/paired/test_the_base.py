@@ -325,10 +325,9 @@ def test_the_base_is_built_once_for_each_commit_and_command(project, compiled):
     assert (project.path / "cost.bin").read_text() == "3"
 
 
-def test_a_folder_is_built_on_every_run_and_a_slow_build_shows_its_progress(project, compiled, monkeypatch):
-    monkeypatch.setattr("pytest_energybench.paired.sides._PROGRESS_S", 0.2)
+def test_a_folder_is_built_on_every_run_and_a_slow_build_shows_its_progress(project, compiled):
     project.git("clone", ".", "../clone")
-    flags = (f"--energybench-against-build={BUILD} && echo linking && sleep 1", "--energybench-accept=*")
+    flags = (f"--energybench-against-build={BUILD} && echo linking && sleep 2.5", "--energybench-accept=*")
     for _ in range(2):
         project.run(*flags, against="../clone").stderr.fnmatch_lines(["energybench: building the base, ? s: linking"])
     assert compiled.read_text().split() == ["built"] * 2

@@ -54,8 +54,7 @@ def test_it(energybench, work):
     assert [one["metrics"]["energy_per_token"]["value"] for one in saved().values()] == pytest.approx([0.02] * 5, 0.25)
 
 
-def test_what_cannot_be_run_to_its_end_is_refused(run, monkeypatch):
-    monkeypatch.setattr("pytest_energybench.measure.lazy._MOST_ITEMS", 1000)
+def test_what_cannot_be_run_to_its_end_is_refused(run):
     source = """
 def test_endless(energybench):
     energybench(itertools.count)

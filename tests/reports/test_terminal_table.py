@@ -114,7 +114,7 @@ def test_rows_on_two_cards_each_name_theirs():
 def test_a_lopsided_interval_shows_its_longer_side_and_zero_has_one_too():
     lopsided, zero = record(1), record(0)
     lopsided.metrics["energy"] = metric(1, "J").replaced(high=1.5)
-    zero.metrics["energy"] = metric(0, "J").model_copy(update={"high": 0.002})
+    zero.metrics["energy"] = metric(0, "J").replaced(high=0.002)
     text = shown({"t.py::test_a": lopsided, "t.py::test_b": zero})
     assert "±50%" in text
     assert "±2.00 mJ" in text

@@ -105,13 +105,16 @@ def test_a_recording_with_any_one_change_is_replayed_or_refused(tmp_path_factory
         load_recordings(path)
     except InputError:
         return
-    assert doctor([], None, path, lambda _: None, lambda _: None) in (0, 1)
+    assert doctor("auto", [], None, path, lambda _: None, lambda _: None) in (0, 1)
 
 
 def test_a_recording_reads_as_it_was_saved(tmp_path):
     lines = []
     assert (
-        doctor([], None, saved(tmp_path / "a.json", RECORDING, ["energybench_recording"], "1"), None, lines.append) == 0
+        doctor(
+            "auto", [], None, saved(tmp_path / "a.json", RECORDING, ["energybench_recording"], "1"), None, lines.append
+        )
+        == 0
     )
     assert any("settles at 100" in line for line in lines)
     with pytest.raises(InputError, match=r"gpus\[0\]\.steady\[1\]: the recording is corrupt: the times are out of"):

@@ -21,7 +21,6 @@ from pytest_energybench.meters.cpu import DEFAULT_WATTS_PER_CORE
 from pytest_energybench.meters.gpu import Gpu, open_backend
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.meters.rapl import Rapl
-from pytest_energybench.meters.readings import COUNTER
 
 LoadFunction = Callable[[float], object]
 """Keeps a GPU busy for about that many seconds, and waits for it."""
@@ -36,6 +35,7 @@ _LONGEST_PERIOD_S, _UNEVEN_PERIODS = 0.15, (0.3, 1.2)  # uneven pulses last so m
 
 
 def doctor(
+    backend_name: str,
     gpus: Sequence[str],
     save: Path | None,
     replay: Path | None,
@@ -52,7 +52,7 @@ def doctor(
         return max([_report(one.identity.name, lambda one=one: one, write, live=False) for one in file.gpus], default=0)  # type: ignore[misc]
     write(_cpu_line())
     try:
-        backend = open_backend()
+        backend = open_backend(backend_name)
     except MeterError as error:
         if gpus or save:
             raise
@@ -115,7 +115,7 @@ def record(gpu: Gpu, load: LoadFunction | None, write: Write) -> Recording:
         recording = Recording(live.card.identity, live.card.readings, idle_s)
         with contextlib.suppress(MeterError):  # the readings of a frozen card are worth saving too
             live.card.survey(*idle_s)
-        if COUNTER in live.card.sensors:
+        if live.card.counter:
             recording.unpolled_counter_w = live.unpolled_counter_watts()
         if load and live.card.trusted:
             live.poll_all()

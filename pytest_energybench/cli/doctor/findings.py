@@ -8,7 +8,6 @@ from pytest_energybench.cli.doctor.recordings import Recording
 from pytest_energybench.estimation import activity, calibration, diagnosis
 from pytest_energybench.estimation.observations import Chunk
 from pytest_energybench.estimation.sensor_model import SensorModel
-from pytest_energybench.meters.readings import COUNTER
 
 _SETTLE_S = 0.4
 _COLUMNS = "  {:8} {:>9} {:>9} {:>6} {:>8} {:>8} {:>8}"
@@ -41,8 +40,8 @@ def describe(recording: Recording, card: SensorModel) -> Iterator[str]:
             f"{sensor.seen_share:.0%}" if is_known else "?",
             *(_watts(card, source, span) for span in spans),
         )
-    if card.unpolled_share is not None and (gap := card.disagreements.get(COUNTER)):
-        kept_share = (1 + gap.share) / (1 + card.unpolled_share)
+    if card.unpolled_share is not None and (gap := card.disagreements.get(card.counter)):
+        kept_share = (1 + gap.value) / (1 + card.unpolled_share)
         yield f"  Polled, the counter keeps {kept_share:.0%} of what it shows unpolled."
     yield f"  We will read the {card.sensor.source} source."
     if recording.steady and (estimate := card.estimate(recording.steady)):

@@ -14,7 +14,7 @@ from pytest_energybench.errors import InputError
 from pytest_energybench.estimation.observations import Chunk
 from pytest_energybench.formats.text import read_json
 from pytest_energybench.formats.validation import Location, place_in, validate
-from pytest_energybench.meters.readings import RING, Identity, Readings
+from pytest_energybench.meters.readings import Identity, Readings, SourceKind
 from pytest_energybench.writing import write_whole
 
 _SMALLEST, _LARGEST = 1e-12, 1e17  # around all that a driver can say: its counter has 64 bits of millijoules
@@ -74,15 +74,23 @@ def _impossibilities(recording: Recording) -> Iterator[tuple[Location, str]]:
     for index, status in enumerate(recording.readings.status):
         if not _in_range(status.at_s, status.temperature_c, status.sm_clock_mhz, status.busy_share):
             yield ["readings", "status", index], "a number is out of range"
+    datasheet = recording.readings.datasheet
+    times_s = [time_s for one in datasheet.sources for time_s in (one.period_s, one.lag_s, one.window_s)]
+    if not (
+        _in_range(*times_s, datasheet.utilisation_lag_s, datasheet.utilisation_period_s)
+        and min(times_s, default=-1) >= 0 < datasheet.utilisation_period_s
+    ):
+        yield ["readings", "datasheet"], "a number is out of range"
     for source, updates in recording.readings.updates.items():
+        if source not in (known := [one.name for one in datasheet.sources]):
+            yield ["readings", "updates", source], f"its sources are {', '.join(known)}"
+        is_ring = source in datasheet.of_kind(SourceKind.SAMPLES)
         for index, update in enumerate(updates):
             place: Location = ["readings", "updates", source, index]
             if not _in_range(*update) or update.value <= 0:
                 yield place, "a number is out of range"
             # The ring's times are the driver's, which may step back.
-            if update.after_s > update.seen_s or (
-                index and source != RING and update.seen_s < updates[index - 1].seen_s
-            ):
+            if update.after_s > update.seen_s or (index and not is_ring and update.seen_s < updates[index - 1].seen_s):
                 yield place, "the times are out of order"
     for phase in ("steady", "pulsed", "uneven"):
         chunks: list[Chunk] = getattr(recording, phase)

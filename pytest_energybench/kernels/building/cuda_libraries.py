@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from pytest_energybench.kernels.building.sources import CannotRunError
+from pytest_energybench.errors import SkipError
 from pytest_energybench.kernels.formats.solution import Solution
 
 
@@ -49,7 +49,7 @@ def needed_by(solution: Solution, folders: Iterable[Path]) -> dict[str, str]:
     for name, library in _LIBRARIES.items():
         if name.lower() in named or re.search(rf"^\s*#\s*include\s*<({library.included_as})", code, re.MULTILINE):
             if not (headers := [path for folder in searched if (path := folder / library.version_header).is_file()]):
-                raise CannotRunError(f"it needs the headers of {name}. {library.way_out}.")
+                raise SkipError(f"it needs the headers of {name}. {library.way_out}.")
             found[name] = headers[0].read_text(errors="replace")
     return found
 

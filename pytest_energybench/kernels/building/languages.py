@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 
-from pytest_energybench.errors import suggestion
-from pytest_energybench.kernels.building.sources import CannotRunError, triton_is_interpreted
+from pytest_energybench.errors import SkipError, suggestion
+from pytest_energybench.kernels.building.sources import triton_is_interpreted
 from pytest_energybench.kernels.formats.solution import Solution
 
 _PYTHON = {"python", "pytorch", "torch"}
@@ -47,17 +47,17 @@ def uses_cuda(solution: Solution) -> bool:
 def check_can_run(solution: Solution, on_cpu: bool) -> None:
     """Raise if its language needs another device, or a Python package that is not installed."""
     if uses_cuda(solution) and on_cpu:
-        raise CannotRunError("it is in CUDA, which needs a GPU, and the device is the CPU.")
+        raise SkipError("it is in CUDA, which needs a GPU, and the device is the CPU.")
     if is_compiled(solution) and not uses_cuda(solution) and not on_cpu and _targets(solution) == {"cpu"}:
         # It would read a GPU's memory through plain pointers, which ends the process.
-        raise CannotRunError("its `target_hardware` is the CPU. Run it with --energybench-device=cpu.")
+        raise SkipError("its `target_hardware` is the CPU. Run it with --energybench-device=cpu.")
     for language in filter(_EMBEDDED.__contains__, solution.languages):
         name, module, package = _EMBEDDED[language]
         if not is_installed(module):
-            raise CannotRunError(f"{solution.name} needs {name}. Run `pip install {package}`.")
+            raise SkipError(f"{solution.name} needs {name}. Run `pip install {package}`.")
         if on_cpu and not (language == "triton" and triton_is_interpreted()):
             way_out = " To check it, set TRITON_INTERPRET=1." * (language == "triton")
-            raise CannotRunError(f"{solution.name} is in {name}, which needs a GPU.{way_out}")
+            raise SkipError(f"{solution.name} is in {name}, which needs a GPU.{way_out}")
 
 
 def is_installed(module: str) -> bool:

@@ -10,9 +10,8 @@ import platform
 import re
 from pathlib import Path
 
-from pytest_energybench.errors import suggestion
+from pytest_energybench.errors import SkipError, suggestion
 from pytest_energybench.kernels.building import cuda_libraries
-from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.building.toolchain import Toolchain, Toolkit, binding_version
 from pytest_energybench.kernels.formats.solution import CompileOptions, Solution
 
@@ -91,7 +90,7 @@ def _binding(solution: Solution) -> str:
 
 def _add_architecture(recipe: Recipe, toolkit: Toolkit, major: int, minor: int) -> None:
     if f"{major}{minor}" not in toolkit.architectures:
-        raise CannotRunError(
+        raise SkipError(
             f"the nvcc in {toolkit.home} cannot compile for this GPU, which is sm_{major}{minor}. "
             "Install a CUDA Toolkit that can, and set CUDA_HOME."
         )

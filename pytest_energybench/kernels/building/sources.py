@@ -14,15 +14,11 @@ import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import SkipError
 
 _NEVER_HIDDEN = {*sys.stdlib_module_names, "numpy", "torch", "triton"}
 _ASKS_FOR_CUDA = re.compile(r"\.is_cuda\b|\bcuda\.(is_available|device_count)\(|\.type [!=]= 'cuda'")
 _STARTS_A_GPU = ("torch.cuda", "triton.runtime.driver", "triton.backends")  # modules that fail where there is none
-
-
-class CannotRunError(EnergybenchError):
-    """Nothing is wrong with the item, but this machine cannot run it. It is skipped."""
 
 
 def triton_is_interpreted() -> bool:
@@ -40,7 +36,7 @@ def imported(
     sources: Mapping[str, str], file: str, origin: str, scratch: Path, on_cpu: bool
 ) -> Iterator[types.ModuleType]:
     """The module in `file`. While the context lasts, the sources import each other by relative or plain names,
-    and an error of theirs that means only that this machine lacks something becomes a CannotRunError."""
+    and an error of theirs that means only that this machine lacks something becomes a SkipError."""
     package = "energybench_" + hashlib.sha256(ascii(sorted(sources.items())).encode()).hexdigest()[:16]
     folder = scratch / package
     if not folder.exists():  # on disk, because Triton and tracebacks read the source
@@ -57,7 +53,7 @@ def imported(
     except Exception as error:
         if _passed_through(error, folder):
             if lack := _what_is_lacking(error, own, on_cpu):
-                raise CannotRunError(lack) from None
+                raise SkipError(lack) from None
             hint = " It must import what it uses." * isinstance(error, NameError)
             error.add_note(f"The code in {folder} is a copy of {origin}.{hint}")
         raise

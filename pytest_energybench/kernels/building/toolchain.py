@@ -14,9 +14,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from pytest_energybench.errors import MissingExtraError
+from pytest_energybench.errors import MissingExtraError, SkipError
 from pytest_energybench.kernels.building.languages import is_installed
-from pytest_energybench.kernels.building.sources import CannotRunError
 
 _USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 
@@ -44,7 +43,7 @@ class Toolchain:
     def compiler_version(self) -> str:
         compiler = os.environ.get("CXX", "c++")
         if not (version := _output(*shlex.split(compiler), "--version")):
-            raise CannotRunError(f"it needs a C++ compiler, and `{compiler}` does not run. Install g++, or set CXX.")
+            raise SkipError(f"it needs a C++ compiler, and `{compiler}` does not run. Install g++, or set CXX.")
         return version
 
     @functools.cached_property
@@ -53,7 +52,7 @@ class Toolchain:
         nvcc = f"{home}/bin/nvcc" if home else os.path.realpath(shutil.which("nvcc") or _USUAL_NVCC)
         # The nvcc on PATH may be a script far from its toolkit, so it is asked where it lives.
         if not (here := re.search(r"_HERE_=(.+)", _output(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull))):
-            raise CannotRunError(f"it needs nvcc, and {nvcc} does not run. Install the CUDA Toolkit, or set CUDA_HOME.")
+            raise SkipError(f"it needs nvcc, and {nvcc} does not run. Install the CUDA Toolkit, or set CUDA_HOME.")
         architectures = frozenset(re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch")))
         return Toolkit(Path(home) if home else Path(here[1]).parent, _output(nvcc, "--version"), architectures)
 
@@ -68,13 +67,13 @@ def binding_version(binding: str) -> str:
     if not is_installed("setuptools"):
         raise _lacking("setuptools")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise CannotRunError("the torch binding needs Python's headers. Install them: python3-dev on Debian.")
+        raise SkipError("the torch binding needs Python's headers. Install them: python3-dev on Debian.")
     torch = importlib.import_module("torch")
     return f"{torch.__version__} {torch.version.git_version} {torch.version.cuda} {sys.version}"
 
 
-def _lacking(package: str) -> CannotRunError:
-    return CannotRunError(str(MissingExtraError("its build", package, "compiled")))
+def _lacking(package: str) -> SkipError:
+    return SkipError(str(MissingExtraError("its build", package, "compiled")))
 
 
 def _output(*command: str) -> str:

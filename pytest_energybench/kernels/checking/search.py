@@ -13,9 +13,8 @@ import hypothesis
 from hypothesis.errors import NoSuchExample, Unsatisfiable
 
 from pytest_energybench import device as devices
-from pytest_energybench.errors import EnergybenchError, InputError
+from pytest_energybench.errors import EnergybenchError, InputError, SkipError
 from pytest_energybench.kernels import strategies
-from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.checking.outputs import WrongAnswerError
 from pytest_energybench.kernels.formats.cases import Case, checked_case, is_valid, random_entry
@@ -35,7 +34,7 @@ _SETTINGS = hypothesis.settings(
 def search(template: Case, make_harness: Callable[[Case], Harness]) -> int:
     """How many shapes it got right. Raises WrongAnswerError with the smallest that it did not."""
     if (definition := template.workload.definition) is None:
-        raise CannotRunError(f"a search needs a Definition named {template.workload.name!r}.")
+        raise SkipError(f"a search needs a Definition named {template.workload.name!r}.")
     _check_drawable(definition)
     attempts = _Attempts(template, definition, make_harness)
     try:
@@ -44,7 +43,7 @@ def search(template: Case, make_harness: Callable[[Case], Harness]) -> int:
         )
     except (NoSuchExample, Unsatisfiable):
         if not attempts.passed:
-            raise CannotRunError(f"no valid inputs could be drawn for {definition.name}. {attempts.refusal}") from None
+            raise SkipError(f"no valid inputs could be drawn for {definition.name}. {attempts.refusal}") from None
         return attempts.passed
     if not attempts.context_is_lost:
         found = _smallest(found, definition, attempts.fails)
@@ -85,7 +84,7 @@ class _Attempts:
         )
         try:
             harness = self.make_harness(checked_case(listed, template.workload))
-        except (InputError, CannotRunError) as error:
+        except (InputError, SkipError) as error:
             self.refusal = str(error)
             return None
         with contextlib.closing(harness):
@@ -95,7 +94,7 @@ class _Attempts:
 
     def _verdict(self, harness: Harness) -> str | None:
         if not harness.is_checked:
-            raise CannotRunError(f"a search needs a reference or a check, and {self.definition.name} has neither.")
+            raise SkipError(f"a search needs a reference or a check, and {self.definition.name} has neither.")
         try:
             harness.expect()
         except InputError:
@@ -139,7 +138,7 @@ def _check_drawable(definition: Definition) -> None:
     for name, spec in definition.inputs.items():
         is_index = spec.shape and spec.dtype in ("int32", "int64") and _INDICES.search(name)
         if is_index and not definition.custom_inputs_entrypoint and not offsets_total(definition, name):
-            raise CannotRunError(
+            raise SkipError(
                 f"valid values cannot be drawn for {name!r}, which seems to hold indices. "
                 f"Give {definition.name} a `custom_inputs_entrypoint` that makes them."
             )

@@ -6,22 +6,24 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from pytest_energybench import device as devices
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, SkipError
+from pytest_energybench.items import MeasuringTest
 from pytest_energybench.kernels import calling, measuring, structure
-from pytest_energybench.kernels.building.sources import CannotRunError
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.checking.reference import Reference
 from pytest_energybench.kernels.declare import Declaration
 from pytest_energybench.kernels.from_python.call import Arguments, PythonCaller
 from pytest_energybench.kernels.from_python.problem import CallProblem
-from pytest_energybench.kernels.options import KernelOptions
 from pytest_energybench.results.record import REFERENCE, Subject
 from pytest_energybench.torch_state import TorchState
+
+if TYPE_CHECKING:
+    from pytest_energybench.options import Options
 
 __tracebackhide__ = True
 
@@ -35,8 +37,8 @@ def run_call(
     reference: Callable[..., Any] | None,
     declaration: Declaration,
     fingerprint: str | None,
-    test: measuring.Test,
-    options: KernelOptions,
+    test: MeasuringTest,
+    options: Options,
 ) -> Any:
     """Check and measure the call on copies of its tensors. Then make it once as it was given, and return its result."""
     _check_arguments(function, args, reference)
@@ -84,9 +86,7 @@ def _skipped_if_no_answer_fits(problem: CallProblem, has_reference: bool, device
         yield
     except Exception as error:
         if has_reference and not problem.has_seen_outputs and devices.is_out_of_memory(error):
-            raise CannotRunError(
-                f"the reference would not fit in memory: {device} ran out in its first call."
-            ) from None
+            raise SkipError(f"the reference would not fit in memory: {device} ran out in its first call.") from None
         raise
 
 

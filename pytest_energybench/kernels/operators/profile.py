@@ -13,15 +13,14 @@ import torch
 from pytest_energybench import device as devices
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, option
-from pytest_energybench.estimation.intervals import Figure
-from pytest_energybench.gate.operator_sums import figure_of
 from pytest_energybench.kernels.operators import export, replay
 from pytest_energybench.kernels.operators.recording import Call, RecordedCall, record
 from pytest_energybench.kernels.operators.series import Series, series_of, with_small_calls_pooled
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.work import Work
-from pytest_energybench.results.record import LeftOver, Metric, Operator, Record
+from pytest_energybench.results.intervals import Interval, Metric
+from pytest_energybench.results.record import LeftOver, Operator, Record
 from pytest_energybench.torch_state import graphs_compiled
 
 __tracebackhide__ = True
@@ -43,8 +42,8 @@ _TOO_SMALL = "they are the cheapest, at about 1% together"
 class Totals(NamedTuple):
     """Of all the calls of a series."""
 
-    energy_j: Figure
-    time_s: Figure
+    energy_j: Interval
+    time_s: Interval
 
 
 def profile(bench: Bench, whole: Record, work: Work, budget_s: float, folder: Path | None) -> Record:
@@ -58,7 +57,7 @@ def profile(bench: Bench, whole: Record, work: Work, budget_s: float, folder: Pa
     rows = {series: _row(series, energy_j, work.cycle) for series, (energy_j, _) in found.items()}
     ranked = sorted(rows, key=lambda series: -rows[series].energy.value)
     whole = whole.replaced(operators=[rows[series] for series in ranked])
-    busy_s = Figure.total([Figure(0, 0, 0), *(time_s for _, time_s in found.values())]).scaled(1 / work.cycle)
+    busy_s = Interval.total(time_s for _, time_s in found.values()).scaled(1 / work.cycle)
     left_over, notes = _left_over(whole, busy_s, recording.unrecorded | replays.passed_over, replays.spent_s), []
     if graphs_compiled():
         notes.append("its operators are those of eager mode. torch.compile fuses them, so they may add up to more.")
@@ -118,7 +117,7 @@ class _Replays:
             if isinstance(metrics := self._measured(call, is_large, is_worth_it), str):
                 return metrics
             each.append(metrics)
-        return Totals(*(series.total([figure_of(one[name]) for one in each]) for name in ("energy", "time")))
+        return Totals(*(series.total([one[name] for one in each]) for name in ("energy", "time")))
 
     def _expected(self, series: Series) -> float:
         """A GPU runs behind the host, so there the host's time says nothing."""
@@ -138,7 +137,9 @@ class _Replays:
         try:
             with devices.made_current(device):
                 are_cold = self._recording.touched_old_bytes > devices.cache_bytes(device)
-                self._known[call.signature] = self._bench.measure_part(replay.work_for(call, device, are_cold), limits)
+                self._known[call.signature] = self._bench.measure_beside(
+                    replay.work_for(call, device, are_cold), limits
+                )
         except MeterError:
             raise
         except Exception as error:  # it waits for the host, needs more memory, or takes only its first values
@@ -157,32 +158,27 @@ class _Replays:
         return next((one.device for one in inputs if one.is_cuda), None) or devices.resolve("cuda")
 
 
-def _row(series: Series, energy_j: Figure, cycle: int) -> Operator:
+def _row(series: Series, energy_j: Interval, cycle: int) -> Operator:
     return Operator(
         name=series.family.name,
         module=series.family.module,
         shapes=series.largest.shapes,
         calls=series.count / cycle,
-        energy=_joules(energy_j.scaled(1 / cycle)),
+        energy=energy_j.scaled(1 / cycle).in_unit("J"),
         distinct_shapes=len({str(call.shapes) for call in series.calls}),
     )
 
 
-def _left_over(whole: Record, busy_s: Figure, not_replayed: dict[str, str], seconds: float) -> LeftOver:
-    parts_j = Figure.total([Figure(0, 0, 0), *(figure_of(one.energy) for one in whole.operators or ())])
+def _left_over(whole: Record, busy_s: Interval, not_replayed: dict[str, str], seconds: float) -> LeftOver:
+    parts_j = Interval.total(one.energy for one in whole.operators or ())
     rest = LeftOver(
-        energy=_joules(figure_of(whole.metrics["energy"]).minus(parts_j)), not_replayed=not_replayed, seconds=seconds
+        energy=whole.metrics["energy"].minus(parts_j).in_unit("J"), not_replayed=not_replayed, seconds=seconds
     )
     if idle_w := sum(device.idle_w or 0 for device in whole.meter.devices):
         cards = len(whole.meter.devices)
-        waiting_j = figure_of(whole.metrics["time"]).minus(busy_s.scaled(1 / cards)).scaled(idle_w)
+        waiting_j = whole.metrics["time"].minus(busy_s.scaled(1 / cards)).scaled(idle_w)
         most_j = max(0.0, rest.energy.value)
-        waiting = _joules(
-            Figure(min(max(0, waiting_j.value), most_j), min(max(0, waiting_j.low), most_j), max(0, waiting_j.high))
-        )
+        value_j, low_j, high_j = (max(0.0, one) for one in waiting_j.numbers)
+        waiting = Metric(min(value_j, most_j), min(low_j, most_j), high_j, "J")
         return rest.replaced(waiting=waiting)
     return rest
-
-
-def _joules(figure: Figure) -> Metric:
-    return Metric(**figure._asdict(), unit="J")

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pytest_energybench.estimation.intervals import Figure
 from pytest_energybench.kernels.operators.recording import ALL_KEPT, SPACING, Call, Family
+from pytest_energybench.results.intervals import Interval
 
 _FEWEST_IN_A_SERIES = 3
 _ALIKE_SHARE = 0.01
@@ -41,17 +41,17 @@ class Series:
         """Whether each call costs little but its launch."""
         return self.largest.size < _SMALL_SIZE
 
-    def total(self, each: Sequence[Figure]) -> Figure:
+    def total(self, each: Sequence[Interval]) -> Interval:
         """The sum over all its calls, given the figure of one call of each that is replayed."""
         sizes, counts = np.array([(call.size, call.count) for call in self.calls]).T
         known = [call.size for call in self.replayed]
-        columns = [np.interp(sizes, known, column) for column in zip(*each, strict=True)]
+        columns = [np.interp(sizes, known, column) for column in zip(*(one.numbers for one in each), strict=True)]
         scale = sizes / np.clip(sizes, known[0], known[-1])
         value, low, high = (float(counts @ (column * scale)) for column in columns)
         gaps = np.abs(columns[0][:, None] - [one.value for one in each]).min(axis=1)
         uncertainty = float(counts @ (2 * _BENDING_SHARE * gaps + np.abs(scale - 1) * columns[0]))
         uncertainty += _BORROWING_SHARE * value * self.borrows
-        return Figure(value, low - uncertainty, high + uncertainty)
+        return Interval(value, low - uncertainty, high + uncertainty)
 
 
 def series_of(family: Family) -> Iterator[Series]:

@@ -1,11 +1,9 @@
-"""The monitor process: answers requests until its parent ends. Its arguments are two pipes and the parent's pid."""
+"""The monitor process: answers requests until its parent ends. Its argument is the back end's name."""
 
 from __future__ import annotations
 
 import os
-import signal
 import sys
-import threading
 import time
 from multiprocessing.connection import Connection
 
@@ -13,13 +11,13 @@ from pytest_energybench.errors import MeterError, in_library_call
 from pytest_energybench.measure.monitor.convergence import Advice
 from pytest_energybench.measure.monitor.messages import Request, Response
 from pytest_energybench.measure.monitor.server import MonitorServer
+from pytest_energybench.processes import pipes_to_parent
 
 _NAP_S = 0.008
-_PARENT_POLL_S = 0.25
 _SWITCH_INTERVAL_S = 0.0005  # so that fitting delays no reading's time stamp by more
 
 
-def _serve(requests: Connection, responses: Connection) -> None:
+def _serve(backend_name: str, requests: Connection, responses: Connection) -> None:
     server: MonitorServer | None = None
     advising = False
     while True:
@@ -37,7 +35,7 @@ def _serve(requests: Connection, responses: Connection) -> None:
         request: Request = requests.recv()
         in_library_call.set(request.in_library_call)
         try:
-            server = server or MonitorServer()
+            server = server or MonitorServer(backend_name)
             answer = request.method(server, *request.args, **request.kwargs)
         except MeterError as error:
             answer = error
@@ -48,18 +46,9 @@ def _serve(requests: Connection, responses: Connection) -> None:
             responses.send(Response(request.number, answer))
 
 
-def _exit_with(parent_pid: int) -> None:
-    """Exit once the parent has gone. A forked child of it can hold the pipes open after that."""
-    while os.getppid() == parent_pid:
-        time.sleep(_PARENT_POLL_S)
-    os._exit(0)
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes the pipes
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    threading.Thread(target=_exit_with, args=(int(sys.argv[3]),), daemon=True).start()
     try:
-        _serve(Connection(int(sys.argv[1]), writable=False), Connection(int(sys.argv[2]), readable=False))
+        _serve(sys.argv[1], *pipes_to_parent())
     except (EOFError, ConnectionError):
-        os._exit(0)
+        os._exit(0)  # a poller may be stalled in the driver

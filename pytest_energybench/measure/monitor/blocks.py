@@ -9,8 +9,7 @@ import numpy as np
 
 from pytest_energybench.estimation import calibration, power_cap
 from pytest_energybench.estimation.block_power import BlockPower, block_power
-from pytest_energybench.estimation.intervals import Z95, Figure, ratio
-from pytest_energybench.estimation.observations import DeviceFigures, Round
+from pytest_energybench.estimation.observations import DeviceFigures, Round, Widening
 from pytest_energybench.estimation.round_energies import (
     FEWEST_ROUNDS,
     RoundEnergies,
@@ -20,11 +19,12 @@ from pytest_energybench.estimation.round_energies import (
     span_s,
     unstalled,
 )
+from pytest_energybench.estimation.sampling_error import ratio
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor.convergence import phase_shift_s
 from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import GPU_RULE
-from pytest_energybench.meters.readings import COUNTER, UTILISATION_LAG_S
+from pytest_energybench.results.intervals import Z95, Interval
 
 _SHORTEST_BLOCK_S, _BLOCK_READINGS = 0.25, 2.5
 _PLAN = BlockPlan(
@@ -60,9 +60,10 @@ class FittedBlocks:
         start_s, end_s = span_s(self.rounds)
         idle_w, busy_shares = 0.0, []
         for card in self._cards:
-            figures = card.figures_between(Figure(0, 0, 0), Figure(0, 0, 0), start_s, end_s)
+            figures = card.figures_between(Interval(0, 0, 0), Interval(0, 0, 0), start_s, end_s)
             idle_w += figures.idle_w.value if figures.idle_w else math.inf
-            status = card.readings.status_between(min(start_s + UTILISATION_LAG_S, end_s - _SHORTEST_BLOCK_S), end_s)
+            fresh_s = start_s + card.readings.datasheet.utilisation_lag_s
+            status = card.readings.status_between(min(fresh_s, end_s - _SHORTEST_BLOCK_S), end_s)
             busy_shares += [one.busy_share for one in status if one.busy_share is not None]
         host_share = 1 - max(busy_shares, default=1.0)
         return RoundEnergies(self.rounds, watts.sum(axis=0) * self._seconds, _PACE_SCATTER, host_share, errors, idle_w)
@@ -74,14 +75,14 @@ class FittedBlocks:
         found = []
         for card, power in zip(self._cards, self._powers, strict=True):
             joules = (power.watts[:, side] * seconds).tolist()
-            uncertainty_share = math.hypot(
-                Z95 * power.errors[side], Z95 * card.sensor.scale_error_share, _UNSETTLED_SHARE
-            )
+            uncertainty_share = Z95 * math.hypot(power.errors[side], card.sensor.scale_error_share)
             energy_j, power_w = (
-                Figure.around(figure.value, math.hypot(figure.half_width_share, uncertainty_share))
+                Interval.around(figure.value, math.hypot(figure.half_width_share, uncertainty_share))
                 for figure in (ratio(joules, calls, RERUN_SCATTER), ratio(joules, seconds.tolist(), RERUN_SCATTER))
             )
+            power_w = Interval.around(power_w.value, math.hypot(power_w.half_width_share, _UNSETTLED_SHARE))
             figures = card.figures_between(energy_j, power_w, *span_s(self.rounds))
+            figures.allow_for(Widening.UNSETTLED, _UNSETTLED_SHARE)
             card.judge_side(figures, chunks_of(self.rounds, side), float(power.watts.mean(axis=0).max()))
             found.append(figures)
         return found
@@ -94,7 +95,7 @@ def _power_on(card: SensorModel, rounds: Sequence[Round]) -> BlockPower | None:
         return block_power(card.sensors[source], card.steps(source, span_s(rounds)[0]), rounds, card.idle.latest_w)
 
     power, check = read_by(card.sensor.source), calibration.power_source(card.sensors)
-    if power and card.sensor.source == COUNTER and check and check in card.trusted and (other := read_by(check)):
+    if power and card.sensor.is_counter and check and check in card.trusted and (other := read_by(check)):
         return power.sharpened_by(other)
     return power
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-import select
-import subprocess
 import sys
 from collections.abc import Callable
-from multiprocessing import Pipe
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from pytest_energybench.errors import MeterError, in_library_call
 from pytest_energybench.measure.monitor.convergence import Advice
 from pytest_energybench.measure.monitor.messages import Request, Response
 from pytest_energybench.measure.monitor.server import MonitorServer
+from pytest_energybench.processes import ChildProcess, last_lines
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_ANSWER_S = 60.0
+_ANSWER_S, _ORDERLY_END_S = 60.0, 0.2
 
 
 Parameters = ParamSpec("Parameters")
@@ -24,32 +22,25 @@ Answer = TypeVar("Answer")
 
 
 class Monitor:
-    def __init__(self) -> None:
-        # One-way pipes, as a duplex one is a socket, which a test suite may forbid.
-        (their_requests, self._requests), (self._responses, their_responses) = Pipe(False), Pipe(False)
-        with their_requests, their_responses:
-            theirs = [their_requests.fileno(), their_responses.fileno()]
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __package__, *map(str, theirs), str(os.getpid())],
-                pass_fds=theirs,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | _ONE_THREAD,
-            )
-        self._readable = select.poll()
-        self._readable.register(self._responses, select.POLLIN)
+    def __init__(self, backend_name: str) -> None:
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | _ONE_THREAD
+        command = [sys.executable, "-P", "-m", f"{__package__}", backend_name]
+        try:
+            self._process = ChildProcess(command, variables, has_pipes=True)
+        except OSError as error:
+            raise MeterError(f"the process that reads the sensors cannot be started: {error}. Check TMPDIR.") from None
+        self.helper_pids = self._process.helper_pids
+        self.is_closed = False
         self._asked = 0
-        self.pid = self._process.pid
 
     @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    def is_running(self) -> bool:
+        return not self.is_closed and self._process.status() is None
 
     def close(self) -> None:
-        self._requests.close()
-        self._responses.close()
-        self._process.kill()
-        self._process.wait()
+        if not self.is_closed:
+            self.is_closed = True
+            self._process.close(_ORDERLY_END_S)
 
     def tell(
         self,
@@ -59,7 +50,7 @@ class Monitor:
         **kwargs: Parameters.kwargs,
     ) -> None:
         """Call a method of the server, without waiting."""
-        self._send(Request(None, method, args, kwargs, in_library_call.get()))
+        self._process.send(Request(None, method, args, kwargs, in_library_call.get()))
 
     def ask(
         self,
@@ -80,41 +71,33 @@ class Monitor:
     ) -> Callable[[], Answer]:
         """Call a method of the server. The result waits for its answer, and must be used before the next request."""
         self._asked += 1
-        self._send(Request(self._asked, method, args, kwargs, in_library_call.get()))
+        self._process.send(Request(self._asked, method, args, kwargs, in_library_call.get()))
         return cast("Callable[[], Answer]", self._answer)
 
     def _answer(self) -> object:
-        while self._readable.poll(_ANSWER_S * 1e3):
+        while self.is_closed or self._process.has_message(_ANSWER_S):
             number, answer = self._receive()
             if number == self._asked:
                 if isinstance(answer, MeterError):
                     raise answer
                 return answer
-        self._process.kill()
+        self.close()
         raise MeterError(f"the driver has not answered for {_ANSWER_S:.0f} s. Check nvidia-smi and dmesg.")
 
     def advice(self) -> Advice:
         """What the monitor has said unasked, if anything. Takes microseconds."""
-        if not self._readable.poll(0):
+        if not self._process.has_message():
             return Advice()
         _, advice = self._receive()
         if isinstance(advice, MeterError):
             raise advice
         return advice if isinstance(advice, Advice) else Advice()
 
-    def _send(self, request: Request) -> None:
-        try:
-            self._requests.send(request)
-        except OSError:
-            raise self._ended() from None
-
     def _receive(self) -> Response:
         try:
-            response: Response = self._responses.recv()
-        except (EOFError, OSError):
-            raise self._ended() from None
-        return response
-
-    def _ended(self) -> MeterError:
-        self._process.kill()
-        return MeterError(f"the process that reads the sensors ended with status {self._process.wait()}. Run again.")
+            return cast("Response", self._process.receive())
+        except EOFError:
+            said = "" if self.is_closed else last_lines(self._process.output())
+            problem = f"the process that reads the sensors {self._process.how_it_ended()}. Run again.{said}"
+        self.close()
+        raise MeterError(problem)

@@ -8,19 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_energybench.estimation.estimator import WIDEST_PHASE_GAP
-from pytest_energybench.estimation.intervals import Figure
 from pytest_energybench.estimation.observations import Chunk
-from pytest_energybench.estimation.one_offs import FirstCalls
+from pytest_energybench.estimation.one_offs import OneOffs
 from pytest_energybench.estimation.sensor_model import Estimate, SensorModel
 from pytest_energybench.estimation.steps import Sensor
 from pytest_energybench.measure.stopping import StoppingRule
+from pytest_energybench.results.intervals import Interval
 
 LONG_CALL_S = 1.0  # worth a short wait for the monitor's word, to save a whole call
 _FEWEST_STEPS = 4
-_BRIEF_S = 0.02
 _DRIFT_S = 3.0  # how long we would wait for the calls to drift past the sensor unaided
 _PAUSED_SHARE = 0.04  # more would let the card cool
-_SAME_TIME_SHARE = 0.02  # a warm-up call this near the others in time counts as one of them
 _JUDGE_EVERY_SHARE = 0.02  # of the time so far: judging costs more as the data grows, and matters less
 _TILING_SHARE = 0.015  # windows this near their period tile the time
 _SHORTEST_PAUSE_S, _PAUSE_WINDOWS = 0.0015, 0.31  # no simple fraction, so that the phases do not repeat
@@ -37,31 +35,29 @@ class Advice(NamedTuple):
 
 class Convergence:
     def __init__(
-        self, cards: Sequence[SensorModel], rule: StoppingRule, warm_up: Chunk | None, first_calls: FirstCalls
+        self, cards: Sequence[SensorModel], rule: StoppingRule, warm_up: Chunk | None, one_offs: OneOffs
     ) -> None:
         self._chunks: list[Chunk] = []
-        self._cards, self._rule, self._warm_up, self._first_calls = cards, rule, warm_up, first_calls
+        self._cards, self._rule, self._warm_up, self._one_offs = cards, rule, warm_up, one_offs
         self._judged_s = self._paused_s = 0.0
         self.is_done = False
 
     @property
     def chunks(self) -> list[Chunk]:
         """Those that come after every one-off cost."""
-        return self._chunks and self._chunks[self._first_calls.steady_from(self._chunks) :]
+        return self._chunks and self._chunks[self._one_offs.steady_from(self._chunks) :]
 
     def add(self, chunk: Chunk) -> None:
         if first := self._warm_up:
             self._warm_up = None
-            first_s, call_s = first.end_s - first.start_s, (chunk.end_s - chunk.start_s) / chunk.calls
-            if first in self._first_calls.chunks and (
-                first_s < _BRIEF_S or abs(first_s / call_s - 1) < _SAME_TIME_SHARE
-            ):
+            if self._one_offs.is_ordinary(first, chunk):
                 self._chunks.append(first._replace(end_s=min(chunk.start_s, first.end_s + 0.001)))
             else:  # it may have been compiling, with the GPU idle
+                start_s = max(first.start_s, first.end_s - (chunk.end_s - chunk.start_s) / chunk.calls)
                 for card in self._cards:
-                    card.note_work([first._replace(start_s=first.end_s - min(first_s, call_s))])
+                    card.note_work([first._replace(start_s=start_s)])
         self._chunks.append(chunk)
-        self._first_calls.add(chunk)
+        self._one_offs.add(chunk)
 
     def advise(self) -> Advice:
         if not self._chunks or self._chunks[-1].end_s == self._judged_s:
@@ -77,9 +73,9 @@ class Convergence:
         if len(ready) < len(estimates):
             return Advice()
         busy = [figures for figures in ready if not figures.is_idle] or ready
-        half_width_share = Figure.total(figures.energy_j for figures in busy).half_width_share
+        half_width_share = Interval.total(figures.energy_j for figures in busy).half_width_share
         half_width_share = max(
-            half_width_share, *(self._first_calls.uncertainty_share(one.chunks) for one in estimates if one)
+            half_width_share, *(self._one_offs.uncertainty_share(one.chunks) for one in estimates if one)
         )
         if self._rule.is_met(elapsed_s, half_width_share, self._under_way_s()):
             self.is_done = all(_has_seen_enough(one, elapsed_s) for one in estimates if one)

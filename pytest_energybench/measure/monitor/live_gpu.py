@@ -16,10 +16,10 @@ from pytest_energybench.estimation.sensor_model import SensorModel
 from pytest_energybench.measure import host_cache
 from pytest_energybench.meters.gpu import Gpu, ReadError
 from pytest_energybench.meters.poller import Poller
-from pytest_energybench.meters.readings import COUNTER, INSTANT, STATUS_INTERVAL_S, USAGE, UTILISATION_LAG_S, Status
+from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Status
 
 _FAST_POLL_S = 0.001
-_SURVEY_S, _LONGEST_SURVEY_S = 0.85, 2.2
+_SURVEY_S, _LONGEST_SURVEY_S, _LONGEST_SURVEY_PERIODS = 0.85, 2.2, 6
 _SURVEY_STEP_S = 0.3
 _UNPOLLED_S = 0.5
 _SILENT_S = 1.5
@@ -47,6 +47,7 @@ class LiveGpu:
         self.card = SensorModel(gpu.identity(), self.poller.readings)
         self.sources = gpu.sources()
         self.started_s = 0.0
+        self._longest_survey_s = max(_LONGEST_SURVEY_S, _LONGEST_SURVEY_PERIODS * gpu.datasheet.longest_period_s)
         self.pulsed = False
         self._fallbacks: list[str] = []
         self._idled_alone = False
@@ -57,7 +58,7 @@ class LiveGpu:
 
     @property
     def needs_pulses(self) -> bool:
-        return not self.pulsed and self.card.sensor.source in (INSTANT, USAGE)
+        return not self.pulsed and self.card.sensor.is_power_reading
 
     def start(self, preferred: str | None) -> None:
         """Poll the best source, and the power reading as a check. Until the best is proven, poll its reserves too."""
@@ -88,7 +89,7 @@ class LiveGpu:
             return min((sum(one.seen_s > start_s for one in each[-_FEWEST_UPDATES:]) for each in answering), default=0)
 
         time.sleep(_SURVEY_S)
-        while fewest_updates() < _FEWEST_UPDATES and now_s() - start_s < _LONGEST_SURVEY_S:
+        while fewest_updates() < _FEWEST_UPDATES and now_s() - start_s < self._longest_survey_s:
             self.poller.check()
             time.sleep(_SURVEY_NAP_S)
         self.poller.check()
@@ -98,14 +99,14 @@ class LiveGpu:
         card = self.card
         start_s, end_s = self.wait_for_updates()
         card.survey(start_s, end_s, preferred)
-        while card.undecided and end_s - start_s < _LONGEST_SURVEY_S - _SURVEY_STEP_S:
+        while card.undecided and end_s - start_s < self._longest_survey_s - _SURVEY_STEP_S:
             time.sleep(_SURVEY_STEP_S)
             card.survey(start_s, end_s := now_s(), preferred)
         if work:
             card.note_falling_edge(work.end_s, end_s)
         self._idled_alone = _is_unused(card.readings.status[-1])
-        unchecked_or_off = COUNTER not in card.trusted or not card.disagreements
-        if COUNTER in card.sensors and unchecked_or_off and not card.counter_loses_when_polled:
+        unchecked_or_off = card.counter not in card.trusted or not card.disagreements
+        if card.counter and unchecked_or_off and not card.counter_loses_when_polled:
             card.note_unpolled_counter(self.unpolled_counter_watts(), start_s, end_s)
         if work:
             card.note_idle(start_s, end_s)
@@ -124,7 +125,7 @@ class LiveGpu:
     def unpolled_counter_watts(self) -> float | None:
         """Power by two reads of the counter, a whole number of updates apart, with nothing polled between."""
         self.poller.stop()
-        grid = self.card.sensors[COUNTER].grid
+        grid = self.card.sensors[self.card.counter].grid
         if grid is None:
             return None
         updates = max(1, round(_UNPOLLED_S / grid.period_s))
@@ -133,7 +134,7 @@ class LiveGpu:
         with contextlib.suppress(ReadError):
             for tick in (first, first + updates):
                 time.sleep(max(0.0, grid.tick_s + tick * grid.period_s - now_s()))
-                joules.append(self.gpu.read(COUNTER))
+                joules.append(self.gpu.read(self.card.counter))
             return (joules[1] - joules[0]) / (updates * grid.period_s)
         return None
 
@@ -205,7 +206,7 @@ class LiveGpu:
             after = falling_edge.steps_after(card.sensor, card.steps(card.sensor.source, work_end_s), work_end_s)
             idle_w = card.idle.most_w(status.temperature_c) if self._idled_alone else 0.0
             is_at_idle = bool(len(after)) and float(after.least_watts[-1]) <= _ALONE_SHARE * idle_w
-            if status.at_s > work_end_s + UTILISATION_LAG_S:
+            if status.at_s > work_end_s + self.gpu.datasheet.utilisation_lag_s:
                 return not _is_unused(status) if status.busy_share is not None else bool(idle_w) and not is_at_idle
             if (is_at_idle and is_listed_alone) or (_is_unused(status) and (is_at_idle or not idle_w)):
                 return False

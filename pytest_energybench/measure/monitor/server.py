@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pytest_energybench.clock import now_s
 from pytest_energybench.estimation import calibration, diagnosis
 from pytest_energybench.estimation.energy_curve import EnergyCurve
-from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, time_per_call
-from pytest_energybench.estimation.one_offs import FirstCalls
+from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, Widening, time_per_call
+from pytest_energybench.estimation.one_offs import OneOffs
 from pytest_energybench.estimation.round_energies import RoundEnergies, chunks_of, span_s
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor import blocks
@@ -40,11 +40,12 @@ class SensorFacts:
     pulse_period_s: float | None = None
     """The period of a power reading whose window is still to be learned."""
     shortest_fit_s: float = 0.0
+    utilisation_lag_s: float = 0.0
 
 
 class MonitorServer:
-    def __init__(self) -> None:
-        self._backend = open_backend()
+    def __init__(self, backend_name: str) -> None:
+        self._backend = open_backend(backend_name)
         self._known: dict[str, LiveGpu] = {}
         self._gpus: list[LiveGpu] = []
         self._convergence: Convergence | None = None
@@ -69,7 +70,9 @@ class MonitorServer:
             return SensorFacts(surveyed=False)
         unlearned_s = [live.card.sensor.period_s for live in self._gpus if live.needs_pulses]
         shortest_s = max(_SHORTEST_FIT_PERIODS * card.sensor.period_s + card.sensor.reach_s for card in cards)
-        return SensorFacts(True, max(unlearned_s, default=None), shortest_s)
+        return SensorFacts(
+            True, max(unlearned_s, default=None), shortest_s, cards[0].readings.datasheet.utilisation_lag_s
+        )
 
     def end(self) -> None:
         self._convergence = None
@@ -94,8 +97,8 @@ class MonitorServer:
             live.pulsed = True
             card.note_work(chunks)
 
-    def start_repeating(self, rule: StoppingRule, warm_up: Chunk | None, first_calls: FirstCalls) -> None:
-        self._convergence = Convergence(self._cards(), rule, warm_up, first_calls)
+    def start_repeating(self, rule: StoppingRule, warm_up: Chunk | None, one_offs: OneOffs) -> None:
+        self._convergence = Convergence(self._cards(), rule, warm_up, one_offs)
 
     def add(self, chunk: Chunk) -> None:
         if self._convergence:
@@ -124,7 +127,7 @@ class MonitorServer:
             figures = estimate.figures
             disagreements = list(diagnosis.disagreement_under_load(figures, check.figures)) if check else []
             if check and disagreements:
-                figures.energy_j = figures.energy_j.holding(check.figures.energy_j)
+                figures.widen(Widening.SOURCES_DISAGREE, check.figures.energy_j)
                 figures.power_w = figures.power_w.holding(check.figures.power_w)
             own_warnings.append([*disagreements, *diagnosis.busy_host(estimate.stalled_share)])
             card.note_work(chunks, None if estimate.figures.is_idle else estimate.fit.settling)
@@ -134,7 +137,8 @@ class MonitorServer:
             if not estimate.clock_is_settled and not convergence.is_done:
                 measurement.notes.append(f"{live.gpu}: {diagnosis.hunting_clock(seconds)}")
             if not estimate.activity_is_clear and not estimate.figures.is_idle and estimate.figures.busy_share is None:
-                measurement.notes.append(f"{live.gpu}: {diagnosis.may_wait_for_host(seconds)}")
+                lag_s = live.gpu.datasheet.utilisation_lag_s
+                measurement.notes.append(f"{live.gpu}: {diagnosis.may_wait_for_host(seconds, lag_s)}")
         return measurement
 
     def open_window(self) -> None:

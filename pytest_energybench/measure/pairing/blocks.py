@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytest_energybench import garbage
-from pytest_energybench.clock import now_s
+from pytest_energybench.clock import Clock
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation.observations import Block, Measurement, Round
 from pytest_energybench.estimation.round_energies import FEWEST_ROUNDS, RoundEnergies, after, span_s
 from pytest_energybench.measure import tracers
 from pytest_energybench.measure.monitor.convergence import LONG_CALL_S
+from pytest_energybench.measure.pairing.changes import ChangeRule, Look
 from pytest_energybench.measure.pairing.side import Turn
-from pytest_energybench.measure.pairing.turns import Estimate, IsSure, Look, take_turns
+from pytest_energybench.measure.pairing.turns import Estimate, take_turns
 from pytest_energybench.measure.sampler import BlockPlan, Sampler
 from pytest_energybench.measure.stopping import Limits
 
@@ -41,17 +42,26 @@ class Outcome(NamedTuple):
 
 
 def alternate(
-    sampler: Sampler, plan: BlockPlan, sides: Sequence[RunBlock], limits: Limits, is_sure: IsSure, apart: bool
+    sampler: Sampler,
+    plan: BlockPlan,
+    sides: Sequence[RunBlock],
+    limits: Limits,
+    rule: ChangeRule,
+    apart: bool,
+    clock: Clock,
 ) -> Outcome:
-    """Each side has `limits` to itself. `apart` says that the sides are in processes of their own."""
-    blocks = _Blocks(sampler, plan, sides, limits, apart)
+    """Run the sides' blocks in turns. Each side has `limits` to itself.
+
+    `apart` says that the sides are in processes of their own.
+    """
+    blocks = _Blocks(sampler, plan, sides, limits, apart, clock)
     with tracers.paused(), garbage.old_objects_set_aside():
-        return blocks.outcome(*take_turns(blocks, limits, is_sure))
+        return blocks.outcome(*take_turns(blocks, limits, rule, clock))
 
 
 class _Blocks:
     def __init__(
-        self, sampler: Sampler, plan: BlockPlan, sides: Sequence[RunBlock], limits: Limits, apart: bool
+        self, sampler: Sampler, plan: BlockPlan, sides: Sequence[RunBlock], limits: Limits, apart: bool, clock: Clock
     ) -> None:
         self._sampler, self._plan, self._run_block, self._limits, self._apart = sampler, plan, sides, limits, apart
         self.sides, self.precision_share = len(sides), plan.precision_share
@@ -61,7 +71,7 @@ class _Blocks:
         """Those of the latest estimate."""
         self._cores = sorted(os.sched_getaffinity(0))
         self._stack_depth = 0
-        self._began_s = now_s()
+        self._clock, self._began_s = clock, clock.now_s()
 
     def take(self, side: int, round_number: int) -> None:
         if self._plan.aliasing_s and self._rounds and not self._open_round:
@@ -107,7 +117,7 @@ class _Blocks:
         chunks = sorted(chunk for block in blocks for chunk in block.chunks)
         energies, measurements = self._sampler.close_blocks(self._energies, chunks)
         for measurement in measurements:
-            measurement.stopped_by, measurement.seconds = stopped_by, now_s() - self._began_s
+            measurement.stopped_by, measurement.seconds = stopped_by, self._clock.now_s() - self._began_s
         final = zip(looks, self._estimate(energies).differences, strict=True)
         looks = [look._replace(differences=differences) for look, differences in final]
         return Outcome(measurements, looks, self.are_long(), energies.host_share)
@@ -120,7 +130,7 @@ class _Blocks:
     def _block_s(self) -> float:
         if not self._rounds:  # a warm-up need not be long enough for the sensor to resolve
             return min(self._plan.block_s, _FIRST_BLOCK_SHARE * self._plan.warm_up_s)
-        return max(self._plan.block_s, self._plan.growth_share * (now_s() - self._began_s))
+        return max(self._plan.block_s, self._plan.growth_share * (self._clock.now_s() - self._began_s))
 
     def _steady_rounds(self) -> Sequence[Round]:
         warm = after(self._rounds, self._began_s + min(self._plan.warm_up_s, self._limits.max_s / 2))

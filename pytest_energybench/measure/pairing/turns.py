@@ -9,40 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from pytest_energybench.clock import now_s
-from pytest_energybench.estimation.differences import ALPHA, Difference
+from pytest_energybench.clock import HOST_CLOCK, Clock
+from pytest_energybench.estimation.differences import Difference
+from pytest_energybench.estimation.sampling_error import ALPHA
+from pytest_energybench.measure.pairing.changes import ChangeRule, Look
 from pytest_energybench.measure.stopping import Limits
 
 _EARLY_LOOKS = 5
-
-
-class Look(NamedTuple):
-    """How one side differs from the first, as far as the rounds so far show."""
-
-    differences: Mapping[str, Difference]
-    """By metric."""
-    alpha: float
-    """The chance of a miss that this look may spend."""
-    rounds: int
-    precision_share: float
-    """The half-width that is good enough where there is no threshold to be sure of."""
-
-    def is_precise(self, metric: str) -> bool:
-        low, high = self.differences[metric].shares(self.alpha)
-        return (high - low) / (2 + high + low) <= self.precision_share
-
-    def satisfies(self, limits: Limits) -> bool:
-        """Whether it has the precision that the user asked for, if any."""
-        return not limits.precision_share or self.is_precise("energy")
-
-    def is_clear(self, metric: str) -> bool:
-        """Whether the sides surely differ in it, or else are known to be close."""
-        low, high = self.differences[metric].shares(self.alpha)
-        return low > 0 or high < 0 or self.is_precise(metric)
-
-
-IsSure = Callable[[Sequence[Look]], bool]
-"""Given a look for each side but the first, says whether to stop."""
 
 
 class Looks:
@@ -75,7 +48,7 @@ class Estimate(NamedTuple):
     """When the last of those rounds ended."""
 
 
-class Turns(Protocol):
+class TurnTaker(Protocol):
     """What one side's turn is, and what the turns so far show."""
 
     sides: int
@@ -100,12 +73,12 @@ class Turns(Protocol):
     def last_estimate(self) -> Estimate: ...
 
 
-def take_turns(turns: Turns, limits: Limits, is_sure: IsSure) -> tuple[list[Look], str]:
+def take_turns(turns: TurnTaker, limits: Limits, rule: ChangeRule, clock: Clock = HOST_CLOCK) -> tuple[list[Look], str]:
     """Run rounds until the differences are sure or the time is up. Each side has `limits` to itself.
 
     Returns the last look at each side but the first, and what stopped the rounds.
     """
-    began_s, limit_s = now_s(), turns.sides * limits.max_s
+    began_s, limit_s = clock.now_s(), turns.sides * limits.max_s
     budget = Looks(turns.sides * (limits.min_s or 0), limit_s)
 
     def looks_at(estimate: Estimate, alpha: float) -> list[Look]:
@@ -114,7 +87,7 @@ def take_turns(turns: Turns, limits: Limits, is_sure: IsSure) -> tuple[list[Look
 
     def if_sure(estimate: Estimate | None) -> list[Look]:
         looks = looks_at(estimate, budget.spend(estimate.until_s - began_s)) if estimate else []
-        return looks if looks and all(look.satisfies(limits) for look in looks) and is_sure(looks) else []
+        return looks if looks and all(look.satisfies(limits) and rule.is_sure(look) for look in looks) else []
 
     pending, round_number = None, 0
     while True:
@@ -127,7 +100,7 @@ def take_turns(turns: Turns, limits: Limits, is_sure: IsSure) -> tuple[list[Look
         round_number += 1
         if turns.is_out_of_time(limit_s):
             return looks_at(turns.last_estimate(), budget.last_alpha), "max-time"
-        if turns.is_enough() and budget.is_due(now_s() - began_s):
+        if turns.is_enough() and budget.is_due(clock.now_s() - began_s):
             pending = turns.early_estimate()
             if turns.are_long():
                 if looks := if_sure(pending()):

@@ -15,7 +15,6 @@ from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MissingExtraError
 from pytest_energybench.measure.work import MeterTap
 from pytest_energybench.models.engines.base import Reply
-from pytest_energybench.models.engines.http_stream import BrokenResponseError, Poster
 from pytest_energybench.models.engines.server_address import Address
 from pytest_energybench.models.engines.server_reply import ReplyReader, ServerError
 from pytest_energybench.models.engines.traffic import Traffic
@@ -23,9 +22,9 @@ from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
 
 try:
-    import httpx
+    import aiohttp
 except ImportError:
-    raise MissingExtraError("The openai backend", "httpx", "server") from None
+    raise MissingExtraError("The openai backend", "aiohttp", "server") from None
 
 # Fields outside OpenAI's API, each as a function of the reply's length. A server may refuse any of them.
 _EXTENSIONS: dict[str, Callable[[int], Any]] = {
@@ -46,7 +45,7 @@ _HINTS = {
 }
 _TAP_EVERY_S = 0.02
 _QUERY_TIMEOUT_S = 5.0
-_NO_SUCH_PAGE = (404, 405, 501)
+_SUCCESSES, _SERVER_ERRORS, _NO_SUCH_PAGE = range(200, 300), range(500, 600), (404, 405, 501)
 _VERSIONS = {"version": "version", "props": "build_info", "server_info": "version", "get_server_info": "version"}
 """Where vLLM, llama.cpp and SGLang give their versions: a path, and a key of its JSON."""
 
@@ -61,21 +60,65 @@ class Manner(NamedTuple):
     """Whatever the config's `extra_body` says."""
 
 
-def _plain_http(address: Address) -> httpx.Client:
-    """For the requests that are not measured. With no proxy, as the server is on this machine."""
-    verify = address.url.startswith("https")  # loading the certificates is slow
-    return httpx.Client(
-        headers=address.headers, params=address.query, trust_env=False, verify=verify, timeout=_QUERY_TIMEOUT_S
-    )
+class _Page(NamedTuple):
+    status: int
+    body: bytes
+    server_header: str | None
+
+
+class _Session:
+    """HTTP with one server, in an event loop of its own."""
+
+    def __init__(self, address: Address) -> None:
+        self._address, self._runner = address, asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self.run = self._runner.run
+        self._http = self.run(self._opened())
+
+    async def _opened(self) -> aiohttp.ClientSession:
+        """It heeds no proxy, as the server is on this machine."""
+        return aiohttp.ClientSession(
+            # llama.cpp closes connections unannounced, which would fail the next request. A new one is cheap here.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            headers={"Content-Type": "application/json", **self._address.headers},
+            skip_auto_headers=["Accept-Encoding"],  # a server that compresses holds tokens back
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+        )
+
+    def close(self) -> None:
+        self.run(self._http.close())
+        self._runner.close()
+
+    def get(self, url: str, timeout_s: float = _QUERY_TIMEOUT_S) -> _Page:
+        async def page() -> _Page:
+            async with asyncio.timeout(timeout_s), self._request("GET", url) as response:
+                return _Page(response.status, await response.read(), response.headers.get("server"))
+
+        return self.run(page())
+
+    async def post(self, endpoint: str, body: bytes, reader: ReplyReader) -> None:
+        """Feed the reader each part of the answer as it comes. Raises ServerError for a refusal."""
+        async with self._request("POST", f"{self._address.url}/{endpoint}", body) as response:
+            if response.status not in _SUCCESSES:
+                refusal = (await response.read()).decode(errors="replace").strip()
+                raise ServerError(f"answered {response.status}: {refusal}", response.status)
+            while data := await response.content.readany():
+                reader.feed(data, now_s())
+
+    def _request(
+        self, method: str, url: str, body: bytes | None = None
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """A redirect is not followed, since it could lead the prompts to another machine."""
+        return self._http.request(method, url, params=self._address.query, data=body, allow_redirects=False)
 
 
 def is_ready(address: Address) -> bool:
-    """By /health, or else by the list of models. A server that is loading gives 503, or does not listen yet."""
-    with contextlib.suppress(httpx.HTTPError), _plain_http(address) as http:
-        status = http.get(f"{address.root}/health").status_code
+    """Ask /health, or else the list of models. A server that is loading gives 503, or does not listen yet."""
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError), contextlib.closing(_Session(address)) as session:
+        status = session.get(f"{address.root}/health").status
         if status in _NO_SUCH_PAGE:
-            status = http.get(f"{address.url}/models").status_code
-        return status in _NO_SUCH_PAGE or not httpx.codes.is_server_error(status)
+            status = session.get(f"{address.url}/models").status
+        return status in _NO_SUCH_PAGE or status not in _SERVER_ERRORS
     return False
 
 
@@ -86,20 +129,17 @@ class Client:
         self.chat_only = False
         self._address, self._config, self._tap = address, config, tap
         self._has_negotiated = False
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        tls = httpx.create_ssl_context(trust_env=False) if address.url.startswith("https") else None
-        self._poster, self._http = Poster(address, tls), _plain_http(address)
+        self._session = _Session(address)
 
     def close(self) -> None:
-        self._runner.close()
-        self._http.close()
+        self._session.close()
 
     def served_models(self) -> list[dict[str, Any]]:
         """The models that the server lists. Empty where the server does not say."""
         with self._explained():
-            response = self._http.get(f"{self._address.url}/models", timeout=self._config.timeout)
+            page = self._session.get(f"{self._address.url}/models", self._config.timeout)
         try:
-            return [model for model in response.json()["data"] if isinstance(model, dict)]
+            return [model for model in json.loads(page.body)["data"] if isinstance(model, dict)]
         except (ValueError, KeyError, TypeError):
             return []
 
@@ -107,24 +147,24 @@ class Client:
         """The server's own, or else what its HTTP header says."""
         header = None
         for path, key in _VERSIONS.items():
-            with contextlib.suppress(httpx.HTTPError, ValueError, KeyError, TypeError):
-                response = self._http.get(f"{self._address.root}/{path}")
-                header = header or response.headers.get("server")
-                if response.is_success and isinstance(version := response.json()[key], str):
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError):
+                page = self._session.get(f"{self._address.root}/{path}")
+                header = header or page.server_header
+                if page.status in _SUCCESSES and isinstance(version := json.loads(page.body)[key], str):
                     return self._address.scrubbed(version)[:_MAX_ERROR_CHARACTERS]
         return header
 
     def complete(self, prompts: Sequence[Prompt], traffic: Traffic, manner: Manner) -> list[Reply]:
         """Replies in the order of the prompts. The first call learns what the server accepts, if it refuses."""
         try:
-            return self._runner.run(self._all(prompts, traffic, manner))
+            return self._session.run(self._all(prompts, traffic, manner))
         except ServerError as error:
             if self._has_negotiated or error.status not in (400, 404, 405, 422):
                 raise
-            self._runner.run(
+            self._session.run(
                 self._negotiate(Prompt("Hello", 1).as_chat() if prompts[0].messages else Prompt("Hello", 1))
             )
-            return self._runner.run(self._all(prompts, traffic, manner))
+            return self._session.run(self._all(prompts, traffic, manner))
         finally:
             self._has_negotiated = True
 
@@ -170,9 +210,7 @@ class Client:
         body, reader = self._body(prompt, extensions, manner), ReplyReader(sent_s=now_s())
         with self._explained():
             async with asyncio.timeout(self._config.timeout):
-                status, refusal = await self._poster.post(endpoint, body, reader.feed)
-            if not httpx.codes.is_success(status):
-                raise ServerError(f"answered {status}: {refusal.decode(errors='replace').strip()}", status)
+                await self._session.post(endpoint, body, reader)
             reply = reader.finish(now_s())
             if manner.refuses_hits and reply.cached_tokens:
                 raise ServerError(
@@ -205,14 +243,18 @@ class Client:
         try:
             yield
             return
-        except (TimeoutError, httpx.TimeoutException):
+        except TimeoutError:
             problem, hint = f"timed out after {self._config.timeout:g} s.", "See its log, or raise `timeout`."
-        except (httpx.ConnectError, OSError) as error:
-            problem, hint = f"cannot be reached: {error}.", "Start it and wait until it is ready, or correct base_url."
-            if getattr(error, "errno", None) == errno.EMFILE:
+        except aiohttp.ClientConnectorError as error:
+            problem = f"cannot be reached: {error.os_error}."
+            hint = "Start it and wait until it is ready, or correct base_url."
+            if error.errno == errno.EMFILE:
                 hint = "Each request in flight needs one. Raise `ulimit -n`, or lower the load."
-        except (httpx.HTTPError, BrokenResponseError) as error:
-            problem = f"cut the connection before the reply's end: {error}."
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            # aiohttp's own words quote the URL and what the server sent, which may be a secret or a reply.
+            is_garbled = isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError)
+            cause = "what it sent is not HTTP" if is_garbled else "it closed the connection"
+            problem = f"cut the connection before the reply's end: {cause}."
         except ServerError as error:
             problem, status = str(error), error.status
             hint = "" if status is None else _HINTS.get(status, "See its log.")

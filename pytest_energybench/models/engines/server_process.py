@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import re
 import shlex
 import socket
-import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
-
-import psutil
 
 from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
@@ -22,10 +18,10 @@ from pytest_energybench.janitor import Scratch
 from pytest_energybench.models.engines.server_address import Address, address_of, listening_pid
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.server_command import PORT, Command
+from pytest_energybench.processes import ChildProcess, last_lines
 
 _HOST = "127.0.0.1"
 _GRACE_S, _POLL_S = 10.0, 0.05
-_LOG_LINES, _LOG_BYTES, _LINE_CHARACTERS = 30, 2**16, 300
 
 
 class ServerProcess:
@@ -42,10 +38,15 @@ class ServerProcess:
         secrets = (*self.address.secrets, *_may_be_secrets(arguments, own, config, cwd))
         self.address = dataclasses.replace(self.address, secrets=secrets)
         self._shown = self.address.scrubbed(shlex.join(arguments))
-        self._scratch, self._popen = Scratch(_GRACE_S), None
-        self._log = self._scratch.path / "server.log"
+        variables = {"PYTHONUNBUFFERED": "1", **os.environ, **own}
         try:
-            self._popen = self._started(arguments, {"PYTHONUNBUFFERED": "1", **os.environ, **own}, cwd)
+            self._process = ChildProcess(arguments, variables, cwd, scratch=Scratch(_GRACE_S))
+        except OSError as error:
+            raise EnergybenchError(
+                f"server.command cannot run {arguments[0]!r}: {error.strerror}. Install it, or give its path. "
+                "There is no shell, so set variables in server.env."
+            ) from None
+        try:
             self._wait_until_ready(is_ready, config.server.ready_timeout if config.server else 0)
         except BaseException:
             self.stop()
@@ -53,61 +54,31 @@ class ServerProcess:
 
     @property
     def is_running(self) -> bool:
-        return self._popen is not None and self._popen.poll() is None
+        return self._process.status() is None
 
     @property
     def pid(self) -> int | None:
         """The process whose CPU time, with its children's, is the server's. None where that is hidden, as by Docker."""
         listener = listening_pid(self.address.port)
-        with contextlib.suppress(psutil.Error):
-            if listener and self._popen and self._popen.pid in [one.pid for one in psutil.Process(listener).parents()]:
-                return self._popen.pid
-        return listener
+        return self._process.pid if listener in [one.pid for one in self._process.family()] else listener
 
     def stop(self) -> None:
-        self._scratch.close()
-        if self._popen:
-            self._popen.poll()
+        self._process.close()
 
     def log_tail(self) -> str:
-        with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - _LOG_BYTES))
-            text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", log.read().decode(errors="replace"))
-        lines = [line for line in self.address.scrubbed(text).splitlines() if line.strip()][-_LOG_LINES:]
-        said = "".join(f"\n  {line[:_LINE_CHARACTERS]}" for line in lines)
+        said = last_lines(self.address.scrubbed(self._process.output()))
         return f"Its command: {self._shown}\n" + (f"The end of its log:{said}" if said else "Its log is empty.")
 
-    def _started(self, arguments: list[str], environment: dict[str, str], cwd: Path) -> subprocess.Popen[bytes]:
-        try:
-            with self._log.open("wb") as log:
-                popen = subprocess.Popen(
-                    arguments,
-                    cwd=cwd,
-                    env=environment | self._scratch.marker,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    process_group=0,
-                )
-        except OSError as error:
-            raise EnergybenchError(
-                f"server.command cannot run {arguments[0]!r}: {error.strerror}. Install it, or give its path. "
-                "There is no shell, so set variables in server.env."
-            ) from None
-        self._scratch.adopt(popen.pid)
-        return popen
-
     def _wait_until_ready(self, is_ready: Callable[[Address], bool], limit_s: float) -> None:
-        assert self._popen is not None
         until_s = now_s() + limit_s
         while self.is_running and now_s() < until_s:
             if is_ready(self.address):
                 return
             time.sleep(_POLL_S)
-        if (ended := self._popen.poll()) is None:
+        if self.is_running:
             problem = f"was not ready at {self.url} after {limit_s:g} s. Check its port, or raise server.ready_timeout."
         else:
-            problem = f"ended with status {ended} before it was ready. Correct server.command."
+            problem = f"{self._process.how_it_ended()} before it was ready. Correct server.command."
         raise EnergybenchError(f"The server {problem}\n{self.log_tail()}")
 
 

@@ -17,7 +17,7 @@ from pytest_energybench.items import DataFile, ItemKind, PassedOver
 from pytest_energybench.plugin.collect.data_module import DataModule, declared_functions, warn_of
 from pytest_energybench.plugin.collect.functions import collected_item
 from pytest_energybench.plugin.collect.user_module import items_in
-from pytest_energybench.plugin.messages import BEGAN
+from pytest_energybench.plugin.options import BEGAN
 from pytest_energybench.plugin.problem_item import ProblemItem
 
 _BY_CONTENT = (".json", ".jsonl")
@@ -26,13 +26,18 @@ _NAMED: pytest.StashKey[set[Path]] = pytest.StashKey()
 
 
 class Collection:
-    def __init__(self, config: pytest.Config, kinds: Sequence[ItemKind[Any]], began_s: float) -> None:
-        self._config, self._kinds, self._began_s = config, kinds, began_s
+    def __init__(self, config: pytest.Config, began_s: float) -> None:
+        self._config, self._began_s = config, began_s
+        self._kinds: list[ItemKind[Any]] = []
         self._out_of_reach: list[tuple[Path, str, object]] = []
         self._bad_files = 0
         self._modules_done: set[tuple[pytest.Module, int]] = set()
+
+    def add_kinds(self, kinds: Sequence[ItemKind[Any]]) -> None:
+        """They are offered each file before those that were added earlier."""
+        self._kinds[:0] = kinds
         for kind in kinds:
-            config.add_cleanup(kind.close)
+            self._config.add_cleanup(kind.close)
 
     @pytest.fixture
     def energybench_config(self, request: pytest.FixtureRequest) -> Any:

@@ -12,9 +12,9 @@ from typing import Any
 import pytest
 
 from pytest_energybench import garbage
-from pytest_energybench.errors import EnergybenchError, InputError
+from pytest_energybench.errors import EnergybenchError, InputError, SkipError
 from pytest_energybench.formats import text
-from pytest_energybench.items import DataFile, ItemKind, SkipError
+from pytest_energybench.items import DataFile, ItemKind
 from pytest_energybench.plugin.collect.functions import function_for
 
 

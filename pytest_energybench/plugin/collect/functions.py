@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_energybench.items import FunctionSpec, ItemKind, ItemSpec, SkipError
+from pytest_energybench.errors import SkipError
+from pytest_energybench.items import FunctionSpec, ItemKind, ItemSpec
 from pytest_energybench.plugin.fixtures import FixtureTest
 from pytest_energybench.plugin.isolation import TORCH_STATE
 

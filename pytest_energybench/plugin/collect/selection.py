@@ -5,6 +5,7 @@ It compares what was found with what is run, and so knows no filter by name: any
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 from collections.abc import Generator, Iterable
@@ -13,9 +14,11 @@ from typing import Any
 
 import pytest
 
-from pytest_energybench.plugin import options
+from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.fixtures import BENCHMARK
 from pytest_energybench.plugin.messages import LEFT_OUT
+from pytest_energybench.plugin.options import read_options
+from pytest_energybench.results.parameters import parameters_hash
 from pytest_energybench.results.scope import EVERYTHING, Scope
 
 
@@ -23,7 +26,13 @@ def is_energy_test(item: pytest.Item) -> bool:
     names = getattr(item, "fixturenames", ())
     if BENCHMARK in item.stash or "energybench" in names or "energy_meter" in names:
         return True
-    return "benchmark" in names and options.switch(item.config, "all")
+    return "benchmark" in names and read_options(item.config).all
+
+
+def was_only_timed(item: pytest.Item) -> bool:
+    """Whether it called pytest-benchmark's own fixture, and is no energy test."""
+    benchmark = (getattr(item, "funcargs", None) or {}).get("benchmark")
+    return benchmark_compat.was_timed(benchmark) and not is_energy_test(item)
 
 
 def will_measure(item: pytest.Item) -> bool:
@@ -47,6 +56,17 @@ class Selection:
         self._left_out: set[str] = set()
         self._opened: set[str] = set()
         """The files and classes whose tests were all found."""
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, str]:
+        """By test id, the hash of the parameters behind a positional one. Ask before a test can change its own."""
+        items = (item for item in filter(may_measure, self.found) if hasattr(item, "callspec"))
+        hashes = {item.nodeid: parameters_hash(item.nodeid, item.callspec.params) for item in items}
+        return {nodeid: found for nodeid, found in hashes.items() if found}
+
+    @functools.cached_property
+    def all_parameters(self) -> set[str]:
+        return set(self.parameters.values())
 
     def scope(self) -> Scope:
         config = self._config

@@ -7,15 +7,40 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pytest_energybench.estimation.differences import ALPHA, Difference
-from pytest_energybench.estimation.intervals import Z95
-from pytest_energybench.gate.change import status_of
-from pytest_energybench.measure.pairing.turns import Look
-from pytest_energybench.results.metrics import METRICS, WHOLE
+from pytest_energybench.estimation.differences import Difference
+from pytest_energybench.estimation.sampling_error import ALPHA
+from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.results.intervals import Z95
+from pytest_energybench.results.metrics import METRICS, WHOLE, status_of
 from pytest_energybench.results.record import Change, Record, Status
 
 _FEWEST_COMPARISONS = 5  # so that a lone test raises a false alarm at most 1 time in 200, whatever its threshold
 _KNOWN_SCATTER_FREEDOM = 1000
+
+
+class Look(NamedTuple):
+    """How one side differs from the first, as far as the rounds so far show."""
+
+    differences: Mapping[str, Difference]
+    """By metric."""
+    alpha: float
+    """The chance of a miss that this look may spend."""
+    rounds: int
+    precision_share: float
+    """The half-width that is good enough where there is no threshold to be sure of."""
+
+    def is_precise(self, metric: str) -> bool:
+        low, high = self.differences[metric].shares(self.alpha)
+        return (high - low) / (2 + high + low) <= self.precision_share
+
+    def satisfies(self, limits: Limits) -> bool:
+        """Whether it has the precision that the user asked for, if any."""
+        return not limits.precision_share or self.is_precise("energy")
+
+    def is_clear(self, metric: str) -> bool:
+        """Whether the sides surely differ in it, or else are known to be close."""
+        low, high = self.differences[metric].shares(self.alpha)
+        return low > 0 or high < 0 or self.is_precise(metric)
 
 
 class _Interval(NamedTuple):
@@ -25,14 +50,18 @@ class _Interval(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class PairedJudge:
+class ChangeRule:
+    """The numbers by which a change is sure."""
+
     thresholds: Mapping[str, float]
     comparisons: int
     """How many the whole run makes. A regression must differ from zero surely enough for all of them at once."""
+    part: str = WHOLE
+    """That which is taking turns."""
 
-    def is_sure(self, part: str, look: Look) -> bool:
+    def is_sure(self, look: Look) -> bool:
         """Whether more rounds of this part would leave every verdict as it is."""
-        deciding = {metric: found for metric in self.thresholds if (found := _difference_in(part, look, metric))}
+        deciding = {metric: found for metric in self.thresholds if (found := _difference_in(self.part, look, metric))}
         for metric, difference in deciding.items():
             if self._interval(metric, difference, look.alpha).status == "inconclusive":
                 return False

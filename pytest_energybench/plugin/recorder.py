@@ -1,0 +1,93 @@
+"""Makes one test's record from its measurements, its windows or its comparison."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Generic, TypeVar
+
+from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.gate.attempts import Measurer
+from pytest_energybench.measure.bench import Bench
+from pytest_energybench.measure.record_builder import Annotations, Measured
+from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.windows import Window
+from pytest_energybench.measure.work import Work
+from pytest_energybench.options import Options
+from pytest_energybench.paired.candidates import Comparison, compare
+from pytest_energybench.results.record import Record
+
+__tracebackhide__ = True
+
+MeasurerT = TypeVar("MeasurerT", bound=Measurer)
+
+
+class Recorder(Generic[MeasurerT]):
+    def __init__(self, measurer: MeasurerT, options: Options, wants_operators: bool, is_repeat: bool = False) -> None:
+        """`is_repeat` says that the test's output has been probed for its quality in this run already."""
+        self.measurer, self.bench, self.expected = measurer, measurer.bench, measurer.expected
+        self.is_repeat, self._options, self._wants_operators = is_repeat, options, wants_operators
+        self.record: Record | None = None
+        """None until the test has a result that stands."""
+        self._latest: Measured | None = None
+        self._windows: list[Window] = []
+
+    def measure(self, task: Task) -> object:
+        """Measure a task that has nothing to add to its record, and return its last result."""
+        measured: Measured | None = self.begin(task)
+        while measured:
+            measured = self.submit(Annotations())
+        result = self.measurer.result
+        self.profile(task.work)
+        return result
+
+    def begin(self, task: Task) -> Measured:
+        self._require_unmeasured()
+        self._latest = self.measurer.measure(task)
+        return self._latest
+
+    def submit(self, added: Annotations) -> Measured | None:
+        assert self._latest is not None
+        record = self._latest.record
+        may_pass = bool(added.faults) and all(fault.may_pass for fault in added.faults) and not record.faults
+        outcome = self.measurer.settle(self.expected.labelled(added.added_to(record)), may_pass)
+        self.record, self._latest = (outcome, None) if isinstance(outcome, Record) else (None, outcome)
+        return self._latest
+
+    @contextlib.contextmanager
+    def window(self, window: Window) -> Iterator[None]:
+        """Measure all that happens inside it. The test's record is of all its windows together."""
+        if not self._windows:
+            self._require_unmeasured()
+        with self.bench.window(window):
+            yield
+        self._windows.append(window)
+        self.record = self.expected.labelled(self.bench.total_of(self._windows))
+
+    def compare(self, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
+        """Compare the tasks, and keep the first one's record. In a paired run that one also meets the base's."""
+        self._require_unmeasured()
+        first, bench = next(iter(tasks)), self.bench
+        if self.measurer.takes_turns:
+            self.measure(tasks[first])
+            bench = Bench(bench.meters, bench.locks, bench.limits)
+        comparison = compare(bench, tasks, threshold)
+        self.record = comparison.noted_in(self.record or self.expected.labelled(comparison.records[first]))
+        return comparison
+
+    def profile(self, work: Work) -> None:
+        """Add the operators of the work that was measured, if they are asked for."""
+        if not self._wants_operators or not self.record or self.record.faults:
+            return
+        if "torch" not in sys.modules or (work.site and work.site.external):
+            note = "no operators were found, as only torch work in this process can be recorded."
+            self.record = self.record.with_notes(note)
+            return
+        from pytest_energybench.kernels.operators.profile import profile
+
+        self.record = profile(self.bench, self.record, work, self._options.operators_time, self._options.operators_out)
+
+    def _require_unmeasured(self) -> None:
+        if self.record:
+            raise EnergybenchError("this test has been measured already, and stores one result. Parametrise it.")

@@ -32,7 +32,7 @@ DEMO = ("datasets", "--energybench", "--benchmark-quiet")
 ON_THE_HOST = {"torch", "numpy", "pytest", "pytest-benchmark", "pyyaml", "safetensors"}
 BUNDLED_FILES = (
     *("pyproject.toml", "conftest.py", "datasets/kernels", "tests/conftest.py", "tests/tiny_tokenizer.py"),
-    *("tests/gpu", "tests/rig", "tests/kernel_files.py", "tests/on_the_rig.py"),
+    *("tests/gpu", "tests/rig", "tests/kernel_files.py", "tests/on_the_rig.py", "tests/retries.py"),
 )
 MOST_BUNDLED_MB = 40
 

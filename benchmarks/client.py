@@ -14,9 +14,9 @@ from pathlib import Path
 
 import httpx
 
-from pytest_energybench.measure.work import MeterTap
+from pytest_energybench.measure.task import MeterTap
 from pytest_energybench.models.engines.server_address import address_of
-from pytest_energybench.models.engines.server_client import Client, Manner
+from pytest_energybench.models.engines.server_client import Client, RequestOptions
 from pytest_energybench.models.engines.server_reply import ReplyReader
 from pytest_energybench.models.engines.traffic import Traffic
 from pytest_energybench.models.formats.model_config import ModelConfig
@@ -56,7 +56,7 @@ def main():
             client = Client(address_of(config), config, MeterTap())
             ours, theirs = [], []
             for _ in range(ROUNDS):
-                ours.append(rates(lambda: client.complete(PROMPTS, Traffic(CONCURRENCY), Manner())))
+                ours.append(rates(lambda: client.complete(PROMPTS, Traffic(CONCURRENCY), RequestOptions())))
                 theirs.append(rates(lambda: asyncio.run(through_httpx(config.base_url))))
         finally:
             server.kill()

@@ -11,7 +11,7 @@ from itertools import repeat
 from pathlib import Path
 
 from pytest_energybench.measure.loop import Loop
-from pytest_energybench.measure.work import Work
+from pytest_energybench.measure.task import Work
 
 CALLS = 1_000_000
 

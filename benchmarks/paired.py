@@ -262,7 +262,7 @@ def report(scores: Sequence[Score]) -> None:
     print(f"median error of the change: {statistics.median(abs(one.share - one.truth) for one in scores):.2%}")
     for is_capped in (False, True):
         if seconds := [one.seconds for one in scores if one.is_capped == is_capped]:
-            print(f"median time{' at the cap' * is_capped}: {statistics.median(seconds):.1f} s")
+            print(f"median time{' at the cap' if is_capped else ''}: {statistics.median(seconds):.1f} s")
 
 
 def main() -> None:

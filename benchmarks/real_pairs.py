@@ -16,10 +16,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_energybench.gate.evidence import Evidence
-from pytest_energybench.gate.history import histories
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.verdicts import judge
+from pytest_energybench.gate.trends import trends_by_test
+from pytest_energybench.gate.verdicts import Evidence, judge
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.record import Device, MeterInfo, Record, Verdict
 from pytest_energybench.results.runs import Run
@@ -66,7 +65,7 @@ def verdicts(path: Path, saved_runs: int, with_idle: bool, cost: float) -> Itera
             others = [row for row in rows if row is not before and row is not after]
             earlier = [record(row, with_idle) for row in chance.sample(others, min(len(others), saved_runs - 1))]
             baseline = record(before, with_idle)
-            history = histories({"test": baseline}, [Run("", {"test": one}) for one in earlier])["test"]
+            history = trends_by_test({"test": baseline}, [Run("", {"test": one}) for one in earlier])["test"]
             found = judge("test", Evidence(record(after, with_idle, cost), True, baseline, history=history), POLICY)
             assert found is not None
             yield found, abs(float(after["temperature_c"]) - float(before["temperature_c"]))

@@ -14,10 +14,9 @@ import time
 from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.kernels.building import bindings, languages
+from pytest_energybench.kernels.building import compiled, sources
+from pytest_energybench.kernels.building.build_plan import Toolchain, plan_for
 from pytest_energybench.kernels.building.cache import BuildCache
-from pytest_energybench.kernels.building.recipe import recipe_for
-from pytest_energybench.kernels.building.toolchain import Toolchain
 from pytest_energybench.kernels.formats.solution import Solution, read_solution
 
 HOPPER = (9, 0)
@@ -26,9 +25,9 @@ HOPPER = (9, 0)
 def why_unusable(solution: Solution) -> str | None:
     tools, cache = Toolchain(), BuildCache(say=lambda _: None, began_s=time.time())
     try:
-        recipe = recipe_for(solution, tools, HOPPER if languages.uses_cuda(solution) else None)
+        recipe = plan_for(solution, tools, HOPPER if sources.uses_cuda(solution) else None)
         library = cache.library(solution.name, recipe, tools.search_path)
-        function = bindings.function_in(library, recipe, solution.entry_point[1])
+        function = compiled.function_in(library, recipe, solution.entry_point[1])
     except EnergybenchError as error:
         return str(error)
     return None if function else "it does not export its entry point."
@@ -37,8 +36,8 @@ def why_unusable(solution: Solution) -> str | None:
 def main(folders: list[Path], sample: int | None) -> None:
     paths = [path for folder in folders for path in sorted(folder.rglob("*.json"))]
     solutions = [read_solution(path) for path in paths if "solution" in path.as_posix().lower()]
-    runnable = [one for one in solutions if not languages.why_skipped(one)]
-    compiled = list(filter(languages.is_compiled, runnable))
+    runnable = [one for one in solutions if not sources.why_skipped(one)]
+    compiled = list(filter(sources.is_compiled, runnable))
     print(f"{len(solutions)} read: {len(compiled)} are compiled, and {len(runnable) - len(compiled)} imported")
     chosen, usable = compiled if sample is None else random.Random(0).sample(compiled, sample), 0
     for solution in chosen:

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_energybench.api import compare_energy, measure_energy
     from pytest_energybench.kernels.capture import capture
-    from pytest_energybench.kernels.declare import kernel
-    from pytest_energybench.kernels.from_python.define import definition
+    from pytest_energybench.kernels.declare import definition, kernel
     from pytest_energybench.models.declare import engine
     from pytest_energybench.plugin.fixtures import EnergyBench, EnergyMeter
 
@@ -33,7 +32,7 @@ _MODULES = {
     "EnergyMeter": "plugin.fixtures",
     "capture": "kernels.capture",
     "compare_energy": "api",
-    "definition": "kernels.from_python.define",
+    "definition": "kernels.declare",
     "engine": "models.declare",
     "kernel": "kernels.declare",
     "measure_energy": "api",

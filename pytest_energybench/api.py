@@ -15,8 +15,7 @@ from typing import Any
 from pytest_energybench.errors import EnergybenchError, MeterError, in_library_call
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterChoice, MeterPool
-from pytest_energybench.measure.task import Task, candidate_tasks
-from pytest_energybench.measure.work import Count
+from pytest_energybench.measure.task import Count, Task, candidate_tasks
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison, compare

@@ -70,4 +70,4 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def first_names(names: list[str], most: int) -> str:
     """Such as "a, b and 3 more"."""
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from pytest_energybench.measure.record_builder import Annotations, Measured
-from pytest_energybench.measure.task import Task
-from pytest_energybench.measure.work import Work
-from pytest_energybench.torch_state import TorchState
+from pytest_energybench.measure.task import Task, Work
+from pytest_energybench.system.torch_state import TorchState
 
 Job = TypeVar("Job")
 """Whatever a kind needs to run one of its items."""
@@ -48,11 +47,11 @@ class ItemSpec(Generic[Job]):
     """The end of the test's id."""
     axes: Mapping[str, object]
     skip_reason: str | None = None
-    limits: Mapping[str, object] | None = None
-    """The arguments of its `energybench` mark."""
+    mark_arguments: Mapping[str, object] | None = None
+    """Those of its `energybench` mark."""
     config: object = None
     """What the `energybench_config` fixture gives."""
-    contest: str | None = None
+    group: str | None = None
     """Shared by the items that are ranked together. By default, those of one entry."""
     fills_the_card: bool = False
     """Whether it may size itself by the memory that is free, as a server does, and so must have the card to itself."""
@@ -155,11 +154,11 @@ class ItemKind(Protocol[Job]):
     def functions_in_module(
         self, module: UserModule, declared: Declared, warn: Callable[[str], None]
     ) -> Sequence[FunctionSpec[Job]]:
-        """`declared` covers the module and the conftest.py files above it."""
+        """Make the tests of what a module declares. `declared` covers it and the conftest.py files above it."""
         return ()
 
     def passed_over(self, declared: Declared) -> Iterable[PassedOver]:
-        """Asked once all files are collected. `declared` covers every conftest.py."""
+        """Say what no test runs, once all files are collected. `declared` covers every conftest.py."""
         return ()
 
     def deselected(self, items: Sequence[ItemSpec[Job]], collection_failed: bool) -> Iterable[ItemSpec[Job]]:

@@ -322,7 +322,7 @@ class Options:
 
     @property
     def cuda_index(self) -> int | None:
-        """That of the device. None for the CPU."""
+        """The index of the CUDA device. None for the CPU."""
         kind, _, index = (self.device or "cuda").partition(":")
         return int(index or 0) if kind == "cuda" else None
 

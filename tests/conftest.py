@@ -13,6 +13,7 @@ import types
 
 import numpy  # noqa: F401 (its BLAS threads spin for a moment after import, which the first estimate would count)
 import pytest
+import retries
 import rig
 import with_cuda
 from kernel_files import Repo
@@ -102,8 +103,8 @@ def scripted_clock(pytester, monkeypatch):
 
     It is the clock of the runs in this process. A run in a new one spins in real time.
     """
-    from pytest_energybench.clock import HOST_CLOCK, Clock
     from pytest_energybench.plugin.startup import CLOCK
+    from pytest_energybench.system.clock import HOST_CLOCK, Clock
 
     skipped = types.SimpleNamespace(seconds=0.0)
 
@@ -124,9 +125,10 @@ def scripted_clock(pytester, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _private_locks(monkeypatch, tmp_path_factory):
+def _private_locks(request, monkeypatch, tmp_path_factory):
     """So that these tests neither wait for a real measurement on this host nor hold one up."""
-    monkeypatch.setenv("ENERGYBENCH_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+    folder = request.node.stash[retries.LOCKS] = tmp_path_factory.mktemp("locks")
+    monkeypatch.setenv("ENERGYBENCH_LOCK_DIR", str(folder))
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark is off in the runs inside tests
 
 
@@ -208,6 +210,10 @@ def run(pytester):
         return pytester.runpytest_subprocess(*base, *flags)
 
     return run
+
+
+def pytest_configure(config):
+    retries.pytest_configure(config)
 
 
 def pytest_collection_modifyitems(items):

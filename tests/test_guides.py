@@ -26,7 +26,7 @@ def follow(pytester, page, files, change):
     return measured, pytester.runpytest_subprocess(*gate, BRIEF)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_guide_to_kernels(pytester):
     files = dict(zip(("ops.py", "test_ops.py"), blocks("docs/guide-kernels.md", "python"), strict=True))
     dearer = ("torch.nn.functional.silu(gate).mul_(up)", "[torch.nn.functional.silu(gate) * up for _ in range(9)][0]")
@@ -36,7 +36,7 @@ def test_the_guide_to_kernels(pytester):
     gated.stdout.fnmatch_lines(["Commits: from main (*) to * with uncommitted changes.", "Where: in *"])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_guide_to_benchmarks(pytester):
     files = {"test_words.py": blocks("docs/guide-benchmarks.md", "python")[0]}
     measured, gated = follow(pytester, "benchmarks", files, ("sorted, words", "sorted, words * 4"))

@@ -111,7 +111,7 @@ def _storage(options: argparse.Namespace) -> Path:
 
 
 def _compare(options: argparse.Namespace) -> int:
-    from pytest_energybench.cli.compare import compare
+    from pytest_energybench.cli.runs import compare
 
     given = {name: getattr(options, name) for name in ("budget", "accept", "strict", "other_card", "report")}
     parsed = Options.parse(given | {"compare_fail": options.fail})
@@ -119,20 +119,19 @@ def _compare(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    from pytest_energybench.cli.report import report
+    from pytest_energybench.cli.runs import report
 
     return report(options.runs, _storage(options), Options.parse({"report": options.report}).report)
 
 
 def _history(options: argparse.Namespace) -> int:
-    from pytest_energybench.cli.history import history
+    from pytest_energybench.cli.runs import history
 
     return history(options.tests, _storage(options), options.metric, options.threshold, options.all_branches)
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from pytest_energybench.cli.doctor import doctor
-    from pytest_energybench.cli.doctor.gemm_load import gemm_load
+    from pytest_energybench.cli.doctor import doctor, gemm_load
 
     own = _load_function(options.load) if options.load else None
     parsed = Options.parse({"meter": options.meter, "gpus": options.gpus})

@@ -44,7 +44,7 @@ def _ignore_saved_runs(path: Path) -> None:
         content = path.read_bytes() if path.exists() else b""
         if _STORAGE.encode() not in (line.strip().strip(b"/") for line in content.splitlines()):
             with path.open("ab") as file:
-                file.write(b"\n" * (content[-1:] not in b"\n") + f"{_STORAGE}/\n".encode())
+                file.write((b"\n" if content[-1:] not in b"\n" else b"") + f"{_STORAGE}/\n".encode())
             print(printable(f"Added {_STORAGE}/ to {path}"))
     except OSError as error:
         raise InputError(path, None, f"{error.strerror}. Add the line {_STORAGE}/ to it yourself.") from None

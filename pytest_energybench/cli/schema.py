@@ -17,7 +17,7 @@ from pytest_energybench.kernels.formats.workloads import TraceLine, WorkloadData
 from pytest_energybench.models.formats.model_config import ModelConfigFile
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.record import Record
-from pytest_energybench.writing import write_whole
+from pytest_energybench.system.writing import write_whole
 
 FORMATS: dict[str, tuple[type[BaseModel], str]] = {
     "config": (ModelConfigFile, "a language model's config, in YAML, TOML or JSON"),

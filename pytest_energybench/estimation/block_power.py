@@ -7,6 +7,11 @@ So all the steps are fitted together, as
 
 The sides' patterns have a part in common, which cancels between them, and a part of their own. A block's power is its
 side's, plus what the lag and the patterns leave unexplained in its steps. Drift stays in, for the pairing to cancel.
+
+It also learns where within a call the power jumps, as between a prefill and a decode.
+
+A smooth pattern must allow for a jump anywhere, so a sensor that sees little of the time leaves it in doubt everywhere.
+Most calls have a few flat phases, and once their edges are found, every reading between them counts in full.
 """
 
 from __future__ import annotations
@@ -19,7 +24,6 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_energybench.estimation import estimator
-from pytest_energybench.estimation.call_phases import jump_covariance
 from pytest_energybench.estimation.estimator import done_by
 from pytest_energybench.estimation.integrate import SEES_ALL_SHARE
 from pytest_energybench.estimation.observations import Chunk, Round
@@ -44,6 +48,11 @@ _LEAST_BUSY_SHARE = 0.5
 _SOURCES_CORRELATION = 0.3  # both see the true power wander
 _MOST_ROWS, _MOST_STEPS = 120, 1100  # the cost is cubic in the first, and square in the second
 
+_PLACES = 96  # within a call, at which a jump may lie
+_FIRST_VARIANCE = 0.5 / _PLACES
+_ITERATIONS = 12
+_JITTER_S, _JITTER_SHARE = 0.0003, 0.004  # of an edge's place: by the clock, and as a share of the call
+
 
 class BlockPower(NamedTuple):
     """Errors are standard deviations, as shares, one for each side."""
@@ -55,7 +64,7 @@ class BlockPower(NamedTuple):
     """Of each side's power over the first side's."""
 
     def sharpened_by(self, other: BlockPower) -> BlockPower:
-        """On this one's scale, with each source weighed by its precision."""
+        """Combine two sources' fits, on this one's scale, with each weighed by its precision."""
         own_error, other_error = self.ratio_errors.max(), other.ratio_errors.max()
         weight = own_error**2 / (own_error**2 + other_error**2)
         watts = (1 - weight) * self.watts + weight * other.watts * self.watts.mean() / other.watts.mean()
@@ -64,7 +73,7 @@ class BlockPower(NamedTuple):
 
 
 def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: float) -> BlockPower | None:
-    """None if the readings miss a side altogether."""
+    """Fit each block's mean power to the steps. None if the readings miss a side altogether."""
     chunks = sorted(chunk for blocks in rounds for block in blocks for chunk in block.chunks)
     steps = _usable(sensor, steps, chunks)
     if len(steps) <= len(rounds[0]):
@@ -220,3 +229,31 @@ def _patterns(steps: Steps, sides: Sequence[Sequence[Chunk]]) -> tuple[Array, Ar
 
 def _call_s(chunks: Sequence[Chunk]) -> float:
     return sum(chunk.end_s - chunk.start_s for chunk in chunks) / sum(chunk.calls for chunk in chunks)
+
+
+def jump_covariance(first: Array, last: Array, call_s: float, pool: Array, misfit: Array, others: Array) -> Array:
+    """The covariance that the jumps give the pooled readings, by sparse Bayesian learning.
+
+    `first` and `last` count the calls done at each reading's ends. `others` is the covariance of all else in `misfit`.
+    """
+    places, calls = np.arange(_PLACES) / _PLACES, np.maximum(last - first, 1e-9)[:, None]
+
+    def integral(done: Array) -> Array:  # of a sawtooth with a unit jump and no mean
+        phase = (done[:, None] - places) % 1
+        return phase * (1 - phase) / 2
+
+    def is_near(done: Array) -> Array:
+        return (np.abs((done[:, None] - places + 0.5) % 1 - 0.5) < 2 * jitter).astype(float)
+
+    jitter = _JITTER_SHARE + _JITTER_S / call_s
+    shapes = pool @ ((integral(last) - integral(first)) / calls)
+    # A reading that holds an edge, or ends near one, moves with it.
+    holds_edge = np.minimum(((places - first[:, None]) % 1 < calls) + is_near(first) + is_near(last), 1)
+    blur = pool**2 @ (holds_edge * (jitter / calls) ** 2)
+    variances = np.full(_PLACES, _FIRST_VARIANCE)
+    for _ in range(_ITERATIONS):
+        covariance = (shapes * variances) @ shapes.T + np.diag(blur @ variances)
+        solved = np.linalg.solve(others + covariance, np.column_stack([misfit, shapes]))
+        variances *= np.abs(shapes.T @ solved[:, 0]) / np.sqrt((shapes * solved[:, 1:]).sum(axis=0) + 1e-12)
+    learned: Array = (shapes * variances) @ shapes.T + np.diag(blur @ variances)
+    return learned

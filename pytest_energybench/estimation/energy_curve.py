@@ -31,7 +31,7 @@ class EnergyCurve(NamedTuple):
 
     @classmethod
     def of(cls, sensor: Sensor, steps: Steps) -> EnergyCurve:
-        """Each step stands for the time since the one before, seen or not."""
+        """Sum the steps up. Each stands for the time since the one before, seen or not."""
         joules = np.cumsum(steps.watts * np.diff(steps.end_s, prepend=steps.end_s[:1]))
         every = 1 + len(steps) // _MOST_POINTS
         memory_s = max(0.0, sensor.reach_s - sensor.period_s) + sensor.stated.lag_s

@@ -58,7 +58,7 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
 
 
 def fewest_samples(percent: float) -> int:
-    """With fewer, not even one is expected beyond the percentile."""
+    """How many samples a percentile needs. With fewer, not even one is expected beyond it."""
     return math.ceil(100 / (100 - percent))
 
 

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from pytest_energybench.estimation import activity, calibration, power_cap
-from pytest_energybench.estimation.calibrated_sensors import CalibratedSensors
-from pytest_energybench.estimation.estimator import Fit, Load, fit_power
+from pytest_energybench.estimation.calibration import CalibratedSensors
+from pytest_energybench.estimation.estimator import Fit, Load, Settling, fit_power
 from pytest_energybench.estimation.integrate import SEES_ALL_SHARE, window_energy
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Widening, without_stalls
 from pytest_energybench.estimation.sampling_error import Array, mean_of_known, ratio
-from pytest_energybench.estimation.settling import Settling
 from pytest_energybench.estimation.steps import Sensor, Steps
 from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Identity, Readings
 from pytest_energybench.results.intervals import Z95, Interval

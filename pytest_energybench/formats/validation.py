@@ -37,7 +37,10 @@ Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value
 
 
 def without_escapes(path: str) -> str:
-    r"""In double quotes, the Windows path data\test.jsonl is read as holding a tab."""
+    r"""Refuse a text whose backslashes were read as escapes.
+
+    In double quotes, the Windows path data\test.jsonl is read as holding a tab.
+    """
     if found := re.search(r"[\x00-\x1f]", path):
         raise ValueError(f"{path!r:.80} holds {found[0]!r}, as a backslash starts an escape. In a path, write /.")
     return path

@@ -6,8 +6,8 @@ import dataclasses
 from typing import Protocol
 
 from pytest_energybench.gate.confirming import next_limits
-from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.expectation import Expectation
+from pytest_energybench.gate.verdicts import Evidence
 from pytest_energybench.measure.bench import MOST_RETRIES, Bench
 from pytest_energybench.measure.record_builder import Measured
 from pytest_energybench.measure.stopping import Limits
@@ -65,7 +65,7 @@ class Attempts:
 
     @property
     def last(self) -> Evidence:
-        """Its record says how many there were."""
+        """The latest evidence, whose record says how many attempts there were."""
         record = self._evidence[-1].record
         sampling = record.sampling and record.sampling.replaced(attempts=len(self._evidence))
         return dataclasses.replace(self._evidence[-1], record=record.replaced(sampling=sampling))

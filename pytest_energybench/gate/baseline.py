@@ -1,8 +1,9 @@
-"""Each test's baseline: its last good result that can be compared, in whichever saved run that is."""
+"""Each test's baseline: its last good result that can be compared, in a saved run that this commit descends from."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,15 +13,17 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.gate.comparability import MEND_THE_BASE, Reason, obstacles
-from pytest_energybench.gate.heat import History
-from pytest_energybench.gate.lineage import Lineage
+from pytest_energybench.gate.heat import Trends
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.results.record import ReasonCode, Record
 from pytest_energybench.results.runs import Run, load_run
 from pytest_energybench.results.scope import enclosing
+from pytest_energybench.system.git import Repository
 
 DRIFT_RUNS = 50
 _MOST_RESULTS = 8  # for one test, each under conditions of its own
+
+_TRUNKS = ("main", "master")
 
 
 class Result(BaseModel):
@@ -45,7 +48,7 @@ class Baseline(BaseModel):
     """The tests and files that it had and got no result from, each with what happened to it."""
     with_thresholds: set[str] = set()
     """The tests that have thresholds of their own, or may have: an earlier release did not store them."""
-    histories: dict[str, History] = {}
+    trends_by_test: dict[str, Trends] = {}
     """For each test's preferred result."""
     problem: str | None = None
     """Why there is none, though one was asked for."""
@@ -196,3 +199,34 @@ def _is_from(run: Run, uuids: Collection[str]) -> bool:
     """Whether it used one of these GPUs. A run that used none goes by its CPU."""
     meters = [record.meter for record in run.passing().values()]
     return any(one.uuid in uuids for meter in [m for m in meters if m.is_gpu] or meters for one in meter.devices)
+
+
+class Lineage:
+    """Which saved runs a commit descends from. Only those are a fair baseline, or a fair history."""
+
+    def __init__(self, folder: Path, commit: str, branch: str = "") -> None:
+        """Of that commit of the repository around `folder`. With no such commit, nothing is known to be an ancestor."""
+        self._branch, self._is_shallow = branch, False
+        self._distances: dict[str, int] = {}
+        with contextlib.suppress(EnergybenchError, OSError):
+            if commit:
+                repository = Repository(folder)
+                self._distances = {one: place for place, one in enumerate(repository.ancestors(commit))}
+                self._is_shallow = repository.is_shallow()
+
+    def ancestors(self, runs: Sequence[Run]) -> list[Run]:
+        """Those of the runs that are, nearest first. Runs of one commit keep their order."""
+        return sorted(filter(self.is_ancestor, runs), key=lambda run: self._distances[run.commit])
+
+    def is_ancestor(self, run: Run) -> bool:
+        is_another_branchs_draft = run.is_dirty and run.branch not in (self._branch, *_TRUNKS) and bool(self._branch)
+        return run.commit in self._distances and not is_another_branchs_draft
+
+    def may_be_ancestor(self, run: Run) -> bool:
+        return self.is_ancestor(run) or not run.sha or (self._is_shallow and run.commit not in self._distances)
+
+    def why_no_ancestor(self) -> str:
+        if not self._distances:
+            return "there is no git history to choose an ancestor by"
+        advice = ". This clone is shallow: `git fetch --unshallow` may find one" if self._is_shallow else ""
+        return f"no saved run is from an ancestor of this commit{advice}"

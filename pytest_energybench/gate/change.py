@@ -6,7 +6,7 @@ import math
 
 from pytest_energybench.estimation.activity import WAITING_SHARE
 from pytest_energybench.gate import heat
-from pytest_energybench.gate.heat import History
+from pytest_energybench.gate.heat import Trends
 from pytest_energybench.measure.cpu_speed import SEVERAL_CORES
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, is_metered, status_of
@@ -21,11 +21,11 @@ OTHER_CARD_SHARE = 0.10  # two cards of one model read this far apart
 OTHER_CARD_TIME_SHARE = 0.03
 _MOST_HEAT = 5.0  # as a logarithm; only so that absurd records do not overflow
 _LEAST_SHARE = 1e-3  # of a figure whose interval reaches zero
-NO_HISTORY = History()
+NO_TRENDS = Trends()
 
 
 def change(
-    metric: str, baseline: Record, current: Record, threshold: float | None, history: History = NO_HISTORY
+    metric: str, baseline: Record, current: Record, threshold: float | None, history: Trends = NO_TRENDS
 ) -> Change | None:
     """The change of one metric against the baseline, with its interval and status.
 
@@ -35,7 +35,7 @@ def change(
     if before.value <= 0 or after.value <= 0:
         return None
     is_same_card = {one.uuid for one in baseline.meter.devices} == {one.uuid for one in current.meter.devices}
-    history = history if is_same_card else NO_HISTORY
+    history = history if is_same_card else NO_TRENDS
     ratio = after.value / before.value
     spread = run_to_run_share(metric, baseline, current)
     if (trend := history.trends.get(metric)) and spread == run_to_run_share(metric, baseline, baseline):

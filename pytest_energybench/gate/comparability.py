@@ -32,7 +32,7 @@ class Reason(NamedTuple):
 
 
 def obstacles(baseline: Record, current: Record, other_card: bool = False, in_turns: bool = False) -> list[Reason]:
-    """The reasons why the two cannot be compared, if any. `current` may be a blank record, which has no source yet.
+    """The reasons why the two cannot be compared, if any. `current` may be only a header, which has no source yet.
 
     Two sides that took turns had the same cards to choose from, so using fewer of them is a change in the work.
     """

@@ -7,9 +7,8 @@ import itertools
 from collections.abc import Sequence
 
 from pytest_energybench.gate.change import is_on_a_vm, machine_slowdown
-from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.verdicts import judge
+from pytest_energybench.gate.verdicts import Evidence, judge
 from pytest_energybench.measure.cpu_speed import QUIET_SHARE
 from pytest_energybench.measure.stopping import DEFAULT_MAX_S, Limits
 from pytest_energybench.results.metrics import headline
@@ -58,7 +57,10 @@ def next_limits(nodeid: str, attempts: Sequence[Evidence], policy: Policy, limit
 
 
 def _lasting(wanted_s: float, longest_s: float, evidence: Evidence, limits: Limits) -> Limits:
-    """A CPU is measured when it runs as fast as it did for a saved baseline, if such a moment comes."""
+    """Make the limits of a measurement of about `wanted_s`.
+
+    A CPU is measured when it runs as fast as it did for a saved baseline, if such a moment comes.
+    """
     floor_s, saved = max(wanted_s, limits.min_s or 0), None if evidence.paired else evidence.baseline
     for cpu in saved.meter.devices[:1] if saved else ():
         limits = dataclasses.replace(limits, reference_s=cpu.reference_s, threads_reference_s=cpu.threads_reference_s)

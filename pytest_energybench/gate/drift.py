@@ -30,9 +30,8 @@ class Move(NamedTuple):
 
     def __str__(self) -> str:
         found = self.change
-        return (
-            f"{found.share:+.1%} ({found.low:+.1%} to {found.high:+.1%})"
-            + " (estimated)" * self.after.record.meter.estimated
+        return f"{found.share:+.1%} ({found.low:+.1%} to {found.high:+.1%})" + (
+            " (estimated)" if self.after.record.meter.estimated else ""
         )
 
 
@@ -44,7 +43,7 @@ def series(nodeid: str, metric: str, runs: Sequence[Run]) -> list[SavedResult]:
 
 
 def moves(entries: Sequence[SavedResult], metric: str) -> list[Move]:
-    """From each result to the next. One that is beyond noise and heat has the status regressed or improved."""
+    """The changes from each result to the next. One beyond noise and heat is regressed or improved."""
     pairs = itertools.pairwise(entries)
     return [
         Move(one, other, found) for one, other in pairs if (found := change(metric, one.record, other.record, None))

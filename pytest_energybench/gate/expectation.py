@@ -7,12 +7,11 @@ from collections.abc import Collection, Sequence
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.baseline import Baseline, Result
-from pytest_energybench.gate.change import NO_HISTORY
+from pytest_energybench.gate.change import NO_TRENDS
 from pytest_energybench.gate.comparability import Reason, obstacles
-from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.renames import Renames
-from pytest_energybench.gate.verdicts import in_words, is_gated, obstacles_in
+from pytest_energybench.gate.verdicts import Evidence, in_words, is_gated, obstacles_in
 from pytest_energybench.results.record import Record
 
 __tracebackhide__ = True
@@ -44,7 +43,7 @@ class Expectation:
         return any(one.nodeid in self.baseline.expected and self._is_gated(one.record) for one in self.results[:1])
 
     def why_not_new(self) -> Reason | None:
-        """For a test with no result in the baseline."""
+        """Why a test with no result in the baseline cannot be taken for a new one, if so."""
         return self.baseline.why_not_new(self.nodeid) or self.renames.why_not_new()
 
     def evidence(self, record: Record) -> Evidence:
@@ -59,7 +58,7 @@ class Expectation:
             is_compared=True,
             baseline=result.record,
             baseline_id=result.nodeid if result.nodeid != self.nodeid else None,
-            history=baseline.histories.get(result.nodeid, NO_HISTORY) if is_preferred else NO_HISTORY,
+            history=baseline.trends_by_test.get(result.nodeid, NO_TRENDS) if is_preferred else NO_TRENDS,
             revisions=(result.revision, baseline.own_revision),
             notes=[f"the baseline's result is from {result.run_name}."] if result.run_name != baseline.name else [],
         )
@@ -69,9 +68,9 @@ class Expectation:
         own = {metric: share for metric, share in self.policy.thresholds.items() if metric in self.policy.required}
         return record.replaced(parameters=self.parameters, thresholds=own)
 
-    def precheck(self, blank: Record) -> None:
+    def precheck(self, header: Record) -> None:
         """Refuse a gated test that could not be compared, before it is measured."""
-        evidence = self.evidence(self.labelled(blank))
+        evidence = self.evidence(self.labelled(header))
         if (
             evidence.baseline
             and self._is_gated(evidence.baseline)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pytest_energybench.errors import first_names
 from pytest_energybench.estimation.sampling_error import mean_of_known
 from pytest_energybench.formats import privacy
 from pytest_energybench.gate.change import run_to_run_share
-from pytest_energybench.gate.operator_sums import by_name_and_module, label
 from pytest_energybench.results.intervals import Interval
-from pytest_energybench.results.record import Change, Record
+from pytest_energybench.results.record import Change, Operator, Record
 from pytest_energybench.results.units import readable
 
 _HOW_IT_RAN = ("autotuned", "input_copies", "attention", "hub_kernels", "compiled", "dtype")
@@ -28,6 +28,8 @@ _STATES = (
     ("busy", "busy_share", "{:.0%}"),
     ("at the power cap", "capped_share", "{:.0%}"),
 )
+
+NO_MODULE = "(no module)"
 
 
 def differences(baseline: Record, current: Record) -> list[str]:
@@ -99,7 +101,10 @@ def _power_or_time(current: Record, changes: Mapping[str, Change]) -> Iterator[s
     time, power = (changes[name].share for name in ("time", "power"))
     by_time, by_power = (math.log1p(max(share, _GREATEST_FALL)) for share in (time, power))
     share = by_time / (by_time + by_power) if by_time + by_power else 1 / 2
-    both = f"time {time:+.1%}", f"power {power:+.1%}" + " (estimated, from the busy cores)" * current.meter.estimated
+    both = (
+        f"time {time:+.1%}",
+        f"power {power:+.1%}" + (" (estimated, from the busy cores)" if current.meter.estimated else ""),
+    )
     if 1 - _MAINLY < share < _MAINLY:
         yield f"in both {both[0]} and {both[1]}"
     else:
@@ -161,4 +166,25 @@ def _most_hidden_j(record: Record, operator: str | None) -> float:
 
 
 def _signed(joules: float, record: Record) -> str:
-    return "est. " * record.meter.estimated + "+" * (joules >= 0) + readable(joules, "J")
+    return ("est. " if record.meter.estimated else "") + ("+" if joules >= 0 else "") + readable(joules, "J")
+
+
+def label(operator: Operator) -> str:
+    return f"{operator.name} in {operator.module}" if operator.module else operator.name
+
+
+def by_name_and_module(operators: Sequence[Operator]) -> dict[str, Interval]:
+    return _summed(operators, label)
+
+
+def by_module(operators: Sequence[Operator]) -> dict[str, Interval]:
+    """Each module's own operators, without its children's."""
+    return _summed(operators, lambda operator: operator.module or NO_MODULE)
+
+
+def _summed(operators: Sequence[Operator], key: Callable[[Operator], str]) -> dict[str, Interval]:
+    parts = collections.defaultdict(list)
+    for operator in operators:
+        parts[key(operator)].append(operator.energy)
+    sums = {name: Interval.total(figures) for name, figures in parts.items()}
+    return dict(sorted(sums.items(), key=lambda item: -item[1].value))

@@ -29,7 +29,7 @@ class Trend(BaseModel):
     """The 95% half-width between two processes, beyond their own intervals and heat."""
 
 
-class History(BaseModel):
+class Trends(BaseModel):
     """What saved runs say of one test and its cards."""
 
     trends: dict[str, Trend] = {}
@@ -109,7 +109,7 @@ def surest(beliefs: Sequence[Interval | None]) -> Interval | None:
     return min(filter(None, beliefs), key=lambda belief: belief.half_width, default=None)
 
 
-def shift(metric: str, baseline: Record, current: Record, history: History) -> Interval:
+def shift(metric: str, baseline: Record, current: Record, history: Trends) -> Interval:
     """The logarithm of the factor by which temperature alone moves `metric` from the baseline to the current record."""
     power, celsius = current.metrics.get("power"), [temperature_c(baseline), temperature_c(current)]
     if power is None or not 1 / _MOST_W < power.value < _MOST_W or celsius[0] is None or celsius[1] is None:
@@ -132,7 +132,7 @@ def shift(metric: str, baseline: Record, current: Record, history: History) -> I
     return Interval.plus_minus(expected.combined_with(seen).value, min(expected.half_width, seen.half_width))
 
 
-def _leaked_w(before: Device, after: Device, history: History) -> Interval:
+def _leaked_w(before: Device, after: Device, history: Trends) -> Interval:
     if not _is_sound(before.temperature_c) or not _is_sound(after.temperature_c):
         return Interval.plus_minus(0, 0)
     points = {*after.idle_by_temperature, *(before.idle_by_temperature if before.uuid == after.uuid else ())}

@@ -34,7 +34,7 @@ class NotCompared(NamedTuple):
 
 
 class _Trials(NamedTuple):
-    """Of one pair of replies."""
+    """The words that one pair of replies had to agree on."""
 
     words: int
     last_differs: bool
@@ -169,7 +169,7 @@ def _example(was: Quality | None, now: Quality | None) -> list[str]:
 
 
 class InSweep(NamedTuple):
-    """A point's replies among those of its contest. The reference is the first point that has not broken down."""
+    """A point's replies among those of its group. The reference is the first point that has not broken down."""
 
     divergence: Divergence | None = None
     """From the reference."""
@@ -181,18 +181,18 @@ class InSweep(NamedTuple):
 
 
 def in_sweeps(records: Mapping[str, Record]) -> dict[str, InSweep]:
-    """By test id, for the points of each sweep."""
-    contests = collections.defaultdict(list)
+    """Hold the replies of each sweep's points against each other. The results are by test id."""
+    groups = collections.defaultdict(list)
     for nodeid, record in records.items():
         if record.contest and record.quality and stands(record):
-            contests[nodeid.partition("::")[0], record.contest].append((record.position or 0, nodeid))
+            groups[nodeid.partition("::")[0], record.contest].append((record.position or 0, nodeid))
     found: dict[str, InSweep] = {}
-    for contest in contests.values():
-        found |= _in_contest({nodeid: records[nodeid] for _, nodeid in sorted(contest)})
+    for group in groups.values():
+        found |= _in_group({nodeid: records[nodeid] for _, nodeid in sorted(group)})
     return found
 
 
-def _in_contest(points: Mapping[str, Record]) -> dict[str, InSweep]:
+def _in_group(points: Mapping[str, Record]) -> dict[str, InSweep]:
     def those_of(nodeid: str) -> str:
         return f"those of {nodeid.partition('::')[2]}"
 

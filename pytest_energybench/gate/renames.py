@@ -23,7 +23,7 @@ class Renames(NamedTuple):
     """The vanished tests that were paired with none."""
 
     def why_not_new(self) -> Reason | None:
-        """For a test that has appeared, and was paired with none."""
+        """Why a test that has appeared, and was paired with none, cannot be taken for a new one, if so."""
         if not self.unclaimed:
             return None
         gone = first_names(sorted(self.unclaimed), _NAMES_SHOWN)

@@ -73,7 +73,10 @@ def judge_saved_run(run: Run, baseline: Baseline, policy: Policy) -> Run:
 def renames_between(
     same: Mapping[str, str | None], candidates: Collection[str], baseline: Baseline, policy: Policy
 ) -> Renames:
-    """`same` has each test's id in the baseline, if it is there. Those `candidates` that none claims have vanished."""
+    """Pair the tests that have appeared with those that have vanished.
+
+    `same` has each test's id in the baseline, if it is there. Those `candidates` that none claims have vanished.
+    """
     appeared = [nodeid for nodeid, earlier_id in same.items() if not earlier_id and not baseline.why_not_new(nodeid)]
     return find_renames(appeared, [one for one in set(candidates) - set(same.values()) if not policy.accepts(one)])
 

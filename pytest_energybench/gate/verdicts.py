@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_energybench.errors import suggestion
 from pytest_energybench.gate import explanation, quality, renames
-from pytest_energybench.gate.change import change, has_unwatched_threads, is_on_a_vm, machine_slowdown
+from pytest_energybench.gate.change import NO_TRENDS, change, has_unwatched_threads, is_on_a_vm, machine_slowdown
 from pytest_energybench.gate.comparability import ACCEPT_FLAG, IF_INTENDED, NEW_BASELINE, Reason, obstacles
-from pytest_energybench.gate.evidence import Evidence
+from pytest_energybench.gate.heat import Trends
 from pytest_energybench.gate.policy import LARGE_SHARE, Policy, accept_flag, large_share
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, headline
-from pytest_energybench.results.record import Change, Divergence, ReasonCode, Record, Status, Verdict
+from pytest_energybench.results.record import Change, Divergence, Pairing, ReasonCode, Record, Status, Verdict
 from pytest_energybench.results.units import readable
 
 _WORST_FIRST: tuple[Status, ...] = ("regressed", "not comparable", "inconclusive", "improved", "unchanged", "new")
@@ -26,6 +27,32 @@ _SAME_SERVER = Reason(
     "both sides sent their requests to one server, so no change in it can show.",
     f"Start it with `server.command` or a fixture. If only the requests changed, pass {ACCEPT_FLAG}.",
 )
+
+
+class PairedDifferences(NamedTuple):
+    """What the turns with the base showed."""
+
+    changes: Mapping[str, Change]
+    """By metric. Empty if the base's work was too different for any turns."""
+    pairing: Pairing | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    record: Record
+    is_compared: bool = False
+    """Whether the run has a baseline, with this test in it or not."""
+    baseline: Record | None = None
+    why_not_new: Reason | None = None
+    """For a test that has no baseline result, and yet cannot be taken for a new one."""
+    baseline_id: str | None = None
+    """The test's id in the baseline, where that is another."""
+    history: Trends = dataclasses.field(default_factory=lambda: NO_TRENDS)
+    paired: PairedDifferences | None = None
+    """None where the baseline is a saved run."""
+    revisions: tuple[str, str] = ("", "")
+    """The baseline's commit, and this run's."""
+    notes: Sequence[str] = ()
 
 
 class _Finding(NamedTuple):
@@ -88,7 +115,7 @@ def is_gated(record: Record, policy: Policy) -> bool:
 
 
 def obstacles_in(nodeid: str, evidence: Evidence, policy: Policy) -> list[Reason]:
-    """Why the test cannot be compared with its baseline result, if it has one. Its record may still be blank."""
+    """Why the test cannot be compared with its baseline result, if it has one. Its record may be only a header."""
     record, baseline, earlier_id = evidence.record, evidence.baseline, evidence.baseline_id
     if not baseline:
         return []

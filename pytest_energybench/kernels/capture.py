@@ -17,12 +17,12 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 
-from pytest_energybench import device as devices
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import tensors
 from pytest_energybench.kernels.formats.definition import Definition, read_definition
 from pytest_energybench.kernels.formats.tensor_files import Header
 from pytest_energybench.kernels.tensors import Values
+from pytest_energybench.system import device as devices
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from pytest_energybench.errors import EnergybenchError, SkipError, suggestion
 from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemSpec, PassedOver, UserModule
 from pytest_energybench.kernels import calling, declare
-from pytest_energybench.kernels.contenders import CollectedFile, Contenders, declared_for
 from pytest_energybench.kernels.formats.cases import (
     Case,
     Workload,
@@ -22,8 +21,14 @@ from pytest_energybench.kernels.formats.cases import (
 )
 from pytest_energybench.kernels.formats.catalog import Catalog
 from pytest_energybench.kernels.formats.locations import Locator
-from pytest_energybench.kernels.formats.workloads import Entry, Listed
-from pytest_energybench.kernels.job import Contender, Job
+from pytest_energybench.kernels.formats.workloads import Entry, PlacedEntry
+from pytest_energybench.kernels.implementations import (
+    CollectedFile,
+    Implementations,
+    ImplementationSpec,
+    Job,
+    declared_for,
+)
 
 if TYPE_CHECKING:
     from pytest_energybench.options import Options
@@ -33,7 +38,7 @@ SEARCH = "search"
 class Collector:
     def __init__(self, options: Options, catalog: Catalog, locator: Locator) -> None:
         self._options, self._catalog, self._locator = options, catalog, locator
-        self._contenders = Contenders(catalog)
+        self._implementations = Implementations(catalog)
         self._var_axes: set[str] = set()
         """Of the Definitions that were collected."""
         self._unswept_axes: dict[str, list[str]] = {}
@@ -44,9 +49,9 @@ class Collector:
         """By dataset and workload that a test module runs, whether the module has the Definition."""
 
     def functions(self, file: DataFile, declared: Declared, warn: Callable[[str], None]) -> list[FunctionSpec[Job]]:
-        source, seen = CollectedFile(file.path, file.is_named, declared, warn), self._catalog.glimpse(file.path)
+        source, seen = CollectedFile(file.path, file.is_named, declared, warn), self._catalog.file_kind(file.path)
         if seen and seen.kind == "solution":
-            name = self._contenders.note_solution(source).name
+            name = self._implementations.note_solution(source).name
             if source.is_named:
                 raise SkipError(f"to run {name}, name a dataset and add -k {id_safe(name)}")
             return []
@@ -62,9 +67,9 @@ class Collector:
         known = list(dict.fromkeys([*source.written(), *datasets, *self._catalog.definition_names(module.path)]))
         wanted = {name: [name] for name in defined} | {name: declare.workloads_of(one) for name, one in kernels.items()}
 
-        def contenders_of(workload: Workload) -> list[Contender]:
+        def implementations_of(workload: Workload) -> list[ImplementationSpec]:
             is_own = workload.name in defined
-            return self._contenders.of(source, workload) if is_own else declared_for(workload, kernels)
+            return self._implementations.of(source, workload) if is_own else declared_for(workload, kernels)
 
         jobs: list[Job] = []
         for name in (name for name in known if any(_matching([name], globs) for globs in wanted.values())):
@@ -74,7 +79,7 @@ class Collector:
             swept, searched = self._swept(workload) if workload and workload.definition else ([], [])
             listed = {case.id for case in cases}
             every = [*cases, *(case for case in swept if case.id not in listed)]
-            jobs += self._jobs(every, cases or searched, contenders_of)
+            jobs += self._jobs(every, cases or searched, implementations_of)
         running = {job.case.workload.name for job in jobs}
         jobs = [_apart(job) if job.searches and len(running) > 1 else job for job in jobs]
         self._idle_in_modules += (
@@ -87,11 +92,11 @@ class Collector:
         case = job.case
         if (is_defined := self._run_by_modules.get((case.listed.path, case.workload.name))) is None:
             return False
-        return job.contender.stands_for_none or (is_defined and not case.workload.definition)
+        return job.spec.stands_for_none or (is_defined and not case.workload.definition)
 
     def passed_over(self, declared: Declared) -> Iterator[PassedOver]:
         yield from self._idle_in_modules
-        yield from self._contenders.passed_over(declared(declare.ATTRIBUTE))
+        yield from self._implementations.passed_over(declared(declare.ATTRIBUTE))
 
     def check_sweep(self) -> None:
         """Raise if the sweep fits none of the Definitions that were collected."""
@@ -116,7 +121,7 @@ class Collector:
                 f"the dataset's name {dataset.name!r} is also that of {other}, but should be unique. Rename one."
             )
         cases = cases_of(entries, source.written_workload, self._catalog, self._locator, source.warn)
-        return _functions(self._jobs(cases, cases, lambda workload: self._contenders.of(source, workload)))
+        return _functions(self._jobs(cases, cases, lambda workload: self._implementations.of(source, workload)))
 
     def _of_definition(self, source: CollectedFile) -> list[FunctionSpec[Job]]:
         """The tests of a Definition's file. A Definition has items of its own only in a sweep or a search."""
@@ -130,7 +135,7 @@ class Collector:
             if len(unswept) < len(var_axes) or source.is_named:
                 raise SkipError(f"to run {workload.name}, name a dataset or add {_sweep_flags(unswept)}")
             return []
-        return _functions(self._jobs(cases, searched, lambda workload: self._contenders.of(source, workload)))
+        return _functions(self._jobs(cases, searched, lambda workload: self._implementations.of(source, workload)))
 
     def _workload_in(self, path: Path) -> Workload:
         definition = self._catalog.definition(path)
@@ -152,8 +157,8 @@ class Collector:
         if is_swept := len(unswept) < len(definition.var_axes):
             self._unswept_axes[definition.name] = unswept
         points = sweep_points(definition, sweep) if is_swept and not unswept else ()
-        entries = (Listed(random_entry(definition, point), definition.name, path) for point in points)
-        template = Case("", Listed(Entry(axes={}, inputs={}), definition.name, path), workload, {})
+        entries = (PlacedEntry(random_entry(definition, point), definition.name, path) for point in points)
+        template = Case("", PlacedEntry(Entry(axes={}, inputs={}), definition.name, path), workload, {})
         return [checked_case(listed, workload) for listed in entries], [template]
 
     def _cases_in_module(self, source: CollectedFile, name: str, datasets: Sequence[Path]) -> list[Case]:
@@ -166,15 +171,18 @@ class Collector:
         return list(cases.values())
 
     def _jobs(
-        self, cases: Sequence[Case], searched: Sequence[Case], contenders_of: Callable[[Workload], list[Contender]]
+        self,
+        cases: Sequence[Case],
+        searched: Sequence[Case],
+        implementations_of: Callable[[Workload], list[ImplementationSpec]],
     ) -> list[Job]:
         templates = {case.workload.name: case for case in reversed(searched)}
-        contenders = {name: contenders_of(case.workload) for name, case in templates.items()}
-        jobs = [Job(case, contender) for case in cases for contender in contenders[case.workload.name]]
+        specs = {name: implementations_of(case.workload) for name, case in templates.items()}
+        jobs = [Job(case, spec) for case in cases for spec in specs[case.workload.name]]
         for name, case in templates.items() if self._options.search else ():
             label = SEARCH if len(templates) == 1 else f"{SEARCH}-{id_safe(name)}"
-            rivals = [contender for contender in contenders[name] if not contender.is_reference]
-            jobs += [Job(dataclasses.replace(case, id=label), contender, searches=True) for contender in rivals]
+            rivals = [spec for spec in specs[name] if not spec.is_reference]
+            jobs += [Job(dataclasses.replace(case, id=label), spec, searches=True) for spec in rivals]
         return jobs
 
 
@@ -197,7 +205,7 @@ def _idle(module: Path, who: str, globs: Sequence[str], known: Sequence[str]) ->
 def _functions(jobs: Sequence[Job]) -> list[FunctionSpec[Job]]:
     by_name: dict[str, list[Job]] = {}
     for job in jobs:
-        by_name.setdefault(job.contender.name, []).append(job)
+        by_name.setdefault(job.spec.name, []).append(job)
     return [_function(name, own) for name, own in by_name.items()]
 
 
@@ -209,13 +217,13 @@ def _function(name: str, jobs: Sequence[Job]) -> FunctionSpec[Job]:
             name,
             job.case.id,
             {} if job.searches else job.case.axes,
-            job.contender.skip_reason,
+            job.spec.skip_reason,
         )
         for job in jobs
     ]
     var_axes = {tuple(job.case.var_axes) for job in jobs if not job.searches}
     shared_axes = sorted(set.intersection(*map(set, var_axes))) if var_axes else []
-    declared = next((job.contender.function for job in jobs if job.contender.function), None)
+    declared = next((job.spec.function for job in jobs if job.spec.function), None)
     return FunctionSpec(name, items, shared_axes, declared, _parameters(declared, jobs) if declared else {})
 
 

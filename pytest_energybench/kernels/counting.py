@@ -12,9 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from pytest_energybench import device as devices
 from pytest_energybench.kernels import structure, tensors
 from pytest_energybench.kernels.checking.harness import Harness
+from pytest_energybench.system import device as devices
 
 _aten = torch.ops.aten
 _FORMULAS: dict[Any, Any] = {
@@ -66,7 +66,7 @@ def flop_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
 
 
 class _Counter(Watcher):
-    """torch's own counter hooks every module, which `autograd.grad` cannot bear."""
+    """Counts FLOP by operator. torch's own counter hooks every module, which `autograd.grad` cannot bear."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -88,7 +88,10 @@ class _Counter(Watcher):
         return result
 
     def bytes_with(self, result: Any) -> int:
-        """Each input read once and each output written once. 0 beside indices, which pick an unknown part."""
+        """Count the bytes that a call moves.
+
+        Each input read once and each output written once. 0 beside indices, which pick an unknown part.
+        """
         views = [list(each.values()) for each in self._read.values()]
         if any(tensors.may_hold_indices(one) and one.dim() and one.element_size() > 1 for one, *_ in views):
             return 0

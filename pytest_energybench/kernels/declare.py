@@ -1,4 +1,4 @@
-"""The `kernel` decorator. A conftest.py imports this on every pytest run, so it imports nothing heavy."""
+"""The `kernel` and `definition` decorators. A conftest.py imports them on every run, so they import nothing heavy."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import dataclasses
 import fnmatch
 import functools
 import math
+import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar, cast, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar, cast, get_args
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 ATTRIBUTE = "energybench_kernel"
 Mode = Literal["forward", "backward", "full"]
 Names = str | Iterable[str]
 Units = Mapping[str, float | Callable[..., float]]
+
+DEFINITION_ATTRIBUTE = "energybench_definition"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,3 +133,45 @@ def as_function(target: Callable[..., Any]) -> Callable[..., Any]:
 
     function.__dict__["pytestmark"] = list(getattr(target, "pytestmark", []))
     return function
+
+
+class PythonDefinition(NamedTuple):
+    """A Definition as it was typed, which is checked once a dataset needs it."""
+
+    keys: dict[str, Any]
+    reference: Callable[..., Any]
+    make_inputs: Callable[..., Any] | None
+    file: str
+    line: int
+
+
+def definition(
+    name: str | None = None,
+    *,
+    axes: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    constraints: Sequence[str] = (),
+    tolerance: Mapping[str, float] | None = None,
+    make_inputs: Callable[..., Mapping[str, Any]] | None = None,
+    op_type: str = "other",
+) -> Callable[[FunctionT], FunctionT]:
+    """Declare a function in a conftest.py or a test module as the reference of a workload, in place of a JSON file.
+
+    name: what datasets and `@kernel` call the workload. Default: the function's name.
+    axes: each is "var", a size, or an expression of other axes.
+    inputs, outputs: each is a tensor, as "float16[rows, width]", or a Python scalar, as "float32".
+        A dict is taken as in the JSON format, here and for an axis.
+    make_inputs: takes the axes and scalars as a dict, and the device. It returns the `custom` inputs by name.
+    """
+
+    def declare(function: FunctionT) -> FunctionT:
+        plain = function if isinstance(function, types.FunctionType) else as_function(function)
+        keys: dict[str, Any] = {"name": name or plain.__name__, "op_type": op_type, "axes": axes, "inputs": inputs}
+        keys |= {"outputs": outputs, "constraints": constraints, "tolerance": tolerance}
+        plain.__dict__[DEFINITION_ATTRIBUTE] = PythonDefinition(keys, function, make_inputs, file, line)
+        return cast(FunctionT, plain)
+
+    caller = sys._getframe(1)
+    file, line = caller.f_code.co_filename, caller.f_lineno
+    return declare

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import hashlib
+import math
+import pickle
 import random
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
+from safetensors import safe_open
 
-from pytest_energybench.errors import EnergybenchError, SkipError
-from pytest_energybench.kernels import loading, named_inputs, renewing, tensors
+from pytest_energybench.errors import EnergybenchError, InputError, SkipError
+from pytest_energybench.formats.text import LFS_POINTER
+from pytest_energybench.kernels import perturbing, tensors
 from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.definition import Definition, TensorSpec
 from pytest_energybench.kernels.formats.expressions import ExpressionError, parse
-from pytest_energybench.kernels.formats.tensor_files import Header
+from pytest_energybench.kernels.formats.tensor_files import RAW, Header, choose_key, read_headers, reading
+from pytest_energybench.kernels.formats.workloads import Descriptor
 from pytest_energybench.kernels.tensors import Values
-from pytest_energybench.torch_state import TorchState
+from pytest_energybench.system.torch_state import TorchState
 
 _INTEGER_RANGES = {"bool": (0, 2), "int8": (-128, 128), "uint8": (0, 256)}
 _WIDE_INTEGERS = 1024
 _FLOAT8_LIMIT = 2.0
+
+_NORM = r"(.*norm\d*)_"
+_BINARY_MASKS = r"(x|text|aspect_ratio|drop|attention)_mask"
+_BINARY_WORDS = r"binary|\{0, 1\}|0 or 1|1\.0 for valid|0\.0 for masked"
+_DECAY_RANGES = {"A": (-1.0, -0.001), "A_log": (-5.0, -1.0), "A_cumsum": (-0.1, 0.0), "g": (-5.0, 0.0)}
+_LEAST_POSITIVE = 0.1
 
 
 class Inputs:
@@ -48,7 +60,7 @@ class Inputs:
         """The bytes of one copy of the inputs and outputs."""
         if self._definition:
             return self._definition.bytes_for(self._case.axes)
-        return sum(loading.stored_bytes(path, self._descriptors[name], name) for name, path in self._files.items())
+        return sum(stored_bytes(path, self._descriptors[name], name) for name, path in self._files.items())
 
     def load(self) -> Values:
         """Load or draw the inputs, in the Definition's order. An input that the entry leaves out is absent."""
@@ -69,7 +81,7 @@ class Inputs:
             name: values[name] for name in (self._definition.inputs if self._definition else values) if name in values
         }
 
-    def renewed(self, values: Values, names: Collection[str], salt: str) -> Values:
+    def perturbed(self, values: Values, names: Collection[str], salt: str) -> Values:
         """`values`, with new values that are as valid in the tensors among `names`."""
         old = {name: tensor for name, tensor in tensors.tensors_in(values).items() if name in names}
         custom = {name for name, descriptor in self._descriptors.items() if descriptor.format == "custom"}
@@ -81,8 +93,8 @@ class Inputs:
             elif name in remade and not tensors.identical(remade[name], tensor):
                 new[name] = remade[name]
         rest = {name: tensor for name, tensor in old.items() if name not in new}
-        new = {name: renewing.like(old[name], tensor) for name, tensor in new.items()}
-        new |= renewing.renewed(rest, salt, others_change=bool(new))
+        new = {name: perturbing.like(old[name], tensor) for name, tensor in new.items()}
+        new |= perturbing.perturbed(rest, salt, others_change=bool(new))
         return values if self._broken_constraint({**values, **new}) else {**values, **new}
 
     def fingerprint(self, values: Values) -> str:
@@ -102,7 +114,7 @@ class Inputs:
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
     def _laid_out(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """With the strides that the entry or else the Definition gives, if either does."""
+        """The tensor, with the strides that the entry or else the Definition gives, if either does."""
         declared = self._definition.inputs[name].strides_for(self._case.axes) if self._definition else ()
         strides = self._descriptors[name].strides or declared
         if strides and len(strides) != tensor.dim():
@@ -113,9 +125,9 @@ class Inputs:
     def _from_file(self, name: str) -> Any:
         dtype = torch_dtype(self._definition.inputs[name]) if self._definition else None
         path, descriptor = self._files[name], self._descriptors[name]
-        if header := loading.header_of(path, descriptor, name):  # first, in case it is far larger than it should be
+        if header := header_of(path, descriptor, name):  # first, in case it is far larger than it should be
             self._hold_to_definition(name, header, str(path))
-        return self._conformed(name, loading.load(path, descriptor, name, dtype), str(path))
+        return self._conformed(name, load(path, descriptor, name, dtype), str(path))
 
     def _hold_to_definition(self, name: str, header: Header, origin: str) -> None:
         if self._definition and (mismatch := header.mismatch(self._definition.inputs[name], self._case.axes)):
@@ -158,14 +170,14 @@ class Inputs:
 
     def _generator(self, name: str, salt: str) -> torch.Generator:
         seed = self._descriptors[name].seed if name in self._descriptors else 0
-        return torch.Generator(self._device).manual_seed(renewing.seed_of(name, seed, salt))
+        return torch.Generator(self._device).manual_seed(perturbing.seed_of(name, seed, salt))
 
     def _made_by_custom(self, salt: str) -> Values:
         wanted = {name: one for name, one in self._descriptors.items() if one.format == "custom"}
         if not wanted or not self._custom:
             return {}
         scalars = {name: one.value for name, one in self._descriptors.items() if one.format == "scalar"}
-        seed = renewing.seed_of(sorted((name, one.seed) for name, one in wanted.items()), salt)
+        seed = perturbing.seed_of(sorted((name, one.seed) for name, one in wanted.items()), salt)
         state = random.getstate()
         with self._state.applied(), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
             torch.manual_seed(seed)
@@ -207,7 +219,7 @@ def draw(definition: Definition, name: str, axes: Mapping[str, int], generator: 
         whole = (*shape[:-1], shape[-1] * dtype.itemsize) if shape else (dtype.itemsize,)
         return torch.randint(0, _byte_values(spec.dtype), whole, dtype=torch.uint8, **where).view(dtype).view(shape)
     if kind := _named_distribution(definition, name, axes):
-        return named_inputs.draw(kind, name, shape, dtype, generator)
+        return _draw_by_name(kind, name, shape, dtype, generator)
     if dtype.is_complex:
         tensor = torch.randn(shape, dtype=dtype, **where)
     elif (total := offsets_total(definition, name)) and len(shape) == 1 and not dtype.is_floating_point:
@@ -231,7 +243,7 @@ def draw(definition: Definition, name: str, axes: Mapping[str, int], generator: 
 
 def _named_distribution(definition: Definition, name: str, axes: Mapping[str, int]) -> str | None:
     spec = definition.inputs[name]
-    return named_inputs.distribution(name, spec, spec.shape_for(axes)) if definition.is_sol else None
+    return distribution(name, spec, spec.shape_for(axes)) if definition.is_sol else None
 
 
 def _byte_values(dtype: str) -> int:
@@ -251,3 +263,105 @@ def offsets_total(definition: Definition, name: str) -> str | None:
     last = re.compile(rf"{re.escape(name)}\[-1\](\.item\(\))?")
     pairs = (pair for constraint in definition.constraints for pair in parse(constraint).equated())
     return next((axis for axis, other in pairs if axis in definition.axes and last.fullmatch(other.text)), None)
+
+
+def header_of(path: Path, descriptor: Descriptor, name: str) -> Header | None:
+    headers = read_headers(path, descriptor.format)
+    return headers[choose_key(headers, descriptor.tensor_key, name, path)] if headers else None
+
+
+def stored_bytes(path: Path, descriptor: Descriptor, name: str) -> int:
+    """What the tensor will take once it is loaded, which a compressed file's size does not tell."""
+    return header.bytes if (header := header_of(path, descriptor, name)) else path.stat().st_size
+
+
+def load(path: Path, descriptor: Descriptor, name: str, raw_dtype: torch.dtype | None) -> torch.Tensor:
+    """Load a tensor onto the CPU. `raw_dtype` is how to read numpy's bytes of a dtype that it lacks."""
+    with reading(path, descriptor.format):
+        if descriptor.format == "pytorch_pt":
+            return _from_pt(path, descriptor, name)
+        headers = read_headers(path, descriptor.format)
+        key = choose_key(headers, descriptor.tensor_key, name, path)
+        if descriptor.format == "safetensors":
+            with safe_open(path, framework="pt") as file:
+                tensor: torch.Tensor = file.get_tensor(key)
+            return tensor
+        with path.open("rb") as file:
+            loaded = numpy.load(file, allow_pickle=False)
+            array = loaded if key is None else loaded[key]
+        if headers[key].dtype == RAW and raw_dtype and raw_dtype.itemsize == array.itemsize:
+            return torch.from_numpy(array.view(f"i{array.itemsize}")).view(raw_dtype)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+
+def _from_pt(path: Path, descriptor: Descriptor, name: str) -> torch.Tensor:
+    with path.open("rb") as file:
+        if not file.read(len(LFS_POINTER)).startswith((b"PK", b"\x80")):
+            raise ValueError("it is not what torch.save writes")
+        file.seek(0)
+        try:
+            loaded = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            problem = "it holds pickled objects besides tensors, which could run code and are never loaded."
+            raise InputError(path, None, f"{problem} Save only tensors, or use safetensors.") from None
+    if isinstance(loaded, Mapping):
+        by_key: dict[str | None, object] = {str(key): value for key, value in loaded.items()}
+        loaded = by_key[choose_key(by_key, descriptor.tensor_key, name, path)]
+    if isinstance(loaded, int | float):
+        return torch.tensor(loaded)
+    if not isinstance(loaded, torch.Tensor):
+        raise InputError(path, None, f"it holds a {type(loaded).__name__}. Save a tensor, or a dict of tensors.")
+    return loaded.detach()
+
+
+def distribution(name: str, spec: TensorSpec, shape: Sequence[int]) -> str | None:
+    """The kind of values that the name and the description ask for. None for plain normal ones.
+
+    SOL-ExecBench's tolerances were set on inputs that take their distribution from their names. With plain normal
+    weights a deep problem overflows, and a variance is negative.
+    """
+    if spec.shape is None or spec.dtype not in ("float16", "bfloat16", "float32", "float64"):
+        return None
+
+    def named(pattern: str) -> bool:
+        return bool(re.fullmatch(pattern, name))
+
+    def described(*patterns: str) -> bool:
+        return all(re.search(pattern, str(spec.description or "").lower()) for pattern in patterns)
+
+    is_square = len(shape) > 1 and shape[-1] == shape[-2]
+    fits = {  # the first that fits wins
+        "ones": named(_NORM + "weight"),
+        "zeros": named(_NORM + "bias"),
+        "causal mask": is_square and (named("(attention|causal)_mask") or described("attention mask", "causal")),
+        "binary mask": named(_BINARY_MASKS) or (named(".*_mask") and described(_BINARY_WORDS)),
+        "cosine": named("cos|cos_cached|rope_cos"),
+        "sine": named("sin|sin_cached|rope_sin"),
+        "positive": named(r"(.*_)?(r?std|var)\d*|variance\d*|.*_variance"),
+        "decay": name in _DECAY_RANGES,
+        "probabilities": named("(attn|attention|routing)_weights") or described("softmax", "output"),
+        "weights": len(shape) > 1 and named(r"(weight|.*_(weights?|projs?|weight_matrix))\d*"),
+    }
+    return next((kind for kind, does_fit in fits.items() if does_fit), None)
+
+
+def _draw_by_name(
+    kind: str, name: str, shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator
+) -> torch.Tensor:
+    values = torch.empty(shape, dtype=dtype, device=generator.device)
+    if kind in ("ones", "zeros"):
+        return values.fill_(kind == "ones")
+    if kind == "causal mask":
+        return values.fill_(torch.finfo(dtype).min).triu_(1)
+    if kind == "binary mask":
+        return values.bernoulli_(0.5, generator=generator)
+    if kind == "decay":
+        values.uniform_(*_DECAY_RANGES[name], generator=generator)
+        return values.cumsum(-1) if name == "A_cumsum" else values
+    values.normal_(generator=generator)
+    if kind in ("cosine", "sine"):
+        values.clamp_(-math.pi, math.pi)
+        return values.cos_() if kind == "cosine" else values.sin_()
+    if kind == "positive":
+        return values.abs_().add_(_LEAST_POSITIVE)
+    return values.softmax(-1) if kind == "probabilities" else values.div_(math.sqrt(max(1, shape[-1])))

@@ -27,8 +27,7 @@ from pytest_energybench.kernels.formats.cases import Case
 from pytest_energybench.kernels.formats.catalog import Catalog
 from pytest_energybench.kernels.formats.expressions import ExpressionError
 from pytest_energybench.kernels.formats.locations import Locator, is_remote
-from pytest_energybench.kernels.from_python import define
-from pytest_energybench.kernels.job import Job
+from pytest_energybench.kernels.implementations import Job
 
 if TYPE_CHECKING:
     from pytest_energybench.options import Options
@@ -37,7 +36,7 @@ MAX_TENSOR_BYTES = 2**50
 
 class Kernels(ItemKind[Job]):
     decorator = declare.ATTRIBUTE
-    module_decorators = (declare.ATTRIBUTE, define.ATTRIBUTE)
+    module_decorators = (declare.ATTRIBUTE, declare.DEFINITION_ATTRIBUTE)
 
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
         """`say` shows a line of progress."""
@@ -50,7 +49,9 @@ class Kernels(ItemKind[Job]):
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def claims(self, file: DataFile) -> bool:
-        return self._catalog.glimpse(file.path) is not None and (file.is_named or not self._catalog.repeats(file.path))
+        return self._catalog.file_kind(file.path) is not None and (
+            file.is_named or not self._catalog.repeats(file.path)
+        )
 
     def functions(self, file: DataFile, declared: Declared, warn: Callable[[str], None]) -> Sequence[FunctionSpec[Job]]:
         return self._collector.functions(file, declared, warn)
@@ -80,17 +81,17 @@ class Kernels(ItemKind[Job]):
         for descriptor in () if job.searches else job.case.entry.inputs.values():
             if descriptor.path and is_remote(descriptor.path):
                 self._locator.fetch(descriptor.path)  # one that fails is an error of its own items
-        if job.contender.solution:
-            self.solutions.build(job.contender.solution, job.case.workload.definition)
+        if job.spec.solution:
+            self.solutions.build(job.spec.solution, job.case.workload.definition)
 
     def set_up(self, job: Job, missing_fixtures: Sequence[str]) -> None:
         case, definition = job.case, job.case.workload.definition
-        if job.contender.problem:
-            raise EnergybenchError(job.contender.problem)
+        if job.spec.problem:
+            raise EnergybenchError(job.spec.problem)
         for name in missing_fixtures:  # pytest would report a misspelt input beside code that the user never wrote
             known = [*(definition.inputs if definition else case.entry.inputs), *case.axes]
             raise EnergybenchError(
-                f"{job.contender.name} takes {name!r}, which is no input, output, axis or fixture. "
+                f"{job.spec.name} takes {name!r}, which is no input, output, axis or fixture. "
                 f"{suggestion(name, known)} If it is a scalar, give it a default, or add the line "
                 f"{scalar_line(name)} to the entry's inputs.\nEntry: {case}"
             )
@@ -101,7 +102,7 @@ class Kernels(ItemKind[Job]):
 
     def run(self, job: Job, test: RunningTest) -> None:
         __tracebackhide__ = True
-        from pytest_energybench.kernels.run import run_job  # it imports torch
+        from pytest_energybench.kernels.run_item import run_job  # it imports torch
 
         run_job(job, test, self)
 
@@ -147,6 +148,6 @@ def _repeated_searches(items: Sequence[ItemSpec[Job]]) -> Iterator[ItemSpec[Job]
     searches = [item for item in items if item.job.searches]
     kept: dict[object, ItemSpec[Job]] = {}
     for item in sorted(searches, key=lambda item: item.job.case.listed.path == item.job.case.workload.definition_path):
-        same = (item.job.case.workload.definition_path, item.job.contender.function, item.implementation, item.entry)
+        same = (item.job.case.workload.definition_path, item.job.spec.function, item.implementation, item.entry)
         if kept.setdefault(same, item) is not item:
             yield item

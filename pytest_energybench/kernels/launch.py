@@ -1,4 +1,4 @@
-"""How a checked kernel is repeated: over copies of its inputs, in a loop or in a CUDA graph."""
+"""How a checked kernel is repeated: over copies of its inputs, in a loop or in a CUDA graph that holds all its work."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ import dataclasses
 import itertools
 import math
 import operator
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from pytest_energybench import device as devices
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import footprint, tensors
-from pytest_energybench.kernels.checking import graphs
 from pytest_energybench.kernels.checking.harness import Harness
-from pytest_energybench.kernels.checking.outputs import WrongAnswerError
+from pytest_energybench.kernels.checking.verify import WrongAnswerError
+from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.results.record import MAYBE_WARM
+from pytest_energybench.system import device as devices
+from pytest_energybench.system.clock import now_s
 
 CACHES_TO_PASS = 2  # no cache evicts in perfect order, so once its size is not enough
 MAX_COPIES = 4096
@@ -29,6 +30,12 @@ _MAX_FORWARDS_S = 2.0  # for the forward passes that give each copy a backward p
 _MAX_DRIFT = 100
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 _DRIFT_TRIAL_CALLS, _DRIFT_TRIAL_S = 2000, 0.25
+
+_ATTEMPTS = 4  # so many must show a fault, since a kernel may draw random numbers and a GPU may be shared
+_VOTING_S = 0.3  # a call that takes longer dwarfs a stall of the host
+_NOISE_MULTIPLE = 4
+_SLOWER, _LEAST_GAP_S = 1.5, 1e-4
+_WAY_OUT = "Launch all of its work on torch's current stream"
 
 
 @dataclasses.dataclass
@@ -186,7 +193,7 @@ def plan(harness: Harness, rotation: Rotation, kind: str, restores: str | None) 
 
 
 def _restoring(harness: Harness, rotation: Rotation) -> Launch:
-    """Each call is bound anew, which for a backward pass runs its forward."""
+    """Plan a loop that puts the inputs back and binds each call anew, which for a backward pass runs its forward."""
     calls: list[Callable[[], Any]] = []
 
     def setup() -> None:
@@ -204,7 +211,7 @@ def _graph(harness: Harness, rotation: Rotation) -> Launch:
             call = rotation.cycle(copies)
         return devices.capture_graph(call, calls, harness.device)
 
-    call_s = graphs.check_whole(harness, captured(1, 1))
+    call_s = _check_graph_is_whole(harness, captured(1, 1))
     copies = min(rotation.affordable_copies(), math.ceil(_MAX_GRAPH_S / call_s))
     calls = copies * math.ceil(_GRAPH_S / call_s / copies)
     cache, notes = rotation.cache_state(copies)
@@ -223,3 +230,72 @@ def _size(tensor: torch.Tensor) -> tuple[int, float]:
         finite += int(sizes.isfinite().sum())
         total += float(sizes.nan_to_num_(0, 0).sum())
     return finite, total / max(finite, 1)
+
+
+def _check_graph_is_whole(harness: Harness, replay: Callable[[], Any]) -> float:
+    """Raise unless `replay` does what a plain call does. Returns the seconds that one replay takes.
+
+    A graph records only what is launched on the capturing stream. A plain <<<grid, block>>> launch goes to the legacy
+    stream: it runs once during the capture, and its result lies in memory for every replay to use.
+    """
+    harness.check_replay(replay)
+    if all(_is_stale(harness, replay, harness.new_values(f"for a graph, {attempt}")) for attempt in range(_ATTEMPTS)):
+        raise devices.CaptureError(f"work escaped the capture, as a replay ignores new input values. {_WAY_OUT}")
+    harness.reset()
+    replay_s = min(_seconds(lambda: (replay(), harness.wait())) for _ in range(2))
+    if _mostly(lambda: _outlasts(harness, _SLOWER * replay_s + _LEAST_GAP_S)):
+        raise devices.CaptureError(
+            f"work escaped the capture, as a plain call keeps the GPU busy for longer. {_WAY_OUT}"
+        )
+    return replay_s
+
+
+def _outlasts(harness: Harness, seconds: float) -> bool:
+    """Whether the GPU is still busy so long after a plain call has returned."""
+    call = harness.bound()
+    harness.wait()  # for the forward pass, if the call is a backward one
+    call()
+    time.sleep(seconds)
+    is_busy = devices.is_busy(harness.device)
+    harness.wait()
+    return is_busy
+
+
+def _mostly(shows_fault: Callable[[], bool]) -> bool:
+    """Whether most attempts show the fault.
+
+    A vote, since a stalled host can hide a fault in any one attempt, and a shared GPU can feign one.
+    """
+    votes, deadline_s = {True: 0, False: 0}, now_s() + _VOTING_S
+    while max(votes.values()) < _ATTEMPTS:
+        votes[shows_fault()] += 1
+        if votes[False] > votes[True] and now_s() > deadline_s:
+            break
+    return votes[True] == _ATTEMPTS
+
+
+def _is_stale(harness: Harness, replay: Callable[[], Any], values: Values) -> bool:
+    """Whether a replay on new values differs from a plain call.
+
+    The kernel is its own reference here. The replay goes first, or a plain call would do the escaped work for it.
+    """
+
+    def outputs(call: Callable[[], Any]) -> list[torch.Tensor]:
+        harness.reset(values)
+        return [tensors.copy_of(tensor.detach()) for tensor in harness.written_by(call)]
+
+    replayed, called = outputs(replay), outputs(harness.bound())
+    gaps = [tensors.distance(*pair) for pair in zip(replayed, called, strict=False)]
+    if not any(gaps):
+        return False
+    del replayed
+    return any(
+        gap > _NOISE_MULTIPLE * tensors.distance(one, again) + tensors.rounding(one)
+        for gap, one, again in zip(gaps, called, outputs(harness.bound()), strict=False)
+    )
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start_s = now_s()
+    call()
+    return now_s() - start_s

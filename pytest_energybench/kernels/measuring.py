@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pytest_energybench import device as devices
 from pytest_energybench.errors import SkipError
 from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.items import MeasuringTest
@@ -17,12 +16,12 @@ from pytest_energybench.kernels import counting, launch
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.declare import Declaration
 from pytest_energybench.kernels.formats.fields import Tolerance
-from pytest_energybench.kernels.gradients.problem import differentiated
+from pytest_energybench.kernels.gradients import differentiated
 from pytest_energybench.kernels.triton_launches import Launches
 from pytest_energybench.measure.record_builder import Annotations, Measured, checked_count
-from pytest_energybench.measure.task import Task
-from pytest_energybench.measure.work import Site, Work
+from pytest_energybench.measure.task import Site, Task, Work
 from pytest_energybench.results.record import INTERPRETED, Subject
+from pytest_energybench.system import device as devices
 
 if TYPE_CHECKING:
     from pytest_energybench.options import Options
@@ -83,7 +82,7 @@ def check_and_measure(
 
 
 def _blind_spots(forward: Harness, harness: Harness) -> list[str]:
-    """Of the forward pass's check, and of the measured pass's."""
+    """The blind spots of the forward pass's check, and of the measured pass's."""
     return list(dict.fromkeys([*forward.blind_spots, *harness.blind_spots]))
 
 
@@ -128,7 +127,7 @@ def _measure(
         if launches.were_interpreted:
             added.warnings.append(_INTERPRETED)
         if restores in (_OVERWRITES, _DRIFTS):
-            again = "the inputs are put back" + " and the forward pass is run" * (mode == "backward")
+            again = "the inputs are put back" + (" and the forward pass is run" if mode == "backward" else "")
             added.notes.append(f"{restores}, so {again} before each call. That is left out of the figures.")
         added.versions |= {
             name: str(sys.modules[name].__version__) for name in ("torch", "triton") if name in sys.modules
@@ -163,7 +162,10 @@ def _measure(
 
 
 def _one_plain_call(harness: Harness) -> Work:
-    """With no graph and no rotation. Binding is its setup, since that runs a backward pass's forward."""
+    """Make work of one call, with no graph and no rotation.
+
+    Binding is its setup, since that runs a backward pass's forward.
+    """
     bound: list[Callable[[], Any]] = []
 
     def setup() -> None:

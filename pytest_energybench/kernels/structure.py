@@ -12,7 +12,10 @@ import torch
 
 
 def leaves(value: Any, name: str, into_objects: bool = False) -> Iterator[tuple[str, Any]]:
-    """`into_objects` also looks at the attributes of objects of other classes, one level down."""
+    """The values inside nested containers, by name.
+
+    `into_objects` also looks at the attributes of objects of other classes, one level down.
+    """
     if (parts := _parts(value)) is not None:
         for key, part in parts.items():
             yield from leaves(part, f"{name}[{key!r}]", into_objects)

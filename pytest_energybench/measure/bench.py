@@ -7,31 +7,30 @@ import dataclasses
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_energybench import device
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation.observations import Chunk, Measurement
 from pytest_energybench.measure import caveats, stack, tracers, windows
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.meter_pool import MeterPool
-from pytest_energybench.measure.pairing.interleaving import Interleaving, Turns, WarmedUp
 from pytest_energybench.measure.placement import Placement, samplers_for_a_window, where_a_window_ran
 from pytest_energybench.measure.record_builder import (
     Measured,
-    blank_record,
     build_record,
     check_units,
     meter_info,
     part_metrics,
+    record_header,
 )
 from pytest_energybench.measure.sampler import Sampler
 from pytest_energybench.measure.stopping import Limits
-from pytest_energybench.measure.task import Task
-from pytest_energybench.measure.work import Work
+from pytest_energybench.measure.task import Task, Work
+from pytest_energybench.measure.turns.interleaving import Interleaving, Turns, WarmedUp
 from pytest_energybench.meters.gpu import Gpu
 from pytest_energybench.meters.lock import CPU, SensorLocks
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import MeterInfo, Record
+from pytest_energybench.system import device
 
 __tracebackhide__ = True
 
@@ -232,7 +231,7 @@ class Bench:
 
     def _header(self, sampler: Sampler, task: Task) -> Record:
         driver = self.meters.backend.driver if sampler.is_gpu else None
-        return blank_record(meter_info(sampler, self.meters), task, driver)
+        return record_header(meter_info(sampler, self.meters), task, driver)
 
     def _note_times(self, measurement: Measurement, work: Work) -> None:
         chunks, batch = measurement.chunks, work.calls_in_one

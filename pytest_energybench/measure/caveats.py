@@ -1,8 +1,11 @@
-"""What the calls that were seen say of a measurement: how wide its interval must be, and what was left out of it."""
+"""What the calls and the host say of a measurement: how wide its interval must be, and what was left out of it."""
 
 from __future__ import annotations
 
 import tracemalloc
+from typing import NamedTuple
+
+import psutil
 
 from pytest_energybench.errors import option
 from pytest_energybench.estimation import activity, diagnosis
@@ -20,6 +23,8 @@ _KEPT_COMPILING = Fault(
     "torch.compile kept compiling, and that is in the figures. TORCH_LOGS=recompiles shows why. "
     "If the shapes come round again, give `cycle=`."
 )
+
+_NEGLIGIBLE_SHARE = 0.05  # Linux counts stolen time in ticks of 10 ms, and a quiet host loses a few
 
 
 def allow_for_few_calls(measurement: Measurement, loop: Loop) -> None:
@@ -76,4 +81,49 @@ def add_remarks(measurement: Measurement, loop: Loop, limits: Limits) -> None:
         measurement.notes.append(
             f"the precision of {limits.precision_share * 100:g}% was not reached: the interval is "
             f"±{reached_share * 100:.2g}%. {longer}."
+        )
+
+
+class CoreTime(NamedTuple):
+    """Busy and stolen time since boot, over all cores.
+
+    Reading it takes milliseconds on a large host, so it is not read between chunks.
+    """
+
+    running_s: float
+    stolen_s: float
+
+    @classmethod
+    def now(cls) -> CoreTime:
+        times = psutil.cpu_times()
+        return cls(times.user + times.nice + times.system, getattr(times, "steal", 0.0))
+
+    def stolen_share_since(self, before: CoreTime) -> float:
+        """Of the time that the cores had work, the share in which the hypervisor ran something else."""
+        stolen_s = self.stolen_s - before.stolen_s
+        return stolen_s / (stolen_s + self.running_s - before.running_s) if stolen_s > 0 else 0.0
+
+
+def allow_for_stolen_time(measurement: Measurement, stolen_share: float) -> None:
+    """Extend the intervals down by what stolen time can have added, as far as the calls did run unevenly.
+
+    A hypervisor that takes the host's cores away leaves the GPU waiting for its next launch.
+    """
+    if stolen_share < _NEGLIGIBLE_SHARE:
+        return
+    chunks = measurement.chunks
+    quickest_s = min((chunk.end_s - chunk.start_s) / chunk.calls for chunk in chunks)
+    mean_s = sum(chunk.end_s - chunk.start_s for chunk in chunks) / sum(chunk.calls for chunk in chunks)
+    lost_share = min(stolen_share, 1 - quickest_s / mean_s)
+
+    def widened(figure: Interval) -> Interval:
+        return figure.replaced(low=figure.low * (1 - lost_share))
+
+    measurement.time_s = widened(measurement.time_s)
+    for device in measurement.devices:
+        device.widen(Widening.STOLEN_TIME, widened(device.energy_j))
+    if lost_share >= _NEGLIGIBLE_SHARE:
+        measurement.warnings.append(
+            f"the hypervisor took this machine's cores away for {stolen_share:.0%} of the time, so the GPU may have "
+            f"stood idle for up to {lost_share:.0%} of it. The interval allows for that. Rerun, or use dedicated cores."
         )

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_energybench.errors import MeterError, option
+from pytest_energybench.estimation.differences import RoundEnergies, chunks_of
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, Widening, time_per_call
 from pytest_energybench.estimation.one_offs import on_a_cpu, seconds_of
-from pytest_energybench.estimation.round_energies import RoundEnergies, chunks_of
 from pytest_energybench.estimation.sampling_error import ratio
 from pytest_energybench.measure import cpu_speed, heap
 from pytest_energybench.measure.loop import CHUNK_S, Loop

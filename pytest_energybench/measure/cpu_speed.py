@@ -10,9 +10,9 @@ import sys
 import numpy as np
 import psutil
 
-from pytest_energybench.clock import thread_cpu_s
-from pytest_energybench.measure import host_cache
 from pytest_energybench.meters.cpu import cpu_identity
+from pytest_energybench.system import host_cache
+from pytest_energybench.system.clock import thread_cpu_s
 
 QUIET_SHARE = 1.15  # of the quickest reference, at most
 _SLOWED_SHARE = 1.3

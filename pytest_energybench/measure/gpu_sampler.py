@@ -9,21 +9,22 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from pytest_energybench.clock import now_s, starved_s
 from pytest_energybench.errors import MeterError
-from pytest_energybench.estimation import diagnosis, steal
+from pytest_energybench.estimation import diagnosis
+from pytest_energybench.estimation.differences import RoundEnergies
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, Widening
-from pytest_energybench.estimation.round_energies import RoundEnergies
-from pytest_energybench.measure import host_cache
+from pytest_energybench.measure import caveats
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.monitor.client import Monitor
 from pytest_energybench.measure.monitor.convergence import LONG_CALL_S
 from pytest_energybench.measure.monitor.server import MonitorServer, SensorFacts
 from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
-from pytest_energybench.measure.work import Work
+from pytest_energybench.measure.task import Work
 from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Identity
 from pytest_energybench.results.intervals import Interval
+from pytest_energybench.system import host_cache
+from pytest_energybench.system.clock import now_s, starved_s
 
 _RAMP_S = 0.35
 _PULSE_UPDATES, _LONGEST_PULSING_S = 12, 1.5
@@ -141,7 +142,7 @@ class GpuSampler:
     def _fitted(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> Measurement | None:
         monitor = self._monitor
         monitor.tell(MonitorServer.start_repeating, GPU_RULE.under(limits), warm_up, loop.one_offs)
-        cores_before = steal.CoreTime.now()
+        cores_before = caveats.CoreTime.now()
         stopped_by, last_end_s, starved_before_s = "max-time", None, starved_s()
         for calls in loop.sizes(limits.max_s):
             chunk = loop.chunk(calls)
@@ -160,10 +161,10 @@ class GpuSampler:
             if advice.pause_s:
                 time.sleep(advice.pause_s)
                 last_end_s = None
-        stolen_share = steal.CoreTime.now().stolen_share_since(cores_before)
+        stolen_share = caveats.CoreTime.now().stolen_share_since(cores_before)
         measurement = monitor.ask(MonitorServer.finish_repeating)
         if measurement:
-            steal.allow_for(measurement, stolen_share)
+            caveats.allow_for_stolen_time(measurement, stolen_share)
         return measurement and dataclasses.replace(measurement, stopped_by=stopped_by)
 
     def _leave_out_setup(self, measurement: Measurement, loop: Loop, limits: Limits) -> None:

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError, option
+from pytest_energybench.system.clock import now_s
 
 if TYPE_CHECKING:
     import asyncio

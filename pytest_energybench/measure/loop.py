@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any
 
-from pytest_energybench.clock import HOST_CLOCK, Clock
 from pytest_energybench.estimation.observations import Chunk
 from pytest_energybench.estimation.one_offs import OneOffs
 from pytest_energybench.measure.lazy import Finisher, is_lazy
 from pytest_energybench.measure.repeats import FirstCall
-from pytest_energybench.measure.work import Work
-from pytest_energybench.torch_state import graphs_compiled
+from pytest_energybench.measure.task import Work
+from pytest_energybench.system.clock import HOST_CLOCK, Clock
+from pytest_energybench.system.torch_state import graphs_compiled
 
 CHUNK_S = 0.04  # long enough that the wait's few microseconds vanish
 _GROWTH = 8

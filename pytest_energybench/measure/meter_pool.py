@@ -8,18 +8,18 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_energybench.clock import HOST_CLOCK, Clock
 from pytest_energybench.errors import EnergybenchError, MeterError, option
 from pytest_energybench.measure.cpu_sampler import CpuSampler
 from pytest_energybench.measure.cpu_speed import CpuSpeed
 from pytest_energybench.measure.gpu_sampler import GpuSampler
 from pytest_energybench.measure.monitor.client import Monitor
-from pytest_energybench.measure.work import Site
+from pytest_energybench.measure.task import Site
 from pytest_energybench.meters.cpu import DEFAULT_WATTS_PER_CORE, CpuTimeEstimate
 from pytest_energybench.meters.gpu import Gpu, GpuBackend, open_backend
 from pytest_energybench.meters.lock import CPU
 from pytest_energybench.meters.rapl import POWERCAP, Rapl
 from pytest_energybench.meters.readings import CPU_METERS
+from pytest_energybench.system.clock import HOST_CLOCK, Clock
 
 
 @dataclasses.dataclass(frozen=True)

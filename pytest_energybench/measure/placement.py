@@ -10,16 +10,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
-from pytest_energybench import device
 from pytest_energybench.errors import MeterError, option, under_pytest
 from pytest_energybench.estimation.observations import Measurement
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.sampler import Sampler
+from pytest_energybench.measure.task import Site
 from pytest_energybench.measure.waking import UnmeteredGpus, woken_by
-from pytest_energybench.measure.work import Site
 from pytest_energybench.meters.gpu import Gpu
 from pytest_energybench.results.record import MeterInfo
+from pytest_energybench.system import device
 
 _SURELY_SEEN_S = 0.1  # in a longer window, a GPU that stayed idle did a negligible part of the work
 
@@ -129,7 +129,7 @@ class Placement:
         """Note which other GPUs are active just after a turn."""
         self._seen_active.update(self._unmetered.active({one.uuid for one in meter.devices}))
 
-    def wakes_those_watched(self) -> bool:
+    def wakes_watched_gpus(self) -> bool:
         return bool(self._woken_among(list(self._seen_active)))
 
     def _woken_among(self, suspects: Sequence[Gpu]) -> list[Gpu]:
@@ -172,7 +172,7 @@ class Placement:
 
 
 def samplers_for_a_window(meters: MeterPool) -> list[Sampler]:
-    """For work that runs once and may run anywhere: the GPUs, then the CPU unless a GPU's meter was asked for.
+    """Choose the samplers of work that runs once: the GPUs, then the CPU unless a GPU's meter was asked for.
 
     A GPU on which torch holds no memory is left out if someone else keeps it busy.
     """

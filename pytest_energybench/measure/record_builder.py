@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import math
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -13,17 +14,26 @@ from typing import Any
 from pytest_energybench.errors import EnergybenchError, MeterError
 from pytest_energybench.estimation.energy_curve import EnergyCurve
 from pytest_energybench.estimation.observations import DeviceFigures, Fault, Measurement
-from pytest_energybench.measure import environment
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.sampler import Sampler
-from pytest_energybench.measure.task import Task
-from pytest_energybench.measure.work import Work
+from pytest_energybench.measure.task import Task, Work
 from pytest_energybench.results.intervals import Interval, Metric
 from pytest_energybench.results.record import Device, MeterInfo, Quality, Record, Sampling, Subject, Trace
+from pytest_energybench.system import torch_state
 
 _VERSION = importlib.metadata.version("pytest-energybench")
 _TRACE_POINTS = 120
 _LIBRARIES = ("torch", "triton", "transformers", "jax")
+
+# Only these are stored, as any other variable may hold a secret.
+_STORED_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    *("CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING", "CUDA_DEVICE_MAX_CONNECTIONS", "CUBLAS_WORKSPACE_CONFIG"),
+    *("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "TORCH_BLAS_PREFER_CUBLASLT"),
+    *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"),
+    *("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE", "TORCHINDUCTOR_MAX_AUTOTUNE", "TRITON_INTERPRET"),
+    "VLLM_ATTENTION_BACKEND",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +131,7 @@ def meter_info(sampler: Sampler, meters: MeterPool) -> MeterInfo:
     )
 
 
-def blank_record(meter: MeterInfo, task: Task, driver: str | None = None) -> Record:
+def record_header(meter: MeterInfo, task: Task, driver: str | None = None) -> Record:
     """Make a record of all that is known before measuring. That is enough to tell that two cannot be compared."""
     versions = {"python": sys.version.split()[0], "pytest-energybench": _VERSION}
     for name in _LIBRARIES:
@@ -146,16 +156,16 @@ def part_metrics(measurement: Measurement, work: Work) -> dict[str, Metric] | Me
     return MeterError(measurement.faults[0].text) if measurement.faults else metrics_of(measurement, work)
 
 
-def build_record(blank: Record, work: Work, measurement: Measurement) -> Record:
+def build_record(header: Record, work: Work, measurement: Measurement) -> Record:
     """Fill a record's header in with the measurement."""
     batch = work.calls_in_one
-    return blank.replaced(
+    return header.replaced(
         metrics=metrics_of(measurement, work),
-        meter=blank.meter.replaced(
+        meter=header.meter.replaced(
             devices=[_device(device, batch) for device in measurement.devices],
             source="+".join(sorted({device.source for device in measurement.devices})),
         ),
-        settings=environment.switches(),
+        settings=_switches(),
         faults=list(dict.fromkeys(fault.text for fault in measurement.faults)),
         warnings=list(dict.fromkeys([*measurement.warnings, *measurement.blind_spots])),
         blind_spots=list(measurement.blind_spots),
@@ -199,3 +209,10 @@ def _device(figures: DeviceFigures, batch: int) -> Device:
         reference_s=figures.reference_s,
         threads_reference_s=figures.threads_reference_s,
     )
+
+
+def _switches() -> dict[str, str]:
+    """The switches of this process that bear on energy, so that a comparison can say which differ."""
+    return {
+        f"env.{name}": os.environ[name] for name in _STORED_VARIABLES if name in os.environ
+    } | torch_state.switches()

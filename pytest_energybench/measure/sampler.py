@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from pytest_energybench.estimation.differences import RoundEnergies
 from pytest_energybench.estimation.observations import Chunk, Measurement, Round
-from pytest_energybench.estimation.round_energies import RoundEnergies
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.meters.readings import Identity
@@ -20,10 +20,10 @@ class BlockPlan(NamedTuple):
     """A block lasts at least this share of the time so far, which bounds their number in a long run."""
     warm_up_s: float
     least_s: float
-    """Of rounds that count, before the first look."""
+    """Of rounds that count, before the first check."""
     precision_share: float
     least_rounds: int = 4
-    """Before the first look, unless they are long."""
+    """Before the first check, unless they are long."""
     aliasing_s: float = 0.0
     """The cycle that pauses between rounds must walk the calls through, if the sensor misses part of the time."""
 

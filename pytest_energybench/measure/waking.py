@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.meters.gpu import Gpu, watts_now
 from pytest_energybench.meters.readings import Datasheet
+from pytest_energybench.system.clock import now_s
 
 # In the periods of the GPU's sources.
 _POWER_LAG_PERIODS = 2.5  # until earlier work has left the power reading

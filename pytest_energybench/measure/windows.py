@@ -68,7 +68,7 @@ def total(windows: Sequence[Closed]) -> Closed:
 
 
 def _device_total(devices: Sequence[DeviceFigures], time_s: Interval) -> DeviceFigures:
-    """Its state, such as its temperature, is that of its costliest window."""
+    """Sum one device's windows. Its state, such as its temperature, is that of the costliest."""
     energy_j, costliest = (
         Interval.total(one.energy_j for one in devices),
         max(devices, key=lambda one: one.energy_j.value),

@@ -14,9 +14,9 @@ from typing import Protocol
 
 import psutil
 
-from pytest_energybench.clock import HOST_CLOCK, Clock
 from pytest_energybench.errors import MeterError
 from pytest_energybench.meters.readings import Identity
+from pytest_energybench.system.clock import HOST_CLOCK, Clock
 
 DEFAULT_WATTS_PER_CORE = 10.0
 _RESCAN_S = 0.2  # listing processes takes milliseconds

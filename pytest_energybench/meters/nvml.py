@@ -8,7 +8,6 @@ from typing import Any
 
 import pynvml
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MeterError, under_pytest
 from pytest_energybench.meters.gpu import ReadError
 from pytest_energybench.meters.readings import (
@@ -20,6 +19,7 @@ from pytest_energybench.meters.readings import (
     Identity,
     Status,
 )
+from pytest_energybench.system.clock import now_s
 
 _VALUE_FIELDS = {0: "dVal", 1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5: "siVal"}  # by nvmlValueType_t
 _MASK = "CUDA_VISIBLE_DEVICES"
@@ -154,7 +154,7 @@ class NvmlGpu:
 class Nvml:
     """The NVML back end.
 
-    Held open for the whole run: without persistence mode, the driver resets when its last client leaves.
+    CapturedTensors open for the whole run: without persistence mode, the driver resets when its last client leaves.
     """
 
     name = "nvml"

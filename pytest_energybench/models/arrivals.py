@@ -13,7 +13,7 @@ from pathlib import Path
 from pytest_energybench.errors import InputError
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt, Timing
-from pytest_energybench.models.selection import PromptSet
+from pytest_energybench.models.prompt_sets import PromptSet
 
 _UNIX_SECONDS = (1e9, 4e9)  # as milliseconds, a trace would begin 12 days after its own start
 
@@ -29,7 +29,10 @@ def due_times_s(config: ModelConfig, selection: PromptSet) -> list[float] | None
 
 
 def at_rate_s(requests: int, rate: float, burstiness: float, seed: int) -> list[float]:
-    """As in vLLM's benchmark: gamma-distributed gaps, scaled so that the last request is due at exactly n / rate."""
+    """When each request is due.
+
+    As in vLLM's benchmark: gamma-distributed gaps, scaled so that the last request is due at exactly n / rate.
+    """
     draws = random.Random(f"arrivals {seed}")
     gaps = [1.0 if math.isinf(burstiness) else draws.gammavariate(burstiness, 1) for _ in range(requests)]
     if not any(gaps):  # so bursty that all come together

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.server_command import Command
 from pytest_energybench.models.formats.sweep import SweepPoint, identifier
-from pytest_energybench.models.selection import PromptSet
+from pytest_energybench.models.prompt_sets import PromptSet
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ModelCase:
     """What starts its server."""
 
     @property
-    def contest(self) -> str:
+    def group(self) -> str:
         """Shared by the items that answer like prompts."""
         return " ".join(
             [self.workload, *(f"{key.rpartition('.')[2]}={value}" for key, value in self.point.prompt_axes.items())]

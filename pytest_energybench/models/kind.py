@@ -24,8 +24,8 @@ from pytest_energybench.models.formats.config_detection import is_model_config
 from pytest_energybench.models.formats.model_config import BUILT_IN_BACKENDS, ModelConfig
 from pytest_energybench.models.formats.server_command import PORT, Command, filled_in
 from pytest_energybench.models.formats.sweep import read_config
+from pytest_energybench.models.prompt_sets import Selector
 from pytest_energybench.models.run import run_case
-from pytest_energybench.models.selection import Selector
 
 if TYPE_CHECKING:
     from pytest_energybench.options import Options
@@ -99,7 +99,7 @@ class Models(ItemKind[ModelCase]):
                 list(own[0].axes),
                 engines.get(backend),
                 _parameters(engines.get(backend)),
-                ["base_url"] * all(item.job.takes_address_from_fixture for item in own),
+                ["base_url"] if all(item.job.takes_address_from_fixture for item in own) else [],
             )
             for backend, own in items.items()
         ]
@@ -148,7 +148,7 @@ def _item(path: Path, case: ModelCase) -> ItemSpec[ModelCase]:
         skip_reason,
         limits,
         case.config,
-        case.contest,
+        case.group,
         fills_the_card=bool(case.set_up or case.implementation == "openai" or case.config.device_map),
     )
 

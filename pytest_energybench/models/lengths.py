@@ -59,7 +59,10 @@ def block_len_of(prompts: Iterable[Prompt]) -> int:
 
 
 def _words(source: str, number: int) -> list[str]:
-    """They come from SHAKE-256, which is the same on every machine and in every version of Python."""
+    """Draw words from a seed.
+
+    They come from SHAKE-256, which is the same on every machine and in every version of Python.
+    """
     noise = hashlib.shake_256(source.encode()).digest(2 * number)
     return [_WORDS[int.from_bytes(noise[at : at + 2]) % len(_WORDS)] for at in range(0, len(noise), 2)]
 
@@ -73,7 +76,7 @@ def synthetic_prompt(
     blocks: Sequence[str] = (),
     block_len: int = 0,
 ) -> Prompt:
-    """As near to `input_len` tokens as `count` allows. `shape` makes a prompt of a text.
+    """Make a prompt as near to `input_len` tokens as `count` allows. `shape` makes a prompt of a text.
 
     It begins with the words of its `blocks`, which other prompts may share.
     """

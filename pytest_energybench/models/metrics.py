@@ -1,33 +1,40 @@
-"""What a model's record holds beyond energy, power and time."""
+"""What a model's record holds beyond energy, power and time. Latencies and goodput are as vLLM defines them."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation.energy_curve import EnergyCurve
 from pytest_energybench.estimation.observations import Fault
-from pytest_energybench.estimation.sampling_error import ratio
+from pytest_energybench.estimation.sampling_error import fewest_samples, percentile, ratio, share_in_series
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER
 from pytest_energybench.formats.privacy import flattened, shown_name
 from pytest_energybench.measure.record_builder import Annotations, Measured
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.engines.base import Engine, Reply
+from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
-from pytest_energybench.models.latency import SAMPLES_S, shortest_s
 from pytest_energybench.models.passes import PassLog, output_tokens
-from pytest_energybench.models.selection import NOTES, sha256_of
-from pytest_energybench.models.steady_state import steady_energy_per_token
-from pytest_energybench.results.intervals import Z95, Metric
+from pytest_energybench.models.prompt_sets import NOTES, sha256_of
+from pytest_energybench.results.intervals import Z95, Interval, Metric
+from pytest_energybench.results.metrics import METRICS, PERCENTILES
 
 __tracebackhide__ = True
+
 _JOULES_PER_WH = 3600
 _WAIT_SCATTER = 0.1  # assumed of the time to first token, where there are too few passes to show it
 _MOST_EMPTY_SHARE = 0.25  # a base model rightly ends some texts at once
 _NO_PART_OF_THE_WORK = {"fail", "budget", "slo", "quality", "timeout", "split_phases", "api_key_env"}
+
+_BUNDLED_TOKENS = 1.2  # for each streamed piece
+
+Span = tuple[float, float]
 
 
 def describe(
@@ -63,7 +70,7 @@ def describe(
         **engine.details,
     }
     added.settings = dict(flattened("", case.point.config.model_dump(exclude_unset=True, exclude=_NO_PART_OF_THE_WORK)))
-    added.contest, added.position = case.contest, case.position
+    added.contest, added.position = case.group, case.position
     added.versions |= engine.versions
     added.faults += [one for one in remarks if isinstance(one, Fault)]
     added.warnings += [one for one in remarks if isinstance(one, str)]
@@ -153,3 +160,141 @@ def add_steady_state(
         added.metrics["steady_energy_per_token"] = steady
     else:
         added.notes.append("A pass is steady for too short a time to give steady_energy_per_token. Raise n.")
+
+
+def _tpot_s(reply: Reply) -> list[float]:
+    if len(reply.token_s) < 2 or reply.output_tokens < 2:
+        return []
+    return [(reply.token_s[-1] - reply.token_s[0]) / (reply.output_tokens - 1)]
+
+
+def _latency_s(reply: Reply) -> list[float]:
+    return [reply.done_s - reply.due_s]
+
+
+SAMPLES_S: dict[str, Callable[[Reply], list[float]]] = {
+    "ttft": lambda reply: [at_s - reply.due_s for at_s in reply.token_s[:1]],
+    "itl": lambda reply: [later - earlier for earlier, later in itertools.pairwise(reply.token_s)],
+    "tpot": _tpot_s,
+    "latency": _latency_s,
+}
+
+
+def add_latencies(
+    added: Annotations,
+    config: ModelConfig,
+    time: Metric,
+    passes: Sequence[list[Reply]],
+    prefills: Sequence[list[Reply]],
+) -> None:
+    """Where replies do not stream, `prefills`, which are passes of one token, show how long the first takes."""
+    replies = sorted((reply for replies in passes for reply in replies), key=lambda reply: reply.due_s)
+    served = [reply for reply in replies if reply.output_tokens]  # an answer of nothing is quick, and no answer
+    samples_s = {name: [one for reply in served for one in of(reply)] for name, of in SAMPLES_S.items()}
+    # A reply of one token has no gaps to time, and is no reason to ask for more requests.
+    in_a_pass = {name: max(len(samples) / len(passes), len(passes[-1])) for name, samples in samples_s.items()}
+    if not samples_s["ttft"] and prefills:
+        samples_s["ttft"] = [one for some in prefills for reply in some for one in _latency_s(reply)]
+    too_few = []
+    for metric, (name, percent) in PERCENTILES.items():
+        if samples_s[name]:
+            found = percentile(np.array(samples_s[name]), percent)
+            # The requests of one pass may all agree, and still say nothing of how another pass would differ.
+            least = Interval.around(found.value, time.half_width_share)
+            added.metrics[metric] = found.holding(least).in_unit("s")
+            too_few += [metric] if in_a_pass[name] < fewest_samples(percent) else []
+    _say_too_few(added, config, too_few, len(passes[-1]))
+    if (pieces := sum(len(one.token_s) for one in replies)) and "itl_p50" in added.metrics:
+        bundled = sum(reply.output_tokens for reply in replies) / pieces
+        added.notes += (
+            [f"The server streams {bundled:.2g} tokens at a time, and itl is the gap between those. tpot is for one."]
+            if bundled > _BUNDLED_TOKENS
+            else []
+        )
+    if slo_s := config.slo_s:
+        added.slo = slo_s
+        _add_goodput(added, slo_s, time, replies, len(passes[-1]), samples_s["ttft"] if prefills else [])
+
+
+def _say_too_few(added: Annotations, config: ModelConfig, too_few: Collection[str], requests: int) -> None:
+    """A warning, which fails a strict run, only where the config is about those percentiles."""
+    limited = PERCENTILES.keys() & {*config.slo_s, *config.fail, *config.budget}
+    grave = [metric for metric in too_few if metric in limited or (config.is_open_loop and not limited)]
+    if percents := sorted({PERCENTILES[metric][1] for metric in grave or too_few}):
+        names = ", ".join(grave if limited and grave else [f"p{percent}" for percent in percents])
+        text = (
+            f"A pass has too few requests ({requests}) for {names}. Raise n to {fewest_samples(percents[-1])} or more."
+        )
+        (added.warnings if grave else added.notes).append(text)
+
+
+def _add_goodput(
+    added: Annotations,
+    slo_s: Mapping[str, float],
+    time: Metric,
+    replies: Sequence[Reply],
+    requests: int,
+    prefill_s: Sequence[float],
+) -> None:
+    """A request is good if it has a reply, and keeps to the highest limit on each latency: for ITL, by its mean."""
+    limits_s: dict[str, float] = {}
+    for metric, limit_s in slo_s.items():
+        name = PERCENTILES[metric][0]
+        limits_s[name] = max(limit_s, limits_s.get(name, 0))
+    if not set(slo_s) <= set(added.metrics):
+        return
+
+    def is_good(reply: Reply, prefill_s: float) -> bool:
+        own_s = {"ttft": SAMPLES_S["ttft"](reply) or [prefill_s], "latency": _latency_s(reply)}
+        in_time = (one <= limit_s for name, limit_s in limits_s.items() for one in own_s.get(name, _tpot_s(reply)))
+        return not reply.is_empty and all(in_time)
+
+    good = share_in_series(np.array(list(map(is_good, replies, itertools.cycle(prefill_s or [0.0]))), dtype=float))
+    added.counts["good_requests"] = round(good.value * requests, 2)
+    added.metrics["goodput"] = Metric(
+        value=good.value * requests / time.value,
+        low=good.low * requests / time.high,
+        high=good.high * requests / shortest_s(time),
+        unit=METRICS["goodput"].unit,
+    )
+
+
+def shortest_s(time: Metric) -> float:
+    """The low end of a time's interval, for a rate. An interval that reaches 0 has no reciprocal."""
+    return time.low or time.value**2 / time.high
+
+
+def steady_energy_per_token(
+    passes: Sequence[tuple[Span, Sequence[Reply]]], curve: EnergyCurve, rerun_share: float
+) -> Metric | None:
+    """The energy in the passes' steady spans, over the tokens in them. None if they are too short for the meter.
+
+    `rerun_share` is the uncertainty in how another pass would differ, until there are passes enough to show it.
+    """
+    joules, tokens, uncertainties_j = [], [], []
+    for span, replies in passes:
+        if inside := curve.inside(*span):
+            start_s, end_s, spent_j = inside
+            count, in_span = np.diff(_tokens_by([span[0], start_s, end_s, span[1]], replies)[[[1, 2], [0, 3]]]).ravel()
+            if count >= 1:
+                # The readings leave out the span's ends, which may have held more prefill or less than the rest.
+                pace_share = count / (end_s - start_s) / (in_span / (span[1] - span[0])) - 1
+                joules.append(spent_j.value)
+                tokens.append(float(count))
+                uncertainties_j.append(math.hypot(spent_j.high - spent_j.value, pace_share * spent_j.value))
+    if sum(joules) <= 0:
+        return None
+    found = ratio(joules, tokens, assumed_scatter=0)
+    uncertainty_share = max(found.half_width_share, math.hypot(math.hypot(*uncertainties_j) / sum(joules), rerun_share))
+    return Interval.around(found.value, uncertainty_share).in_unit("J")
+
+
+def _tokens_by(moments_s: Sequence[float], replies: Sequence[Reply]) -> np.typing.NDArray[np.float64]:
+    """How many tokens had been made by each moment. A streamed piece is made evenly over the time before it."""
+    made = np.zeros(len(moments_s))
+    for reply in replies:
+        at_s = [reply.sent_s, *(reply.token_s or [reply.done_s])]
+        if len(at_s) > 2:  # its wait in the queue made nothing
+            at_s[0] = max(at_s[0], 2 * at_s[1] - at_s[2])
+        made += np.interp(moments_s, at_s, np.linspace(0, reply.output_tokens, len(at_s)))
+    return made

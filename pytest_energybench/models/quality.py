@@ -14,8 +14,7 @@ from pytest_energybench.gate.quality import STRETCH_WORDS
 from pytest_energybench.models.engines.base import Engine, Reply
 from pytest_energybench.models.formats.model_config import QualityCheck
 from pytest_energybench.models.formats.prompts import Prompt, Timing
-from pytest_energybench.models.probes import PROBES
-from pytest_energybench.models.selection import sha256_of
+from pytest_energybench.models.prompt_sets import sha256_of
 from pytest_energybench.results.record import Excerpt, Quality, ReplyStart
 
 _MOST_PROMPTS, _ASKED_AGAIN = 64, 12
@@ -25,6 +24,41 @@ _REPEATABLE_SHARE = 0.6  # of the replies, which must begin alike when asked aga
 _RECENT_WORDS = 3  # a word that is one of these adds no variety
 _WORD = re.compile(r"[A-Za-z0-9]+|[^ ]")
 _PUBLIC_EXCERPTS, _EXCERPT_CHARACTERS = 3, 200
+
+PROBES = (
+    "The train was late again, so she took out her phone and",
+    "Water boils at a lower temperature in the mountains because the",
+    "To make bread, mix the flour with salt and water, and then let it",
+    "The committee met on Tuesday to discuss the future of the",
+    "He opened the door, turned on the light and saw that the",
+    "The main difference between a virus and a bacterium is",
+    "After the war ended, many of the soldiers returned to their",
+    "If you forget your password, click on the link below to",
+    "The company said on Friday that its profits had fallen by",
+    "In the first half of the match, neither team was able to",
+    "The moon has no atmosphere, which means that there is no",
+    "Thank you for your order. We will send you an email as soon as",
+    "The children were playing in the garden when it started to",
+    "A prime number is a whole number that can only be divided by",
+    "The museum is open from Monday to Saturday, and is closed on",
+    "Before you install the program, make sure that you have the",
+    "The doctor told him to rest for a week and to drink plenty of",
+    "Most of the electricity in the country is produced by",
+    "She had never been to the sea before, and she could not",
+    "The court ruled that the company had failed to protect the",
+    "Bees carry pollen from one flower to another, which helps the",
+    "The bridge was built in 1932 and is one of the longest in the",
+    "One of the best ways to learn a new language is to",
+    "The function takes a list of numbers and returns the",
+    "It was already dark when they reached the top of the",
+    "Police are asking anyone who saw the accident to",
+    "The price of oil rose sharply last week after reports that",
+    "At the end of the film, the two brothers finally decide to",
+    "Heavy rain is expected in the north of the country, with a risk of",
+    "The results of the study show that people who sleep less than six",
+    "I am sorry that I could not come to your party, but I",
+    "The heart is a muscle that pumps blood through the",
+)
 
 
 class _Answer(NamedTuple):
@@ -45,7 +79,9 @@ def sample(
     is_private: bool,
     with_probes: bool = True,
 ) -> Quality | None:
-    """`asked` are the prompts as written, and `sent` as fitted to the model. None if the engine gives only counts.
+    """Take the sample of replies.
+
+    `asked` are the prompts as written, and `sent` as fitted to the model. None if the engine gives only counts.
 
     The replies of the measured passes serve where they can. Built-in prompts make up for a short dataset, and stand in
     for random words, which have no right continuation.

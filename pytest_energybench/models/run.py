@@ -15,9 +15,8 @@ from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.formats.privacy import digest, without_quotes_of
 from pytest_energybench.items import RunningTest
 from pytest_energybench.measure.record_builder import Annotations, Measured
-from pytest_energybench.measure.task import Task
-from pytest_energybench.measure.work import Count, Site, Work
-from pytest_energybench.models import first_pass, latency, metrics, quality
+from pytest_energybench.measure.task import Count, Site, Task, Work
+from pytest_energybench.models import metrics, quality
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.engines.base import Engine
 from pytest_energybench.models.engines.pretrained import ModelCache
@@ -29,8 +28,8 @@ from pytest_energybench.models.engines.user_engine import UserEngine
 from pytest_energybench.models.formats.effects import unused_keys
 from pytest_energybench.models.formats.prompts import Prompt, Timing
 from pytest_energybench.models.lengths import synthetic_outlines
-from pytest_energybench.models.passes import Passes, PassLog, output_tokens
-from pytest_energybench.models.selection import fingerprint, recipe
+from pytest_energybench.models.passes import Passes, PassLog, had_one_off, output_tokens
+from pytest_energybench.models.prompt_sets import fingerprint, recipe
 from pytest_energybench.results.metrics import PREFILL
 from pytest_energybench.results.record import Quality, Subject
 
@@ -100,7 +99,7 @@ def _server(case: ModelCase, test: RunningTest, server: ServerProcess | None) ->
             "base_url fixture read it from the `energybench_config` fixture."
         )
     engine = ServerEngine(case.config, address, server.pid if server else listening_pid(address.port), case.due_s)
-    engine.notes += ["The openai backend does not use options."] * bool(are_options_unread and case.config.options)
+    engine.notes += ["The openai backend does not use options."] if are_options_unread and case.config.options else []
     if not server and ((sockets := listening_sockets(address.port)) or not from_fixture):
         engine.details["server_id"] = digest(f"{address.port} {sockets}")  # a fixture may start another on that port
     return engine, Site(external=True, server_pid=engine.pid)
@@ -141,7 +140,7 @@ def _measure(case: ModelCase, engine: Engine, site: Site | None, test: RunningTe
     measured: Measured | None = test.begin(task)
     sample, is_sampled = None, test.is_repeat
     while measured:
-        if measured.is_first_call and first_pass.had_one_off(engine, prompts, passes.last):
+        if measured.is_first_call and had_one_off(engine, prompts, passes.last):
             measured = test.submit(Annotations(faults=[_FIRST_PASS]))
             continue
         logs = passes.since(measured.since_s)
@@ -170,7 +169,7 @@ def _described(
     if PREFILL in measured.parts:
         metrics.add_phases(added, whole, measured.parts[PREFILL])
     metrics.add_speeds(added, whole, replies, prefills, is_server)
-    latency.add_latencies(added, case.config, whole["time"], replies, prefills)
+    metrics.add_latencies(added, case.config, whole["time"], replies, prefills)
     if is_server:
         metrics.add_steady_state(added, measured, engine, prompts, logs)
     return added

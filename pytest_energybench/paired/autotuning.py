@@ -1,7 +1,7 @@
 """Has a kernel that is the same on both sides run the same autotuned configuration on both.
 
 Two configurations can be as fast as each other and draw other power, and then the timer's noise chooses. So the
-followers take the leader's choices: Triton's from its autotuners, and Inductor's from its cache.
+sides' processes take the head's choices: Triton's from its autotuners, and Inductor's from its cache.
 """
 
 from __future__ import annotations

@@ -9,11 +9,11 @@ from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, MeterError, option
 from pytest_energybench.measure.bench import Bench
-from pytest_energybench.measure.pairing.blocks import RunBlock
-from pytest_energybench.measure.pairing.changes import ChangeRule
-from pytest_energybench.measure.pairing.interleaving import Interleaving
-from pytest_energybench.measure.pairing.side import Guest
 from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.turns.blocks import RunBlock
+from pytest_energybench.measure.turns.changes import ChangeRule
+from pytest_energybench.measure.turns.interleaving import Interleaving
+from pytest_energybench.measure.turns.side import Guest
 from pytest_energybench.results.record import Change, Record
 from pytest_energybench.results.units import parse_share, readable
 
@@ -47,7 +47,7 @@ class Comparison:
     def __repr__(self) -> str:
         width, lines = max(map(len, self.records)), []
         for name, record in self.records.items():
-            energy = readable(record.metrics["energy"].value, "J") + " (estimated)" * record.meter.estimated
+            energy = readable(record.metrics["energy"].value, "J") + (" (estimated)" if record.meter.estimated else "")
             change = self.changes.get(name)
             lines.append(f"{name:{width}}  {energy:>9}  {_described(change) if change else ''}".rstrip())
         warnings = dict.fromkeys(text for record in self.records.values() for text in record.warnings)
@@ -76,7 +76,7 @@ class _Candidate:
         return functools.partial(self.guest.block, part)
 
     def wakes_other_gpus(self) -> bool:
-        return self.guest.placement.wakes_those_watched()
+        return self.guest.placement.wakes_watched_gpus()
 
     def give_up(self) -> None:
         vars(self).pop("guest", None)

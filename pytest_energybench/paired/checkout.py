@@ -18,9 +18,9 @@ import filelock
 import platformdirs
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.git import Repository
-from pytest_energybench.janitor import Scratch
-from pytest_energybench.writing import write_whole
+from pytest_energybench.system.git import Repository
+from pytest_energybench.system.janitor import Scratch
+from pytest_energybench.system.writing import write_whole
 
 KEPT_BASES = 8
 _TOOLS_FOLDERS = {".git", "__pycache__", ".pytest_cache", ".benchmarks", ".hypothesis", ".mypy_cache", ".ruff_cache"}
@@ -60,7 +60,7 @@ class Checkout:
 
 
 def find_checkout(wanted: str, root: Path, cwd: Path) -> Checkout:
-    """`wanted` is a revision or a folder, and `root` is pytest's."""
+    """Find the base that `wanted` names, which is a revision or a folder. `root` is pytest's."""
     root, folder = root.resolve(), (cwd / Path(wanted).expanduser()).resolve()
     try:
         repository = Repository.around(root)

@@ -1,4 +1,4 @@
-"""What passes between a run and its followers. Records cross as JSON, since their pydantic may be another version."""
+"""What passes between the head and a side's process. Records cross as JSON, as its pydantic may be another version."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_energybench.estimation.observations import Measurement
-from pytest_energybench.measure.pairing.side import Turn
+from pytest_energybench.measure.turns.side import Turn
 from pytest_energybench.paired.autotuning import Choices
 
 
@@ -18,7 +18,7 @@ class ListedTest(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """A follower's first message."""
+    """The first message of a side's process."""
 
     tests: Mapping[str, ListedTest]
     errors: Mapping[str, str]
@@ -39,7 +39,7 @@ class RunTest(NamedTuple):
 
 
 class Ready(NamedTuple):
-    blank: str
+    header: str
     runs_elsewhere: bool
     has_setup: bool
     parts: Sequence[str]
@@ -74,7 +74,7 @@ class Release(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """Also the answer to anything during which the test fails."""
+    """The end of a test, which is also the answer to anything during which it fails."""
 
     record: str | None = None
     """Only of a test that passed."""

@@ -10,20 +10,20 @@ from typing import NoReturn
 
 import psutil
 
-from pytest_energybench import garbage
-from pytest_energybench.clock import now_s
 from pytest_energybench.estimation.observations import Block, Measurement
 from pytest_energybench.gate.comparability import obstacles
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.measure import tracers
 from pytest_energybench.measure.bench import Bench
-from pytest_energybench.measure.pairing.interleaving import CROWDED, HAS_SETUP, FallbackError
-from pytest_energybench.measure.pairing.side import Guest, Turn
 from pytest_energybench.measure.record_builder import Measured
 from pytest_energybench.measure.task import Task
-from pytest_energybench.paired.follower import Follower, FollowerLostError
+from pytest_energybench.measure.turns.interleaving import CROWDED, HAS_SETUP, FallbackError
+from pytest_energybench.measure.turns.side import Guest, Turn
 from pytest_energybench.paired.messages import Conclude, FindOtherGpus, Finished, Prepare, Ready, RunBlock, RunTest
+from pytest_energybench.paired.side_process import SideLostError, SideProcess
 from pytest_energybench.results.record import MeterInfo, Record
+from pytest_energybench.system import garbage
+from pytest_energybench.system.clock import now_s
 
 __tracebackhide__ = True
 
@@ -35,7 +35,7 @@ class RemoteSide:
 
     def __init__(
         self,
-        process: Follower,
+        process: SideProcess,
         test: RunTest,
         began_s: float,
         *,
@@ -53,7 +53,7 @@ class RemoteSide:
 
     @property
     def record(self) -> Record | None:
-        """Its own, once it has been given its figures and has passed."""
+        """The test's record, once it has been given its figures and has passed."""
         return Record.model_validate_json(self.finished.record) if self.finished and self.finished.record else None
 
     def warm_up(self, header: Record) -> Collection[str]:
@@ -63,7 +63,7 @@ class RemoteSide:
         ready = self._ask(self._test._replace(meter=header.meter.model_dump_json()))
         assert isinstance(ready, Ready)
         self._is_waiting = True
-        if ready.runs_elsewhere or obstacles(Record.model_validate_json(ready.blank), header):
+        if ready.runs_elsewhere or obstacles(Record.model_validate_json(ready.header), header):
             raise FallbackError("the base's work runs on another device, or is other work")
         if ready.has_setup and header.meter.is_gpu:
             raise FallbackError(HAS_SETUP)
@@ -100,7 +100,7 @@ class RemoteSide:
         """The answer. A test that ends or is lost before its turns are over is taken to have lacked room."""
         try:
             answer = None if self.lost else self._process.ask(request, expected_s or now_s() - self._began_s)
-        except FollowerLostError as error:
+        except SideLostError as error:
             answer, self.lost = None, str(error)
         if answer is None or isinstance(answer, Finished):
             self._is_waiting, self.finished = False, answer
@@ -152,12 +152,12 @@ class ServedTurns:
                 elif isinstance(request, RunBlock):
                     answer = guest.block(*request)
                 else:
-                    answer = guest.placement.wakes_those_watched()
+                    answer = guest.placement.wakes_watched_gpus()
         if not request.measurements:
             self._give_up()
         self.result = guest.result
         return guest.measured(request.measurements)
 
     def settle(self, record: Record, faults_may_pass: bool) -> Record:
-        """For more turns, the head runs the test again."""
+        """Let the record stand. For more turns, the head runs the test again."""
         return record

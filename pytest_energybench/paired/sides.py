@@ -15,15 +15,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError, option
-from pytest_energybench.git import Repository
-from pytest_energybench.janitor import Scratch
 from pytest_energybench.paired import interpreter
 from pytest_energybench.paired.checkout import Checkout, KeptBase, find_checkout
 from pytest_energybench.paired.view import View, choose_seal
-from pytest_energybench.processes import ChildProcess, last_lines
 from pytest_energybench.results.runs import Run
+from pytest_energybench.system.clock import now_s
+from pytest_energybench.system.git import Repository
+from pytest_energybench.system.janitor import Scratch
+from pytest_energybench.system.processes import ChildProcess, last_lines
 
 if TYPE_CHECKING:
     from pytest_energybench.options import Options
@@ -48,7 +48,7 @@ class PytestCommand:
 
 
 @dataclasses.dataclass(frozen=True)
-class Launch:
+class SideCommand:
     """How to start a pytest that does on one side what this one does."""
 
     program: list[str]
@@ -72,14 +72,14 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True)
 class Sides:
-    """Made once for a run, and sent to xdist's workers."""
+    """How to start each side of a paired run. It is made once, and sent to xdist's workers."""
 
     name: str
     """The base's, as reports show it."""
     is_same_code: bool
     own_revision: str
-    base: Launch
-    change: Launch
+    base: SideCommand
+    change: SideCommand
     view: View
     changed_at_s: float
     timeout_s: float | None
@@ -112,9 +112,9 @@ def prepare_sides(
         for start in {root, start_of("against_share")}:
             view.share_matches(pattern, start)
 
-    # One seed of hashes, so that two followers lay their sets and dictionaries out alike.
+    # One seed of hashes, so that two sides' processes lay their sets and dictionaries out alike.
     seeded = {"PYTHONHASHSEED": str(random.SystemRandom().randrange(1, 2**32))}
-    base, change = _launch(view, python, started), _launch(None, sys.executable, started)
+    base, change = _side_command(view, python, started), _side_command(None, sys.executable, started)
     if build and not is_ready:
         with _blamed_on(options, "against_build"):
             _build(build, base, python, checkout.name, kept.path / "build.log", say)
@@ -193,7 +193,7 @@ def _share_the_interpreter(view: View, facts: Mapping[str, Any], is_ours_too: bo
     view.hide({Path(copy): Path(source) for copy, source in facts["copies"].items()})
 
 
-def _launch(view: View | None, python: str, started: PytestCommand) -> Launch:
+def _side_command(view: View | None, python: str, started: PytestCommand) -> SideCommand:
     def moved(path: Path) -> Path:
         real = path.resolve()
         return view.base / real.relative_to(view.tree) if view and real.is_relative_to(view.tree) else path
@@ -214,7 +214,7 @@ def _launch(view: View | None, python: str, started: PytestCommand) -> Launch:
     # The same root gives the same test ids, whether or not the base has the file that decided it.
     anchors = [f"--rootdir={moved_folder(started.root)}", f"--energybench-head-root={started.root}"]
     anchors += [f"--config-file={ini}"] if ini and ini.is_file() else []
-    return Launch(
+    return SideCommand(
         program=[python, *([] if started.imports_from_cwd else ["-P"]), "-c", _MAIN],
         arguments=[*anchors, *map(translated, started.arguments)],
         cwd=cwd,
@@ -224,12 +224,12 @@ def _launch(view: View | None, python: str, started: PytestCommand) -> Launch:
     )
 
 
-def _build(command: str, base: Launch, python: str, name: str, log: Path, say: Callable[[str], None]) -> None:
+def _build(command: str, base: SideCommand, python: str, name: str, log: Path, say: Callable[[str], None]) -> None:
     """Run the command in the base's folder, sealed as its tests are. In it, `python` is the base's."""
     assert base.view is not None
     path = os.pathsep.join([os.path.dirname(python), base.variables.get("PATH", os.defpath)])
     variables = {**base.variables, "PATH": path, "PWD": str(base.view.base), "PYTHONUNBUFFERED": "1"}
-    launch, began_s = Launch(["/bin/sh", "-c", command], [], base.view.base, variables, view=base.view), now_s()
+    launch, began_s = SideCommand(["/bin/sh", "-c", command], [], base.view.base, variables, view=base.view), now_s()
 
     say(f"building the base, {name}: {command}")
     with contextlib.closing(launch.start(Scratch(), log=log)) as build:

@@ -21,10 +21,10 @@ from pathlib import Path
 import platformdirs
 
 from pytest_energybench.errors import EnergybenchError, option
-from pytest_energybench.git import HOOK_VARIABLES
 from pytest_energybench.paired import redirect, seal
 from pytest_energybench.paired.checkout import Checkout, entries_in, is_environment
 from pytest_energybench.paired.seal import HIDDEN, READ_ONLY, WRITABLE
+from pytest_energybench.system.git import HOOK_VARIABLES
 
 PACKAGE = Path(__file__).resolve().parents[1]
 SEALS = ("mount", "landlock", "none")

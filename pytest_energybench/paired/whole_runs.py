@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pytest_energybench.clock import now_s
-from pytest_energybench.estimation.differences import Difference, difference
-from pytest_energybench.estimation.round_energies import FEWEST_ROUNDS, PROCESS_BIAS
-from pytest_energybench.measure.pairing.turns import Estimate, order
+from pytest_energybench.estimation.differences import FEWEST_ROUNDS, PROCESS_BIAS, Difference, difference
 from pytest_energybench.measure.stopping import CPU_RULE, GPU_RULE
+from pytest_energybench.measure.turns.rounds import Estimate, order
 from pytest_energybench.results.intervals import Z95, Interval, Metric
 from pytest_energybench.results.record import Record
+from pytest_energybench.system.clock import now_s
 
 
 class WholeRuns:

@@ -66,7 +66,10 @@ class Witness:
             self._inotify = -1
 
     def note_collection(self, energy_test_files: set[Path], test_files: set[Path], has_fellows: bool) -> None:
-        """`has_fellows` is for an xdist worker. The followers of the others may collect during any of its tests."""
+        """Note the files that the collection has opened.
+
+        `has_fellows` is for an xdist worker. The others' bases may collect during any of its tests.
+        """
         sniffed = {path for path in self._opened() if path.suffix.lower() in _SNIFFED}
         self._lasting |= (self._all_opened - sniffed) | energy_test_files
         self._disregarded = (test_files | (sniffed if has_fellows else set())) - energy_test_files
@@ -79,7 +82,10 @@ class Witness:
         self._lasting |= self._opened()
 
     def note_call(self) -> None:
-        """Called before a follower repeats the test, as that opens the files of the whole collection again."""
+        """Note the files that the test has opened.
+
+        Called before a side's process repeats the test, as that opens the files of the whole collection again.
+        """
         self._of_this_test |= self._opened()
 
     def unfairness(self, own_pids: Iterable[int], base_pids: Iterable[int], bases_failure: str) -> str | None:

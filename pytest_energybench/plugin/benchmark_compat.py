@@ -70,7 +70,7 @@ def follow_timing(benchmark: Any, measure: Callable[..., bool]) -> None:
     time_call, time_pedantic = benchmark._raw, benchmark._raw_pedantic
 
     def quickest(result: object, only_call_s: float | None = None) -> FirstCall | None:
-        """Under xdist the fixture times nothing, and makes one call."""
+        """The quickest timed call. Under xdist the fixture times nothing, and makes one call."""
         seconds = benchmark.stats.stats.min if benchmark.stats else only_call_s
         return FirstCall.of(seconds, result) if seconds else None
 
@@ -193,7 +193,7 @@ class Session:
         self._session.xdist_benchmark_found = False
 
     def add(self, rows: Iterable[BenchmarkRow]) -> None:
-        """A test that the stock fixture has timed keeps that row, and its timings."""
+        """Give pytest-benchmark our rows. A test that the stock fixture has timed keeps that row, and its timings."""
         timed = {one.fullname: one for one in self._session.benchmarks if getattr(one.fixture, _HAS_RECORD, False)}
         for row in rows:
             if row["fullname"] in timed:

@@ -32,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     if config.getoption("energybench_as_side"):
-        from pytest_energybench.plugin.following import take_over
+        from pytest_energybench.plugin.serving_side import take_over
 
         take_over(config)
     return (yield)

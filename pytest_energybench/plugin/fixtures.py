@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from pytest_energybench.kernels.declare import Mode, Names
     from pytest_energybench.measure.record_builder import Annotations, Measured
-    from pytest_energybench.measure.work import Count, Work
+    from pytest_energybench.measure.task import Count, Work
     from pytest_energybench.paired.candidates import Comparison
     from pytest_energybench.plugin.recorder import Recorder
     from pytest_energybench.results.record import Record
@@ -111,7 +111,7 @@ class EnergyBench:
 
     @property
     def enabled(self) -> bool:
-        """False when the work is only run once, unmeasured."""
+        """Whether the work is measured. If not, it is only run once."""
         return self._recorder is not None
 
     @property
@@ -132,7 +132,7 @@ class EnergyBench:
     def device(self) -> torch.device:
         """Where a test should put its tensors: --energybench-device, or else CUDA if there is one."""
         __tracebackhide__ = True
-        from pytest_energybench.device import resolve
+        from pytest_energybench.system.device import resolve
 
         return resolve(read_options(self._item.config).device)
 
@@ -209,7 +209,7 @@ class EnergyBench:
         """
         __tracebackhide__ = True
         from pytest_energybench.kernels.declare import Declaration, as_names
-        from pytest_energybench.kernels.from_python.run import run_call
+        from pytest_energybench.kernels.run_call import run_call
 
         try:
             declaration = Declaration(
@@ -301,7 +301,10 @@ class StockTests:
 def _measure_stock_call(
     item: pytest.Item, benchmark: Any, timed: FirstCall | None, /, *arguments: Any, **keywords: Any
 ) -> bool:
-    """A test that has asked for a fixture of ours keeps its one record for that."""
+    """Measure what the stock fixture has timed, and say whether that was done.
+
+    A test that has asked for a fixture of ours keeps its one record for that.
+    """
     __tracebackhide__ = True
     if BENCHMARK in item.stash or RECORDER not in item.stash:
         return False

@@ -20,14 +20,14 @@ from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
-from pytest_energybench.plugin.collect.selection import (
+from pytest_energybench.plugin.recorder import Recorder
+from pytest_energybench.plugin.selection import (
     Selection,
     is_energy_test,
     may_measure,
     was_only_timed,
     will_measure,
 )
-from pytest_energybench.plugin.recorder import Recorder
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.scope import enclosing
 

@@ -108,7 +108,7 @@ def is_pairing(config: pytest.Config) -> bool:
 
 
 def is_comparing(config: pytest.Config) -> bool:
-    """True for `--benchmark-compare=` too, as from a variable that was not set."""
+    """Whether --benchmark-compare is given, even with no value, as from a variable that was not set."""
     return config.getoption("benchmark_compare", None) not in (None, False, [])
 
 

@@ -11,9 +11,8 @@ from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.attempts import Measurer
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.record_builder import Annotations, Measured
-from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.task import Task, Work
 from pytest_energybench.measure.windows import Window
-from pytest_energybench.measure.work import Work
 from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison, compare
 from pytest_energybench.results.record import Record
@@ -84,7 +83,7 @@ class Recorder(Generic[MeasurerT]):
             note = "no operators were found, as only torch work in this process can be recorded."
             self.record = self.record.with_notes(note)
             return
-        from pytest_energybench.kernels.operators.profile import profile
+        from pytest_energybench.operators.profile import profile
 
         self.record = profile(self.bench, self.record, work, self._options.operators_time, self._options.operators_out)
 

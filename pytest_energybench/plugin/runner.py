@@ -12,23 +12,22 @@ from typing import Any, Protocol
 
 import pytest
 
-from pytest_energybench import device, garbage
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.expectation import GateError
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
-from pytest_energybench.plugin.collect.data_module import DataModule
-from pytest_energybench.plugin.collect.selection import is_energy_test, was_only_timed
+from pytest_energybench.plugin.data_tests import DataModule
 from pytest_energybench.plugin.fixtures import BENCHMARK, RECORDER
 from pytest_energybench.plugin.gate import Gate, now_skips
-from pytest_energybench.plugin.isolation import CudaFaults
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.problem_item import GATE, ProblemItem
 from pytest_energybench.plugin.recorder import Recorder
+from pytest_energybench.plugin.selection import is_energy_test, was_only_timed
 from pytest_energybench.reports.ticker import ticking
 from pytest_energybench.results.runs import KEY
+from pytest_energybench.system import device, garbage
 
 WHY_NO_FORK = "as a fork can use neither its parent's CUDA nor its sensors. With -n1, tests go on after a crash."
 _PROBLEM: pytest.StashKey[str | None] = pytest.StashKey()
@@ -86,7 +85,7 @@ class Runner:
             item.stash[_PROBLEM] = item.problem if isinstance(item, ProblemItem) and item.nodeid == GATE else None
             if self._meters and is_energy_test(item) and os.getpid() != self._pid:
                 raise EnergybenchError(f"this test cannot be measured in a forked process, {WHY_NO_FORK}")
-            if BENCHMARK in item.stash:  # the test has run before, as a follower's may
+            if BENCHMARK in item.stash:  # the test has run before, as it may in a paired run
                 del item.stash[BENCHMARK]
             if self._meters:
                 item.stash[RECORDER] = self._recorders.recorder_for(item, self._meters, self._locks)
@@ -163,6 +162,42 @@ class Runner:
             if self._meters and self._meters.choice.pinned and "invalid device ordinal" in str(error):
                 error.add_note("An xdist worker is pinned to one GPU. Run tests that span several without -n.")
             raise
+
+
+class CudaFaults:
+    """An illegal access leaves CUDA unusable for the rest of the process. This blames the test that made it."""
+
+    def __init__(self, is_worker: bool) -> None:
+        self._is_worker = is_worker
+        self.found = False
+
+    @contextlib.contextmanager
+    def blamed_on(self, item: pytest.Item) -> Iterator[None]:
+        __tracebackhide__ = True
+        try:
+            yield
+        finally:
+            if not self.found and (cause := device.context_error()):
+                raise self._blame(item, cause)
+
+    def after_test(self) -> None:
+        if self.found and self._is_worker:
+            os._exit(1)  # before xdist hears that the test is over, so that it blames this one and not the next
+
+    def before_sending(self, report: pytest.TestReport) -> None:
+        if self.found and self._is_worker:
+            if report.when == "teardown" and report.passed:
+                os._exit(1)  # the controller makes xdist's report of the crash stand for this one
+            report.energybench_cuda_fault = True  # type: ignore[attr-defined]
+
+    def _blame(self, item: pytest.Item, cause: str) -> EnergybenchError:
+        self.found, way_on = True, "Its worker is replaced."
+        if not self._is_worker:
+            way_on = f"To go on, add --deselect '{item.nodeid}', or -n 1 to have the process replaced."
+            item.session.shouldfail = f"the CUDA context is poisoned. {way_on}"
+        return EnergybenchError(
+            f"this test poisoned the CUDA context, so its process can run no more: {cause}. {way_on}"
+        )
 
 
 def say(config: pytest.Config, text: str) -> None:

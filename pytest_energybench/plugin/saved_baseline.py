@@ -9,18 +9,17 @@ import pytest
 
 from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.gate.attempts import Alone
-from pytest_energybench.gate.baseline import Baseline, find_baseline
+from pytest_energybench.gate.baseline import Baseline, Lineage, find_baseline
 from pytest_energybench.gate.expectation import Expectation
-from pytest_energybench.gate.history import load_histories
-from pytest_energybench.gate.lineage import Lineage
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import nothing_shared, unknown_metrics
+from pytest_energybench.gate.trends import load_trends
 from pytest_energybench.gate.verdicts import is_gated
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.plugin import benchmark_compat
-from pytest_energybench.plugin.collect.selection import Selection
 from pytest_energybench.plugin.messages import BASELINE
 from pytest_energybench.plugin.options import is_comparing
+from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.results.runs import Run
 from pytest_energybench.results.storage import runs_named
 
@@ -51,7 +50,7 @@ class SavedBaseline:
             self.baseline = Baseline(problem=str(error))
             session.compare_with(self._asked)
         else:
-            self.baseline.histories = load_histories(self.baseline.records, history)
+            self.baseline.trends_by_test = load_trends(self.baseline.records, history)
             self.baseline.own_revision = run.revision
 
     def id_of(self, nodeid: str) -> str | None:

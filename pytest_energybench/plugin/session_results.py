@@ -18,17 +18,17 @@ from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.cpu import cpu_identity
 from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
-from pytest_energybench.plugin.collect.selection import Selection
 from pytest_energybench.plugin.gate import BaselineSource
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.saved_baseline import SavedBaseline
+from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.reports import files, terminal
 from pytest_energybench.reports.text import counted, printable
-from pytest_energybench.results import journal
+from pytest_energybench.results import storage
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import KEY, Run
 from pytest_energybench.results.storage import save_run
-from pytest_energybench.writing import write_whole
+from pytest_energybench.system.writing import write_whole
 
 _HISTORY_RUNS = 50
 _SKIPS_SHOWN = 5
@@ -51,7 +51,7 @@ class SessionResults:
         self._rows: dict[str, benchmark_compat.BenchmarkRow] = {}
         self._collected: set[str] = set()
         self._reported: set[str] = set()
-        self._journal: journal.Journal | None = None
+        self._journal: storage.Journal | None = None
         self._history: list[Path] = []
         self._messages: list[str] = []
         self._faults: list[str] = []
@@ -77,7 +77,7 @@ class SessionResults:
                 "name": self._benchmarks.save_name or "json",
             }
             try:
-                self._journal = journal.Journal(folder, header)
+                self._journal = storage.Journal(folder, header)
             except OSError as error:
                 if self._benchmarks.save_name:
                     raise pytest.UsageError(f"{folder}: {error.strerror}. Pick another --benchmark-storage.") from None
@@ -220,7 +220,7 @@ class SessionResults:
 
     def _recover(self, folder: Path) -> None:
         with contextlib.suppress(OSError):  # what cannot be stored now stays for a later run
-            for header, rows in journal.orphaned_journals(folder):
+            for header, rows in storage.orphaned_journals(folder):
                 latest = list({row["fullname"]: row for row in rows}.values())
                 name = header.pop("name")
                 document = header | {"benchmarks": list(self._benchmarks.as_saved(latest))}

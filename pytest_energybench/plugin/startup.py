@@ -7,23 +7,23 @@ from collections.abc import Iterator
 
 import pytest
 
-from pytest_energybench.clock import HOST_CLOCK, Clock
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
-from pytest_energybench.plugin.collect import Collection
-from pytest_energybench.plugin.collect.selection import Selection
+from pytest_energybench.plugin.collection import Collection
 from pytest_energybench.plugin.fixtures import StockTests
 from pytest_energybench.plugin.gate import BaselineSource, Gate
 from pytest_energybench.plugin.isolation import TorchSettings
-from pytest_energybench.plugin.messages import RIVALS
+from pytest_energybench.plugin.messages import GROUPS
 from pytest_energybench.plugin.options import gate_flag, is_pairing, read_options, sign_of_a_gate, switched_off_by
 from pytest_energybench.plugin.problem_item import UnmeasuredLimits
 from pytest_energybench.plugin.runner import WHY_NO_FORK, Recorders, Runner
 from pytest_energybench.plugin.saved_baseline import SavedBaseline
+from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.session_results import SessionResults
 from pytest_energybench.reports.files import check_path
+from pytest_energybench.system.clock import HOST_CLOCK, Clock
 
 CLOCK: pytest.StashKey[Clock] = pytest.StashKey()
 """In a config's stash, before it is configured: the clock by which work is timed, if not the host's."""
@@ -52,9 +52,9 @@ def register(config: pytest.Config) -> None:
     recorders: Recorders
     source = None
     if config.getoption("energybench_as_side"):
-        from pytest_energybench.plugin.following import Following
+        from pytest_energybench.plugin.serving_side import ServingSide
 
-        recorders = plugins["side"] = Following(options, selection)
+        recorders = plugins["side"] = ServingSide(options, selection)
     else:
         source = plugins["baseline"] = _baseline_source(config, options, meters, selection)
         recorders = plugins["gate"] = Gate(options, selection, source)
@@ -66,7 +66,7 @@ def register(config: pytest.Config) -> None:
 
 
 def _meters(config: pytest.Config, options: Options, is_distributed: bool) -> MeterPool | None:
-    """None for a controller whose workers are all on other hosts, which needs no sensor of its own."""
+    """Open the meters. None for a controller whose workers are all on other hosts, which needs no sensor."""
     if is_distributed and options.cuda_index:
         raise EnergybenchError(
             f"--energybench-device=cuda:{options.cuda_index} cannot be used with xdist, whose workers see one GPU "
@@ -85,9 +85,9 @@ def _baseline_source(
     config: pytest.Config, options: Options, meters: MeterPool | None, selection: Selection
 ) -> BaselineSource:
     if is_pairing(config) and not switched_off_by(config):
-        from pytest_energybench.plugin.leading import Leading
+        from pytest_energybench.plugin.paired_baseline import PairedBaseline
 
-        return Leading(config, options, meters, selection)
+        return PairedBaseline(config, options, meters, selection)
     return SavedBaseline(config, options.policy, selection)
 
 
@@ -107,10 +107,10 @@ def _result_plugins(
         from pytest_energybench.plugin.workers import Workers
 
         plugins["workers"] = Workers(options, source)
-    if worker and RIVALS in worker:
-        from pytest_energybench.plugin.workers import Rivals
+    if worker and GROUPS in worker:
+        from pytest_energybench.plugin.workers import GroupReporter
 
-        plugins["groups"] = Rivals(worker[RIVALS])
+        plugins["groups"] = GroupReporter(worker[GROUPS])
     if (is_distributed or worker) and config.getoption("benchmark_only"):
         plugins["only"] = benchmark_compat.OnlyUnderXdist(config)
     return plugins
@@ -118,7 +118,7 @@ def _result_plugins(
 
 @usage_errors()
 def worker_count(config: pytest.Config) -> int | None:
-    """For `-n auto`: one on each GPU, or a single one where all work shares the CPU's sensor."""
+    """Count the workers of `-n auto`: one on each GPU, or a single one where all work shares the CPU's sensor."""
     options = _checked_options(config)
     if switched_off_by(config):
         return None

@@ -1,4 +1,4 @@
-"""Under xdist: pins each worker to a GPU, and sends a test to the card of its baseline or of its rivals."""
+"""Under xdist: pins each worker to a GPU, and sends a test to the card of its baseline or of its group."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from xdist.scheduler import LoadScheduling
 
 from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
-from pytest_energybench.plugin.collect.functions import collected_item
-from pytest_energybench.plugin.collect.selection import is_energy_test
+from pytest_energybench.plugin.data_tests import collected_item
 from pytest_energybench.plugin.gate import BaselineSource
-from pytest_energybench.plugin.messages import BASELINE, RIVALS
+from pytest_energybench.plugin.messages import BASELINE, GROUPS
 from pytest_energybench.plugin.options import PINNED_GPU
+from pytest_energybench.plugin.selection import is_energy_test
 
 # Runs on the worker before pytest starts there, since CUDA reads its mask only once.
 _PIN = """
@@ -36,7 +36,7 @@ class Workers:
         self._occupied: dict[Any, str] = {}
         """The cards of the workers that are still up."""
         self._faulted: set[str] = set()
-        self._contests: dict[str, str] = {}
+        self._groups: dict[str, str] = {}
         """By test id, a name that it shares with the tests that it is ranked against."""
 
     def pytest_configure_node(self, node: Any) -> None:
@@ -50,8 +50,8 @@ class Workers:
         channel.waitclose()
         if uuid:
             self._cards[node] = self._occupied[node] = node.workerinput[PINNED_GPU] = uuid
-            node.workerinput[RIVALS] = node.gateway.newchannel()
-            node.workerinput[RIVALS].setcallback(self._contests.update)
+            node.workerinput[GROUPS] = node.gateway.newchannel()
+            node.workerinput[GROUPS].setcallback(self._groups.update)
 
     def pytest_testnodedown(self, node: Any) -> None:
         self._occupied.pop(node, None)  # so that its replacement takes the same card
@@ -63,7 +63,10 @@ class Workers:
             self._faulted.discard(report.nodeid)
 
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
-        """A test with a CUDA fault has failed already, and its worker left in place of its last report."""
+        """Take xdist's report of a crash for the teardown of a test with a CUDA fault.
+
+        A test with a CUDA fault has failed already, and its worker left in place of its last report.
+        """
         if crashitem in self._faulted:
             report.when, report.outcome, report.longrepr = "teardown", "passed", None
 
@@ -72,10 +75,10 @@ class Workers:
         if config.getoption("dist") != "load" or not self._cards:
             return None
         homes = {nodeid: record.meter.devices[0].uuid for nodeid, record in self._source.baseline.records.items()}
-        return _ByCard(config, log, self._cards, homes, self._contests)
+        return _ByCard(config, log, self._cards, homes, self._groups)
 
 
-class Rivals:
+class GroupReporter:
     """On a worker: tells the controller, which sees only ids, which tests are ranked against each other."""
 
     def __init__(self, channel: Any) -> None:
@@ -83,31 +86,31 @@ class Rivals:
 
     @pytest.hookimpl(tryfirst=True)  # before xdist sends the ids
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        contests = {}
+        groups = {}
         for item in filter(is_energy_test, session.items):
             if ours := collected_item(item):
-                contests[item.nodeid] = repr((ours.spec.workload, ours.spec.contest or ours.spec.entry))
-            elif group := benchmark_compat.group_marked(item):
-                contests[item.nodeid] = repr(group)
-        self._channel.send(contests)
+                groups[item.nodeid] = repr((ours.spec.workload, ours.spec.group or ours.spec.entry))
+            elif marked := benchmark_compat.group_marked(item):
+                groups[item.nodeid] = repr(marked)
+        self._channel.send(groups)
 
 
 class _ByCard(LoadScheduling):  # type: ignore[misc]
     """Deals tests one at a time. One whose baseline's card is among the workers' waits for that card.
 
-    Any other waits for the card that its rivals have, as two cards of one model read up to 10% apart.
+    Any other waits for the card that its group has, as two cards of one model read up to 10% apart.
     """
 
     collection: list[str] | None
 
     def __init__(
-        self, config: pytest.Config, log: Any, cards: dict[Any, str], homes: dict[str, str], contests: dict[str, str]
+        self, config: pytest.Config, log: Any, cards: dict[Any, str], homes: dict[str, str], groups: dict[str, str]
     ) -> None:
         super().__init__(config, log)
-        self._cards, self._contests = cards, contests
+        self._cards, self._groups = cards, groups
         self._homes = {nodeid: card for nodeid, card in homes.items() if card in cards.values()}
-        self._venues: dict[str, str] = {}
-        """The card of each contest that has one."""
+        self._gpus_of_groups: dict[str, str] = {}
+        """The card of each group that has one."""
 
     def schedule(self) -> None:
         if self.collection is None:
@@ -115,7 +118,7 @@ class _ByCard(LoadScheduling):  # type: ignore[misc]
                 return
             self.collection = next(iter(self.node2collection.values()))
             self.pending[:] = range(len(self.collection))
-            self._venues = {self._contests[one]: card for one, card in self._homes.items() if one in self._contests}
+            self._gpus_of_groups = {self._groups[one]: card for one, card in self._homes.items() if one in self._groups}
             for node in self.nodes:  # one each first, so that a few tests still spread over all the cards
                 self._deal(node)
         for node in self.nodes:
@@ -130,10 +133,10 @@ class _ByCard(LoadScheduling):  # type: ignore[misc]
         assert self.collection is not None
         others = set(self._cards.values()) - {self._cards.get(node)}
         for place, index in enumerate(self.pending):
-            contest = self._contests.get(nodeid := self.collection[index], nodeid)
-            if (self._homes.get(nodeid) or self._venues.get(contest)) not in others:
+            group = self._groups.get(nodeid := self.collection[index], nodeid)
+            if (self._homes.get(nodeid) or self._gpus_of_groups.get(group)) not in others:
                 if node in self._cards:
-                    self._venues.setdefault(contest, self._cards[node])
+                    self._gpus_of_groups.setdefault(group, self._cards[node])
                 self.node2pending[node].append(self.pending.pop(place))
                 node.send_runtest_some([index])
                 return True

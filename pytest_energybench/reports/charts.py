@@ -1,36 +1,138 @@
-"""Which charts the HTML page has, and what is on each."""
+"""The charts of the HTML page, as the plain figures that plotly.js draws."""
 
 from __future__ import annotations
 
 import collections
+import html
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pytest_energybench.gate.comparability import comparable_sets
 from pytest_energybench.reports import operators, phrases
-from pytest_energybench.reports.plots import (
-    COLOURS,
-    SHAPE_COUNT,
-    Json,
-    Point,
-    amount_axis,
-    front_line,
-    key_axis,
-    limit_line,
-    pareto_front,
-    plain,
-    rings,
-    series,
-)
 from pytest_energybench.reports.rows import Row
+from pytest_energybench.reports.text import printable
+from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import headline
 from pytest_energybench.results.record import REFERENCE, Record
 from pytest_energybench.results.runs import Run, stands
+
+Json = dict[str, Any]
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a7a7a", "#000000")
+_SHAPES = (("circle", "solid"), ("square", "dash"), ("diamond", "dot"), ("triangle-up", "dashdot"))
+SHAPE_COUNT = len(_SHAPES)
+_LOG_FROM_RATIO = 20
+_MOST_TICKS = 10
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 _MOST_RUN_LABELS = 12
 _MOST_MARKERS = 30
+
+
+class Point(NamedTuple):
+    x: float | str
+    y: Metric
+    hover: Sequence[str]
+
+
+def plain(text: str) -> str:
+    """Escape a label. plotly.js reads tags, entities, %{templates} and $maths$ in every label."""
+    return html.escape(printable(text), quote=False).replace("%", "&#37;").replace("$", "&#36;")
+
+
+def series(name: str, lines: Sequence[Sequence[Point]], colour: int, shape: int = 0, joined: bool = True) -> Json:
+    """One entry of the legend. Its lines are not joined to each other."""
+    points = [point for line in lines for point in (*line, None)][:-1]
+    paint, (symbol, dash) = COLOURS[colour % len(COLOURS)], _SHAPES[shape % SHAPE_COUNT]
+    return {
+        "type": "scatter",
+        "name": plain(name),
+        "mode": "lines+markers" if joined else "markers",
+        "x": [point and (plain(point.x) if isinstance(point.x, str) else point.x) for point in points],
+        "y": [point and point.y.value for point in points],
+        "error_y": {
+            "array": [point and point.y.high - point.y.value for point in points],
+            "arrayminus": [point and point.y.value - point.y.low for point in points],
+            "color": paint,
+            "thickness": 1,
+        },
+        "hovertext": ["<br>".join(map(plain, point.hover)) if point else "" for point in points],
+        "hoverinfo": "text",
+        "marker": {"color": paint, "symbol": symbol, "size": 8},
+        "line": {"color": paint, "dash": dash, "width": 1.5},
+    }
+
+
+def pareto_front(points: Sequence[Point]) -> list[Point]:
+    """The points that no other beats on both axes, from left to right."""
+    front: list[Point] = []
+    for point in sorted(points, key=lambda point: (point.x, point.y.value)):
+        if not front or point.y.value < front[-1].y.value:
+            front.append(point)
+    return front
+
+
+def front_line(fronts: Sequence[Sequence[Point]]) -> Json:
+    line = {"color": COLOURS[6], "width": 1.5, "shape": "hv"}
+    return series("Pareto front", fronts, 0) | {
+        "mode": "lines",
+        "line": line,
+        "error_y": {"visible": False},
+        "hoverinfo": "skip",
+    }
+
+
+def rings(name: str, points: Sequence[Point]) -> Json:
+    marker = {"color": COLOURS[2], "symbol": "circle-open", "size": 20, "line": {"width": 2}}
+    return series(name, [points], 0, joined=False) | {"marker": marker, "error_y": {"visible": False}}
+
+
+def limit_line(name: str, x: float) -> Json:
+    line = {"color": COLOURS[5], "dash": "dash", "width": 1.5}
+    return {
+        "type": "line",
+        "name": name,
+        "showlegend": True,
+        "line": line,
+        "x0": x,
+        "x1": x,
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+    }
+
+
+def amount_axis(title: str, unit: str, values: Sequence[float]) -> Json:
+    """An axis for amounts.
+
+    From zero, so that a small difference looks small; logarithmic when the values span decades.
+    """
+    axis: Json = {"title": {"text": title}, "tickformat": "~s", "ticksuffix": unit}
+    if not _spans_decades(values):
+        return axis | {"rangemode": "tozero"}
+    # plotly's own ticks between the decades would have no unit.
+    decades = range(math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 2)
+    ticks = [digit * 10.0**decade for decade in decades for digit in ((1, 2, 5) if len(decades) < 5 else (1,))]
+    return axis | {"type": "log", "tickvals": ticks}
+
+
+def key_axis(title: str, values: Sequence[float | str]) -> Json:
+    """The axis of a chart for an entry's axis or a swept key."""
+    axis: Json = {"title": {"text": plain(title)}}
+    distinct = list(dict.fromkeys(values))
+    numbers = [value for value in distinct if not isinstance(value, str)]
+    if len(numbers) < len(distinct):
+        return axis | {"type": "category", "categoryarray": [plain(str(value)) for value in distinct]}
+    if len(numbers) <= _MOST_TICKS:
+        axis |= {"tickvals": numbers, "ticktext": [f"{number:.10g}" for number in numbers]}
+    return axis | {"type": "log" if _spans_decades(numbers) else "linear"}
+
+
+def _spans_decades(values: Sequence[float]) -> bool:
+    return bool(values) and min(values) > 0 and max(values) >= _LOG_FROM_RATIO * min(values)
 
 
 def _split(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -89,7 +191,7 @@ def _hover(name: str, record: Record) -> list[str]:
 def _energy_axis(records: Sequence[Record]) -> Json:
     metric = headline(records[-1])
     title = "energy per call" if metric == "energy" else metric.replace("_", " ")
-    mark = " (estimated)" * any(record.meter.estimated for record in records)
+    mark = " (estimated)" if any(record.meter.estimated for record in records) else ""
     return amount_axis(title + mark, "J", [record.metrics[metric].value for record in records])
 
 
@@ -147,13 +249,11 @@ def _against_latency(named: dict[str, list[Row]], latency: str) -> Json:
         series(name, [list(map(point, some))], place, place // len(COLOURS), joined=False)
         for place, (name, some) in enumerate(named.items())
     ]
-    rivals = (row for row in rows if row.record.contest and row.standing and not row.in_sweep.problem)
-    contests = _split(rivals, lambda row: (row.nodeid.partition("::")[0], row.record.contest))
+    candidates = (row for row in rows if row.record.contest and row.rank and not row.in_sweep.problem)
+    contests = _split(candidates, lambda row: (row.nodeid.partition("::")[0], row.record.contest))
     if fronts := [pareto_front(list(map(point, some))) for some in contests.values()]:
         data.insert(0, front_line(fronts))
-    if winners := [
-        point(row) for some in contests.values() for row in some if row.standing and row.standing.is_cheapest
-    ]:
+    if winners := [point(row) for some in contests.values() for row in some if row.rank and row.rank.is_cheapest]:
         data.append(rings("cheapest in SLO" if rows[0].record.slo else "cheapest", winners))
     limits_s = sorted({row.record.slo[latency] for row in rows if row.record.slo and latency in row.record.slo})
     per_call = "time per pass over the prompts" if rows[0].record.subject.kind == "model" else "time per call"
@@ -180,7 +280,7 @@ def power_chart(record: Record) -> Json | None:
     span |= {"name": "measured span", "showlegend": True, "fillcolor": "rgba(0,158,115,0.13)", "line": {"width": 0}}
     layout = {
         "xaxis": amount_axis("time since the warm-up began", "s", []),
-        "yaxis": amount_axis("power" + " (estimated)" * record.meter.estimated, "W", []),
+        "yaxis": amount_axis("power" + (" (estimated)" if record.meter.estimated else ""), "W", []),
         "shapes": [span],
     }
     return {"data": [{"type": "scatter", "mode": "lines", **line} for line in (readings, mean)], "layout": layout}
@@ -217,7 +317,7 @@ def operators_chart(record: Record) -> Json | None:
         "autorange": "reversed",
         "zeroline": False,
     }
-    xaxis = amount_axis("energy" + " (estimated)" * record.meter.estimated, "J", [])
+    xaxis = amount_axis("energy" + (" (estimated)" if record.meter.estimated else ""), "J", [])
     return {"data": [bars], "layout": {"xaxis": xaxis, "yaxis": yaxis, "showlegend": False}}
 
 
@@ -246,5 +346,5 @@ def history_chart(nodeid: str, runs: Sequence[Run]) -> Json | None:
 
 
 def describe(run: Run) -> str:
-    parts = (run.name, run.datetime[:16].replace("T", " "), f"commit {run.commit[:10]}" * bool(run.sha))
+    parts = (run.name, run.datetime[:16].replace("T", " "), f"commit {run.commit[:10]}" if run.sha else "")
     return ", ".join(filter(None, parts))

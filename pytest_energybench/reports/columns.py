@@ -70,7 +70,7 @@ COLUMNS = (
         lambda row, _: phrases.ranking(row),
         terminal_place=3,
         priority=4,
-        sort_key=lambda row: row.standing.ratio if row.standing else None,
+        sort_key=lambda row: row.rank.ratio if row.rank else None,
         csv_values=lambda row: {"ranking": phrases.ranking(row)},
     ),
     _metric_column("power", terminal_place=4, priority=6),

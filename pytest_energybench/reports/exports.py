@@ -91,10 +91,10 @@ def _cell(value: object) -> object:
 
 
 def as_github_action_benchmark(run: Run) -> str:
-    """For `tool: customSmallerIsBetter`, so metrics where more is better are left out."""
+    """The JSON of `tool: customSmallerIsBetter`, so metrics where more is better are left out."""
     entries = [
         {
-            "name": printable(f"{nodeid} {name}") + " (estimated)" * record.is_estimate(metric.unit),
+            "name": printable(f"{nodeid} {name}") + (" (estimated)" if record.is_estimate(metric.unit) else ""),
             "unit": shown_unit(name, metric),
             "value": metric.value,
             "range": f"± {metric.longer_side:.3g}",

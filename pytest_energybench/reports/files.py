@@ -12,7 +12,7 @@ from pytest_energybench.formats.text import head
 from pytest_energybench.reports import exports, terminal
 from pytest_energybench.reports.markdown import as_markdown
 from pytest_energybench.results.runs import Run, load_run
-from pytest_energybench.writing import write_whole
+from pytest_energybench.system.writing import write_whole
 
 _TEXT_WIDTH = 120
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_energybench.errors import first_names
-from pytest_energybench.gate.operator_sums import by_module
+from pytest_energybench.gate.explanation import by_module
 from pytest_energybench.reports import phrases
 from pytest_energybench.results.intervals import Interval
 from pytest_energybench.results.record import Operator, Record
@@ -45,7 +45,10 @@ def table(record: Record) -> list[list[str]]:
 
 
 def _figures(energy_j: Interval, record: Record) -> list[str]:
-    share, mark = energy_j.value / record.metrics["energy"].value, phrases.ESTIMATE_MARK * record.meter.estimated
+    share, mark = (
+        energy_j.value / record.metrics["energy"].value,
+        phrases.ESTIMATE_MARK if record.meter.estimated else "",
+    )
     reach_j = energy_j.longer_side
     is_sure = reach_j < abs(energy_j.value)
     interval = phrases.interval(energy_j.in_unit("J")) if is_sure else f"±{readable(reach_j, 'J')}"
@@ -56,7 +59,7 @@ def _described(part: Part) -> list[str]:
     if not (one := part.operator):
         return ["", part.name, "", ""]
     shapes = " ".join("x".join(map(str, shape)) or "scalar" for shape in one.shapes)
-    series = f", the largest of {one.distinct_shapes:,}" * (one.distinct_shapes > 1)
+    series = f", the largest of {one.distinct_shapes:,}" if one.distinct_shapes > 1 else ""
     return [f"{one.calls:,.10g}", one.name, one.module, shapes + series]
 
 

@@ -78,6 +78,6 @@ def _lines(group: Group, numbered: Iterator[tuple[int, dict[str, str]]]) -> Iter
     for row, label in zip(group.rows, group.labels(), strict=True):
         place, cells = next(numbered)
         cells[TEST] = label if group.title else row.nodeid
-        style = "failing" if row.rank <= FAILING else "doubtful" if row.rank == DOUBTFUL else ""
+        style = "failing" if row.severity <= FAILING else "doubtful" if row.severity == DOUBTFUL else ""
         sort_keys = {column.heading: column.sort_key(row) for column in COLUMNS}
         yield _Line(place, row.nodeid, style, cells, sort_keys, cells.get(OTHER_FIGURES, ""))

@@ -13,11 +13,11 @@ from pytest_energybench.results.runs import failed_its_gate
 from pytest_energybench.results.units import readable
 
 ESTIMATE_MARK = "est. "
-_WIDEST_PLAIN_TIE_RATIO = 1.1  # a wider tie says more of the noise than of the rivals, so its ratio is shown
+_WIDEST_PLAIN_TIE_RATIO = 1.1  # a wider tie says more of the noise than of the candidates, so its ratio is shown
 
 
 def _marked(record: Record, value: float, unit: str) -> str:
-    return ESTIMATE_MARK * record.is_estimate(unit) + readable(value, unit)
+    return (ESTIMATE_MARK if record.is_estimate(unit) else "") + readable(value, unit)
 
 
 def figure(record: Record, name: str) -> str:
@@ -89,23 +89,23 @@ def against_reference(row: Row) -> str:
         return ""
     saved = f"{row.energy_saved:.1%}" if row.energy_saved > 0.99 else f"{abs(row.energy_saved):.0%}"
     speed = readable(row.speed_up, "").strip()
-    mark, direction = ESTIMATE_MARK * row.record.meter.estimated, "less" if row.energy_saved >= 0 else "more"
+    mark, direction = ESTIMATE_MARK if row.record.meter.estimated else "", "less" if row.energy_saved >= 0 else "more"
     caveat = "" if row.differs_from_reference else " (within noise)"
     return f"{mark}{saved} {direction} energy{caveat}, {speed}x speed"
 
 
 def ranking(row: Row) -> str:
     """Such as "cheapest", "tied", or "1.21x, fastest" for one that costs 21% more than the cheapest."""
-    if not (standing := row.standing):
+    if not (rank := row.rank):
         return ""
-    if standing.is_cheapest:
+    if rank.is_cheapest:
         return "cheapest in SLO" if row.record.slo else "cheapest"
-    mark = f"{readable(standing.ratio, '').strip()}x" if standing.ratio else ""
+    mark = f"{readable(rank.ratio, '').strip()}x" if rank.ratio else ""
     if row.why_it_cannot_win:
         return ", ".join(filter(None, [mark, row.why_it_cannot_win]))
-    if standing.is_tied and standing.ratio:
-        mark = "tied" if standing.ratio < _WIDEST_PLAIN_TIE_RATIO else f"{mark}, tied"
-    return mark + ", fastest" * standing.is_fastest
+    if rank.is_tied and rank.ratio:
+        mark = "tied" if rank.ratio < _WIDEST_PLAIN_TIE_RATIO else f"{mark}, tied"
+    return mark + (", fastest" if rank.is_fastest else "")
 
 
 def other_figures(row: Row) -> list[str]:

@@ -47,8 +47,8 @@ def summary(run: Run, rows: Sequence[Row]) -> str:
     text = counted(len(rows), "test") + (f" against {run.baseline}" if run.baseline else "")
     if tally := collections.Counter(row.status for row in rows if row.status):
         text += ": " + ", ".join(f"{number:,} {status}" for status, number in tally.items())
-    text += f"; {len(run.vanished):,} vanished" * bool(run.vanished)
-    return f"{text}." + " The gate failed." * (run.failed or run.gate_failed)
+    text += f"; {len(run.vanished):,} vanished" if run.vanished else ""
+    return f"{text}." + (" The gate failed." if run.failed or run.gate_failed else "")
 
 
 def remarks(run: Run, rows: Sequence[Row]) -> list[Remark]:

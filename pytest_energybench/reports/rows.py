@@ -1,22 +1,59 @@
-"""A run as the rows that every form of report shows, grouped and in order."""
+"""A run as the rows that every form of report shows, grouped, ranked and in order."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 
 from pytest_energybench.gate import quality
 from pytest_energybench.gate.change import change
-from pytest_energybench.gate.comparability import OF_THE_WORK, obstacles
-from pytest_energybench.reports.ranking import Standing, standings
+from pytest_energybench.gate.comparability import OF_THE_WORK, comparable_sets, obstacles
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import headline
 from pytest_energybench.results.record import REFERENCE, Change, ReasonCode, Record
 from pytest_energybench.results.runs import Run, failed_its_gate, failed_only_its_slo, stands
 
 FAILING, DOUBTFUL, ORDINARY = 1, 2, 3
-"""Ranks. A regression's is 0."""
+"""Severities. A regression's is 0."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Rank:
+    ratio: float | None
+    """Its energy over the cheapest one's. None if no candidate may win."""
+    is_cheapest: bool
+    is_tied: bool
+    """Whether noise and heat could explain its distance from the cheapest, by the interval that the gate uses."""
+    is_fastest: bool
+
+
+def ranks(
+    candidates: Mapping[str, Record], ignoring: Collection[ReasonCode], barred: Collection[str] = ()
+) -> dict[str, Rank]:
+    """Rank the largest set of two or more that can be compared, by test id. The `barred` cannot win."""
+    by_metric: dict[str, dict[str, Record]] = collections.defaultdict(dict)
+    for nodeid, record in candidates.items():
+        by_metric[headline(record)][nodeid] = record.replaced(parameters=None)  # their hash holds the function's name
+    alike = (some for records in by_metric.values() for some in comparable_sets(records, ignoring))
+    if len(ranked := max(alike, key=len, default={})) < 2:
+        return {}
+    if not (allowed := [record for nodeid, record in ranked.items() if nodeid not in barred]):
+        return dict.fromkeys(ranked, Rank(None, False, False, False))
+    cheapest = min(allowed, key=_energy_j)
+    pace = "latency_p50" if all("latency_p50" in record.metrics for record in allowed) else "time"
+    fastest = min(allowed, key=lambda record: record.metrics[pace].value)
+
+    def rank(record: Record) -> Rank:
+        apart = change(headline(record), cheapest, record, None)
+        is_tied = record is not cheapest and (apart is None or apart.low <= 0)
+        return Rank(_energy_j(record) / _energy_j(cheapest), record is cheapest, is_tied, record is fastest)
+
+    return {nodeid: rank(record) for nodeid, record in ranked.items()}
+
+
+def _energy_j(record: Record) -> float:
+    return record.metrics[headline(record)].value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +66,10 @@ class Row:
     """The verdict in a word or two. Empty when there is none."""
     reference: Record | None
     """The reference implementation's record, where the two can be compared."""
-    standing: Standing | None = None
+    rank: Rank | None = None
     """Among the other rows of its group."""
     is_unranked: bool = False
-    """Whether it has rivals, but was not measured as they were."""
+    """Whether it has candidates, but was not measured as they were."""
     in_sweep: quality.InSweep = dataclasses.field(default_factory=quality.InSweep)
 
     @property
@@ -50,7 +87,7 @@ class Row:
         return self.record.metrics[headline(self.record)]
 
     @property
-    def rank(self) -> int:
+    def severity(self) -> int:
         if self.status == "regressed":
             return 0
         if self.record.outcome != "passed" or self.record.faults or failed_its_gate(self.record):
@@ -104,7 +141,7 @@ class Group:
         labels = [
             " ".join(
                 [
-                    *[one.implementation or ""] * (not has_one_implementation),
+                    *([one.implementation or ""] if not has_one_implementation else []),
                     *(text for text in own if text not in shared),
                 ]
             )
@@ -146,23 +183,19 @@ def groups(run: Run) -> list[Group]:
         titles = (nodeid.partition("::")[0], record.contest) if record.contest else titles
         by_group[f"{title} ({mode})" if title and mode else title, titles if title else nodeid].append(row)
     found = [Group(title, _ranked(rows)) for (title, _), rows in by_group.items()]
-    return sorted(found, key=lambda group: min(row.rank for row in group.rows))
+    return sorted(found, key=lambda group: min(row.severity for row in group.rows))
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
-    """The tests of a benchmark group are rivals whatever their inputs, since the user has said so."""
+    """The tests of a benchmark group are candidates whatever their inputs, since the user has said so."""
     if len(rows) == 1:
         return rows
-    rivals = {row.nodeid: row.record for row in rows if stands(row.record) and _is_positive(row.record)}
+    candidates = {row.nodeid: row.record for row in rows if stands(row.record) and _is_positive(row.record)}
     first, barred = rows[0].record, {row.nodeid for row in rows if row.why_it_cannot_win}
-    found = standings(rivals, () if first.subject.entry and not first.contest else OF_THE_WORK, barred)
-    left_out = rivals.keys() - found.keys() if len(rivals) > 1 else set()
-    rows = [
-        dataclasses.replace(row, standing=found.get(row.nodeid), is_unranked=row.nodeid in left_out) for row in rows
-    ]
-    return sorted(
-        rows, key=lambda row: (stands(row.record), row.standing is None, row.nodeid in barred, row.figure.value)
-    )
+    found = ranks(candidates, () if first.subject.entry and not first.contest else OF_THE_WORK, barred)
+    left_out = candidates.keys() - found.keys() if len(candidates) > 1 else set()
+    rows = [dataclasses.replace(row, rank=found.get(row.nodeid), is_unranked=row.nodeid in left_out) for row in rows]
+    return sorted(rows, key=lambda row: (stands(row.record), row.rank is None, row.nodeid in barred, row.figure.value))
 
 
 def ordered_rows(run: Run) -> list[Row]:

@@ -127,8 +127,8 @@ def _packed(parts: Sequence[str], width: int, indent: str) -> list[str]:
 
 
 def _style(row: Row) -> str:
-    if row.rank <= FAILING:
+    if row.severity <= FAILING:
         return _RED
-    if row.rank == DOUBTFUL or row.record.warnings:
+    if row.severity == DOUBTFUL or row.record.warnings:
         return _YELLOW
     return _GREEN if row.status == "improved" else ""

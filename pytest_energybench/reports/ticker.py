@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from pytest_energybench.clock import now_s
+from pytest_energybench.system.clock import now_s
 
 _QUIET_S = 2.0
 _SAVE_CURSOR, _RESTORE_CURSOR, _CLEAR_TO_END = "\x1b7", "\x1b8", "\x1b[K"

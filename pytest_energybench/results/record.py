@@ -327,7 +327,7 @@ class Record(Stored):
 
     @property
     def is_within_slo(self) -> bool:
-        """By the figures themselves, whatever their intervals. True where there is no SLO."""
+        """Whether the figures themselves keep to the SLO, whatever their intervals. True where there is none."""
         limits = (self.slo or {}).items()
         return all(name in self.metrics and self.metrics[name].value <= limit_s for name, limit_s in limits)
 
@@ -343,7 +343,7 @@ class Record(Stored):
         width, lines = max(map(len, self.metrics), default=0), []
         for name, metric in self.metrics.items():
             value, low, high = (readable(one, metric.unit) for one in (metric.value, metric.low, metric.high))
-            mark = ", estimated" * self.is_estimate(metric.unit)
+            mark = ", estimated" if self.is_estimate(metric.unit) else ""
             lines.append(f"{name:{width}}  {value:>9}  (95%: {low} to {high}{mark})")
         devices = " + ".join(device.name for device in self.meter.devices)
         lines.append(f"Meter: {self.meter.kind} ({self.meter.source}) on {devices}")

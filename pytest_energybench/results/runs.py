@@ -69,7 +69,7 @@ class Run:
     """By test id, the benchmark group of those that have one."""
 
     def note_commit(self, info: Mapping[str, Any]) -> None:
-        """`info` is pytest-benchmark's `commit_info`."""
+        """Take the commit and the branch from pytest-benchmark's `commit_info`."""
         self.commit, self.branch = str(info.get("id") or ""), str(info.get("branch") or "")
         self.is_dirty = bool(self.sha and info.get("dirty"))
 
@@ -81,7 +81,7 @@ class Run:
     @property
     def revision(self) -> str:
         """Its commit in words. Empty if it has none."""
-        return self.sha[:_SHORT_COMMIT] + " with uncommitted changes" * self.is_dirty
+        return self.sha[:_SHORT_COMMIT] + (" with uncommitted changes" if self.is_dirty else "")
 
     def note_group(self, nodeid: str, group: object) -> None:
         if group not in (None, ""):

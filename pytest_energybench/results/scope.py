@@ -27,7 +27,7 @@ class Scope(BaseModel):
         return set(self.left_out)
 
     def __str__(self) -> str:
-        return " ".join([*self.paths, *["(some left out)"] * bool(self.left_out)])
+        return " ".join([*self.paths, *(["(some left out)"] if self.left_out else [])])
 
 
 def enclosing(nodeid: str) -> set[str]:

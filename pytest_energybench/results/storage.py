@@ -1,17 +1,22 @@
-"""Saves runs in pytest-benchmark's folder, and finds them by number or name."""
+"""Saves runs in pytest-benchmark's folder, journals them as they go, and finds them by number or name."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, InputError, suggestion
-from pytest_energybench.writing import drafted
+from pytest_energybench.system.writing import drafted
 
 _RUNS = "[0-9][0-9][0-9][0-9]*_*.json"
+
+_JOURNAL_SUFFIX = ".energybench-journal"
 
 
 def saved_paths(storage: Path) -> list[Path]:
@@ -78,3 +83,44 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+class Journal:
+    """A line for each finished test. It is locked while its run lives, so an unlocked one was left by a killed run."""
+
+    def __init__(self, folder: Path, header: dict[str, Any]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / f".{uuid.uuid4().hex}{_JOURNAL_SUFFIX}"
+        self._file = self.path.open("ab", buffering=0)
+        fcntl.lockf(self._file, fcntl.LOCK_EX)
+        self.append(header)
+
+    def append(self, line: dict[str, Any]) -> None:
+        self._file.write(b"\n" + json.dumps(line).encode())  # a line that was cut short spoils no other
+
+    def close(self, keep: bool) -> None:
+        if not keep:
+            self.path.unlink(missing_ok=True)
+        self._file.close()
+
+
+def orphaned_journals(folder: Path) -> Iterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
+    """The header and the lines of each journal that a killed run left.
+
+    One is deleted when the caller comes back for the next.
+    """
+    for path in sorted(folder.glob(f".*{_JOURNAL_SUFFIX}")):
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(path.open("r+b"))
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                continue
+            lines = []
+            for line in file if path.exists() else ():
+                with contextlib.suppress(ValueError):
+                    lines.append(json.loads(line))
+            if len(lines) > 1:
+                yield lines[0], lines[1:]
+            if lines:  # an empty one may belong to a run that is about to lock it
+                path.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ import pytest
 from pytest_energybench.estimation.block_power import block_power
 from pytest_energybench.estimation.observations import Block, Chunk
 from pytest_energybench.estimation.steps import Sensor, to_steps
-from pytest_energybench.measure.pairing.turns import order
+from pytest_energybench.measure.turns.rounds import order
 from pytest_energybench.meters.readings import INSTANT, NVML_DATASHEET, Update
 
 IDLE_W, DEARER, TICK_S = 60, 1.02, 1e-4

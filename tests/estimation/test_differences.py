@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_energybench.estimation.differences import difference
+from pytest_energybench.estimation.differences import RoundEnergies, difference, seconds_by_block
 from pytest_energybench.estimation.observations import Block, Chunk
-from pytest_energybench.estimation.round_energies import RoundEnergies, seconds_by_block
 from pytest_energybench.estimation.sampling_error import student_t
-from pytest_energybench.measure.pairing.changes import ChangeRule, Look
-from pytest_energybench.measure.pairing.turns import Looks, order
+from pytest_energybench.measure.turns.changes import ChangeRule, InterimCheck
+from pytest_energybench.measure.turns.rounds import CheckSchedule, order
 
 
 def went_later(rounds):
@@ -51,22 +50,24 @@ def test_each_side_has_each_place_equally_often(sides):
 
 def final_look(chance, share, judge, scatter=0.004):
     """Rounds of 0.5 s, looked at as often as is allowed, until the judge is sure or 20 s are up."""
-    amounts, looks = (1 + scatter * chance.standard_normal((40, 2))) * [1, 1 + share], Looks(0, 20)
+    amounts, checks = (1 + scatter * chance.standard_normal((40, 2))) * [1, 1 + share], CheckSchedule(0, 20)
     for rounds in range(4, 41):
-        if rounds == 40 or looks.is_due(rounds / 2):
+        if rounds == 40 or checks.is_due(rounds / 2):
             found = difference(
                 amounts[:rounds], np.ones((rounds, 2)), went_later(rounds), scatter * (2 / rounds) ** 0.5
             )
-            look = Look({"energy": found}, looks.last_alpha if rounds == 40 else looks.spend(rounds / 2), rounds, 0)
-            if rounds == 40 or judge.is_sure(look):
-                return look
+            check = InterimCheck(
+                {"energy": found}, checks.last_alpha if rounds == 40 else checks.spend(rounds / 2), rounds, 0
+            )
+            if rounds == 40 or judge.is_sure(check):
+                return check
     raise AssertionError
 
 
 def test_the_interval_holds_though_it_stops_as_soon_as_it_is_sure():
     chance, judge = np.random.default_rng(0), ChangeRule({"energy": 0.01}, 1)
-    looks = [final_look(chance, 0.01, judge) for _ in range(400)]  # just at the threshold, where peeking hurts most
-    intervals = [look.differences["energy"].shares(look.alpha) for look in looks]
+    checks = [final_look(chance, 0.01, judge) for _ in range(400)]  # just at the threshold, where peeking hurts most
+    intervals = [check.differences["energy"].shares(check.alpha) for check in checks]
     assert sum(not low <= 0.01 <= high for low, high in intervals) <= 20
 
 

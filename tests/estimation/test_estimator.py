@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_energybench.clock import Clock
 from pytest_energybench.errors import MeterError
 from pytest_energybench.estimation.calibration import learn_window
 from pytest_energybench.estimation.observations import Chunk
 from pytest_energybench.estimation.sensor_model import SensorModel
 from pytest_energybench.estimation.steps import learn_sensor
 from pytest_energybench.measure.loop import Loop
-from pytest_energybench.measure.work import Work
+from pytest_energybench.measure.task import Work
 from pytest_energybench.meters.readings import COUNTER, INSTANT, NVML_DATASHEET, RING, Identity, Readings, Update
+from pytest_energybench.system.clock import Clock
 
 TRACES, needs_traces = outside_data.find("sensor-traces")
 

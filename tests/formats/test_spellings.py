@@ -6,10 +6,9 @@ import pytest
 
 from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.kernels.formats.cases import id_safe
-from pytest_energybench.kernels.formats.catalog import Catalog
+from pytest_energybench.kernels.formats.catalog import Catalog, file_kind
 from pytest_energybench.kernels.formats.definition import read_definition
 from pytest_energybench.kernels.formats.locations import Locator
-from pytest_energybench.kernels.formats.sniffing import glimpse
 from pytest_energybench.kernels.formats.solution import read_solution
 from pytest_energybench.kernels.formats.workloads import tag
 from pytest_energybench.models.formats.config_detection import is_model_config
@@ -40,7 +39,7 @@ def saved(tmp_path):
     ids=["solution", "definition", "dataset", "lines"],
 )
 def test_a_long_text_does_not_hide_a_kernel_file(saved, name, content, kind):
-    assert glimpse(saved(name, content)).kind == kind
+    assert file_kind(saved(name, content)).kind == kind
 
 
 def test_a_name_after_a_long_text_is_found_in_any_letter_case(saved, tmp_path):

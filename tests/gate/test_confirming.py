@@ -3,9 +3,8 @@
 import pytest
 
 from pytest_energybench.gate.confirming import next_limits
-from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.verdicts import judge
+from pytest_energybench.gate.verdicts import Evidence, judge
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.record import Device, MeterInfo, Record, Sampling

@@ -11,10 +11,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pytest_energybench import cli
-from pytest_energybench.gate.evidence import Evidence
-from pytest_energybench.gate.history import histories
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.verdicts import judge
+from pytest_energybench.gate.trends import trends_by_test
+from pytest_energybench.gate.verdicts import Evidence, judge
 from pytest_energybench.reports import phrases, rows
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.record import Device, MeterInfo, Record, Subject
@@ -41,7 +40,7 @@ def record(celsius, leak_w_per_k=1.25, watts=240, seconds=0.002, uuid="GPU-1", *
 
 
 def verdict(before, after, earlier=(), limit="energy:2%"):
-    history = histories({TEST: before}, [Run("", {TEST: one}) for one in earlier])[TEST]
+    history = trends_by_test({TEST: before}, [Run("", {TEST: one}) for one in earlier])[TEST]
     return judge(TEST, Evidence(after, True, before, history=history), Policy.from_flags([limit]))
 
 
@@ -92,7 +91,7 @@ def test_five_saved_runs_catch_six_per_cent_and_raise_no_false_alarm(leak_w_per_
 def test_a_card_learns_its_leak_from_its_other_tests():
     runs = [Run("", {"other": record(celsius)}) for celsius in (45, 52, 58, 64, 70)]
     before, after = record(60, watts=200), record(50, watts=200, seconds=0.00212)
-    history = histories({TEST: before, "other": runs[-1].records["other"]}, runs)[TEST]
+    history = trends_by_test({TEST: before, "other": runs[-1].records["other"]}, runs)[TEST]
     policy = Policy.from_flags(["energy:2%"])
     assert judge(TEST, Evidence(after, True, before), policy).status == "inconclusive"
     assert judge(TEST, Evidence(after, True, before, history=history), policy).status == "regressed"

@@ -5,9 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.gate.evidence import Evidence
 from pytest_energybench.gate.policy import Policy
-from pytest_energybench.gate.verdicts import judge
+from pytest_energybench.gate.verdicts import Evidence, judge
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.record import Device, MeterInfo, Record
 from pytest_energybench.results.units import parse_amount, readable

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from validate import FILE_NAME, FILE_VARIABLE
 
-from pytest_energybench.writing import write_whole
+from pytest_energybench.system.writing import write_whole
 
 FINDINGS = {}
 

@@ -23,7 +23,7 @@ def card():
         return lambda: gpu.launch(300, 0.002), lambda: gpu.launch(150, 0.002), gpu.synchronize
     import torch
 
-    from pytest_energybench import device
+    from pytest_energybench.system import device
 
     torch.manual_seed(0)
     a, b, out = (torch.randn(4096, 4096, dtype=torch.float16, device="cuda") for _ in range(3))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from kernel_files import entry
 
-from pytest_energybench import device
+from pytest_energybench.system import device
 
 pytestmark = pytest.mark.gpu
 

@@ -13,7 +13,7 @@ from pytest_energybench.paired.view import choose_seal
 
 LOADS = """
 import pytest, torch
-from pytest_energybench import device
+from pytest_energybench.system import device
 
 @pytest.mark.parametrize("load", ["copy", "product"])
 def test_it(energybench, load):

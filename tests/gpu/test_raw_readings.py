@@ -10,12 +10,12 @@ import pytest
 import torch
 from validate import duration_share
 
-from pytest_energybench import device
-from pytest_energybench.clock import now_s
 from pytest_energybench.meters.gpu import ReadError, watts_now
 from pytest_energybench.meters.nvml import Nvml
 from pytest_energybench.meters.poller import Poller
 from pytest_energybench.meters.readings import RING, USAGE
+from pytest_energybench.system import device
+from pytest_energybench.system.clock import now_s
 
 pytestmark = pytest.mark.gpu
 

@@ -10,8 +10,8 @@ import pytest
 from on_the_card import WINDOW_S
 from validate import DURATION_VARIABLE, duration_share
 
-from pytest_energybench import device
 from pytest_energybench.meters.nvml import Nvml
+from pytest_energybench.system import device
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 
 SCRIPT = """
 import torch
-from pytest_energybench import device
+from pytest_energybench.system import device
 
 def switches():
     backends = torch.backends

@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from pytest_energybench.garbage import collector_paused
+from pytest_energybench.system.garbage import collector_paused
 
 RIGHT = """
     import collections, dataclasses, types
@@ -151,13 +151,13 @@ def test_random_inputs_compare_with_a_baseline_and_other_shapes_do_not(repo, mon
 
 @pytest.mark.parametrize("reference", ["torch.ger", "torch.outer", None])
 def test_a_call_whose_outputs_would_not_fit_is_skipped(repo, monkeypatch, reference):
-    monkeypatch.setattr("pytest_energybench.device.available_bytes", lambda _: 2**20)
+    monkeypatch.setattr("pytest_energybench.system.device.available_bytes", lambda _: 2**20)
     source = f"def test_it(energybench): energybench.kernel(torch.outer, [torch.ones(512)] * 2, reference={reference})"
     repo.tests(source).check().assert_failed("test_it", "outer would not fit in memory", outcome="skipped")
 
 
 def test_a_skipped_calls_tensors_are_freed_before_the_next_test(repo, monkeypatch):
-    monkeypatch.setattr("pytest_energybench.device.available_bytes", lambda _: 2**20)
+    monkeypatch.setattr("pytest_energybench.system.device.available_bytes", lambda _: 2**20)
     source = """
         import weakref
         seen = []

@@ -5,7 +5,7 @@ import torch
 from kernel_files import RANDOM, entry, file, tensor
 from safetensors.torch import save_file
 
-from pytest_energybench import device
+from pytest_energybench.system import device
 
 CACHE_BYTES, PAGES, WIDTH, PAGES_READ = 2**17, 4096, 64, 64
 TOUCHED_BYTES = PAGES_READ * WIDTH * 4

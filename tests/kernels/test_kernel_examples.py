@@ -10,7 +10,7 @@ import torch
 
 from pytest_energybench.kernels.checking.compare import PRECISIONS
 from pytest_energybench.kernels.formats.workloads import read_dataset
-from pytest_energybench.kernels.loading import load
+from pytest_energybench.kernels.inputs import load
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "datasets/kernels"

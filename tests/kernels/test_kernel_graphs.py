@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pytest_energybench import device
+from pytest_energybench.system import device
 
 
 class Recorder(torch.overrides.TorchFunctionMode):

@@ -12,7 +12,8 @@ import torch
 from kernel_files import ENVIRONMENT, RANDOM, dataset, entry, file
 from safetensors.torch import save_file
 
-from pytest_energybench import device, kernel
+from pytest_energybench import kernel
+from pytest_energybench.system import device
 
 CACHE_BYTES = 2**16
 DOUBLE = 'double = kernel("op")(lambda x: x + x)'

@@ -11,12 +11,11 @@ from kernel_files import RANDOM, dataset, definition, entry, file, scalar, solut
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels.formats.cases import cases_of
-from pytest_energybench.kernels.formats.catalog import Catalog
+from pytest_energybench.kernels.formats.catalog import Catalog, file_kind
 from pytest_energybench.kernels.formats.expressions import ExpressionError, parse
 from pytest_energybench.kernels.formats.locations import Locator
-from pytest_energybench.kernels.formats.sniffing import glimpse
 from pytest_energybench.kernels.formats.workloads import Descriptor, read_dataset, read_lines
-from pytest_energybench.kernels.loading import load
+from pytest_energybench.kernels.inputs import load
 
 quick = settings(derandomize=True, max_examples=300, deadline=None)
 ENTRY = {**entry(x=file("x"), z=RANDOM, s={"type": "scalar", "value": 1}), "uuid": "u", "tolerance": {"max_atol": 1}}
@@ -82,7 +81,7 @@ def test_a_file_with_any_one_change_is_read_or_refused(tmp_path_factory, place, 
 def test_recognising_a_damaged_file_never_raises(tmp_path_factory, name, start, end, patch):
     content = json.dumps(FILES[name]).encode()
     (path := tmp_path_factory.getbasetemp() / name).write_bytes(content[:start] + patch + content[end:])
-    assert (seen := glimpse(path)) is None or seen.kind in ("dataset", "definition", "solution", "lines")
+    assert (seen := file_kind(path)) is None or seen.kind in ("dataset", "definition", "solution", "lines")
 
 
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")

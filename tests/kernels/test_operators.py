@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_energybench.kernels.operators.recording import record
-from pytest_energybench.kernels.operators.series import series_of
+from pytest_energybench.operators.recording import record
+from pytest_energybench.operators.series import series_of
 from pytest_energybench.results.intervals import Interval
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not saving anything")

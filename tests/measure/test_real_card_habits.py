@@ -59,7 +59,7 @@ def test_a_counter_that_lags_gives_way_too(gpus, run, saved):
 def test_a_stale_utilisation_decides_nothing(gpus, run, saved):
     gpus("h100-sxm", **FLAT)
     source = """
-        from pytest_energybench import device
+        from pytest_energybench.system import device
 
         def test_on_the_cpu_beside_old_tensors(energybench, monkeypatch):
             import pynvml
@@ -149,7 +149,7 @@ def test_a_gpu_that_other_processes_work_on_for_us_is_metered(gpus, run, saved):
     gpus("a100", "a100", "a100", **FLAT)
     source = """
         import pynvml
-        from pytest_energybench import device
+        from pytest_energybench.system import device
 
         rig.Gpu(2).fault(rig.Fault.NEIGHBOUR, 100)
 

@@ -243,7 +243,7 @@ def test_busy_gpus_are_summed_and_kept_apart_and_idle_ones_are_not_counted(gpus,
 def test_auto_finds_the_gpu_that_unplaced_work_wakes_and_never_estimates_it(gpus, run, saved):
     gpus("v100", "a100", leak_w_per_k=0)
     source = """
-        from pytest_energybench import device
+        from pytest_energybench.system import device
 
         gpu = rig.Gpu(1)
         kernel.__defaults__ = (240, 0.002, gpu)

@@ -6,14 +6,14 @@ import types
 
 import pytest
 
-from pytest_energybench.clock import Clock
 from pytest_energybench.errors import MeterError
 from pytest_energybench.measure.cpu_sampler import CpuSampler
 from pytest_energybench.measure.cpu_speed import CpuSpeed
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
-from pytest_energybench.measure.work import Work
+from pytest_energybench.measure.task import Work
 from pytest_energybench.meters.cpu import CpuTimeEstimate
+from pytest_energybench.system.clock import Clock
 
 WATTS, CALL_S = 10, 0.002
 

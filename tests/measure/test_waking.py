@@ -7,6 +7,8 @@ import pytest
 from pytest_energybench.measure import waking
 from pytest_energybench.meters.readings import Datasheet, Source, SourceKind
 
+pytestmark = pytest.mark.real_time
+
 PERIOD_S = 0.1  # a tenth of a real card's
 
 

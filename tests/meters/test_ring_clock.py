@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_energybench.meters.ring import RingClock
+from pytest_energybench.meters.poller import RingClock
 
 PERIOD_S, POLL_S, RING_SIZE = 0.0201, 0.013, 120
 

@@ -11,7 +11,7 @@ from pytest_energybench.errors import InputError
 from pytest_energybench.models.arrivals import at_rate_s, due_times_s
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import read_prompts
-from pytest_energybench.models.selection import PromptSet
+from pytest_energybench.models.prompt_sets import PromptSet
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_energybench.models.formats import aienergyscore
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.selection import Selector
+from pytest_energybench.models.prompt_sets import Selector
 
 
 def texts(asked):

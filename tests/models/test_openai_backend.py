@@ -1,8 +1,10 @@
 """`backend: openai` against a scripted server in another process, on loopback."""
 
+import http.server
 import json
 import socket
 import sys
+import threading
 
 import pytest
 from hypothesis import given, settings
@@ -249,3 +251,22 @@ def test_the_word_context_does_not_make_an_error_a_long_prompt(said, is_too_long
 def test_a_refused_reply_is_no_served_request(choice):
     with pytest.raises(EnergybenchError, match=r"refused a request|gave up on a reply"):
         ReplyReader(sent_s=0).feed(f"data: {json.dumps({'choices': [choice]})}\n\n".encode(), 1)
+
+
+def test_a_redirect_is_not_followed(project):
+    asked = []
+
+    class Redirects(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked.append(self.path)
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(307)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Redirects) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        run = project.check(base_url=f"http://127.0.0.1:{server.server_port}/v1", model="any", backend="openai")
+        server.shutdown()
+    run.assert_refused("answered 307")
+    assert set(asked) == {"/v1/completions"}

@@ -15,7 +15,7 @@ from tiny_tokenizer import tiny_tokenizer
 
 from pytest_energybench.models.formats.prompts import Prompt
 from pytest_energybench.models.lengths import synthetic_prompt
-from pytest_energybench.models.selection import sha256_of
+from pytest_energybench.models.prompt_sets import sha256_of
 
 TEXTS = ["The river", "A much longer prompt than all of the other ones here", "Why?", "Write about the old mill."]
 LENGTHS = [3, 9, 1, 6]

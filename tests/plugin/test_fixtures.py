@@ -160,7 +160,7 @@ def test_nvml_by_name_is_a_usage_error_where_it_is_missing(run, monkeypatch):
 
 @pytest.mark.parametrize("meter", ["auto", "estimate"])
 def test_the_estimate_never_stands_in_for_a_gpu(run, saved, monkeypatch, meter):
-    monkeypatch.setattr("pytest_energybench.device.uuids_in_use", lambda: ("0000-no-such-card",))
+    monkeypatch.setattr("pytest_energybench.system.device.uuids_in_use", lambda: ("0000-no-such-card",))
     result = run("def test_it(energybench): energybench(burn)", *QUICK, f"--energybench-meter={meter}")
     result.assert_outcomes(failed=1)
     result.stdout.re_match_lines([".*(NVML is not available|matches no GPUs|sees only the CPU)"])

@@ -12,9 +12,9 @@ import psutil
 import pytest
 import pytest_benchmark
 
-from pytest_energybench import device
 from pytest_energybench.results.storage import save_run
-from pytest_energybench.writing import write_whole
+from pytest_energybench.system import device
+from pytest_energybench.system.writing import write_whole
 
 QUICK = ("--energybench", "--energybench-meter=estimate", "--energybench-max-time=0.05")
 GATE = ("--benchmark-compare", "--energybench-compare-fail=energy:900%")
@@ -149,7 +149,7 @@ def test_selecting_tests_under_xdist_makes_none_vanish(pytester, saved):
 
 POISON = """
 import pytest
-from pytest_energybench import device
+from pytest_energybench.system import device
 
 def poison(now):
     if now == {when!r}:
@@ -227,7 +227,7 @@ def test_the_monitor_process_never_outlives_pytest(pytester, gpus, death, flags)
     with start(pytester, "--energybench", "--energybench-gpus=0", *flags) as process:
         wait_for((pytester.path / "began").exists)
         children = psutil.Process(process.pid).children(recursive=True)
-        (monitor,) = [child for child in children if not child.children()]
+        (monitor,) = [child for child in children if "pytest_energybench.measure.monitor" in child.cmdline()]
         process.send_signal(death)
         process.communicate(timeout=40)
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pytest_energybench.cli.compare import compare
 from pytest_energybench.cli.doctor import doctor
-from pytest_energybench.cli.doctor.recordings import load_recordings
+from pytest_energybench.cli.recordings import load_recordings
+from pytest_energybench.cli.runs import compare
 from pytest_energybench.errors import InputError
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.results.runs import load_run

@@ -1,4 +1,4 @@
-"""A script that builds the recipe on its standard input, in the current folder, and tries to load the result.
+"""A script that builds the plan on its standard input, in the current folder, and tries to load the result.
 
 It has a process of its own, since both bindings take settings from the environment, and loading may crash.
 """
@@ -19,28 +19,28 @@ _EXPORTS = "{ global: PyInit_*; __tvm_ffi_*; local: *; };"
 _WITH_SIGNATURES = "-DTVM_FFI_DLL_EXPORT_INCLUDE_METADATA=1"
 
 
-def build(recipe: dict[str, Any]) -> None:
+def build(plan: dict[str, Any]) -> None:
     here = Path.cwd()
-    for name, file in recipe["links"].items():
+    for name, file in plan["links"].items():
         (here / f"lib{name}.so").symlink_to(file)
     (here / "exports.map").write_text(_EXPORTS)
-    units = [str(here / SOURCES / unit) for unit in recipe["units"]]
-    added = [_WITH_SIGNATURES] * (recipe["binding"] == "tvm-ffi")
+    units = [str(here / SOURCES / unit) for unit in plan["units"]]
+    added = [_WITH_SIGNATURES] if plan["binding"] == "tvm-ffi" else []
     arguments: dict[str, Any] = {
-        "extra_cflags": [*added, *recipe["cflags"]],
-        "extra_cuda_cflags": [*added, *recipe["cuda_cflags"]],
+        "extra_cflags": [*added, *plan["cflags"]],
+        "extra_cuda_cflags": [*added, *plan["cuda_cflags"]],
         "extra_ldflags": [
-            *recipe["ld_flags"],
+            *plan["ld_flags"],
             "-L.",
-            *["-Wl,--version-script=exports.map"] * (sys.platform == "linux"),
+            *(["-Wl,--version-script=exports.map"] if sys.platform == "linux" else []),
         ],
         "extra_include_paths": [str(here / SOURCES)],
         "build_directory": str(here),
     }
-    if recipe["binding"] == "torch":
+    if plan["binding"] == "torch":
         from torch.utils import cpp_extension
 
-        cpp_extension.load(MODULE, units, with_cuda=bool(recipe["architecture"]), **arguments)
+        cpp_extension.load(MODULE, units, with_cuda=bool(plan["architecture"]), **arguments)
     else:
         sys.modules["torch"] = None  # type: ignore[assignment] # TVM-FFI would spend seconds on importing it
         import tvm_ffi.cpp

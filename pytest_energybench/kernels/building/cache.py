@@ -17,10 +17,10 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels.building import builder, sources
-from pytest_energybench.kernels.building.recipe import Recipe
+from pytest_energybench.kernels.building.build_plan import BuildPlan
+from pytest_energybench.system.clock import now_s
 
 _LIBRARY = f"{builder.MODULE}.so"
 _LINES_SHOWN, _LINES_BEFORE_THE_ERROR, _LINE_CHARACTERS = 12, 3, 300
@@ -36,9 +36,9 @@ class BuildCache:
         """`say` shows a line of progress. `began_s` is when this run began, by the clock that dates files."""
         self._say, self._began_s = say, began_s
 
-    def library(self, name: str, recipe: Recipe, search_path: str) -> Path:
+    def library(self, name: str, plan: BuildPlan, search_path: str) -> Path:
         """The library of the Solution `name`. It is built unless it is there, or has failed to build in this run."""
-        folder = platformdirs.user_cache_path("pytest-energybench") / "builds" / recipe.key
+        folder = platformdirs.user_cache_path("pytest-energybench") / "builds" / plan.key
         library, log = folder / _LIBRARY, folder / "failure.log"
         try:
             if library.exists():
@@ -51,9 +51,9 @@ class BuildCache:
                 self._say(f"waiting for another process to build {name}")
                 lock.acquire()
             try:
-                # An earlier run's failure is tried again, since its cause may have been outside the recipe.
+                # An earlier run's failure is tried again, since its cause may have been outside the plan.
                 if not library.exists() and not (log.exists() and log.stat().st_mtime >= self._began_s):
-                    self._build(name, recipe, search_path, library, log)
+                    self._build(name, plan, search_path, library, log)
                 if library.exists():
                     return library
                 said = log.read_text(encoding="utf-8")
@@ -63,24 +63,24 @@ class BuildCache:
             way_out = "Make room there, or set XDG_CACHE_HOME to a folder that you can write to."
             raise BuildError(f"it cannot be built in {folder}: {error.strerror}. {way_out}") from None
         raise BuildError(
-            f"it does not build with the {recipe.binding} binding. Correct its sources or its `compile_options`.\n"
+            f"it does not build with the {plan.binding} binding. Correct its sources or its `compile_options`.\n"
             f"{_first_lines(said)}\nThe whole output is in {log}"
         )
 
-    def _build(self, name: str, recipe: Recipe, search_path: str, library: Path, log: Path) -> None:
+    def _build(self, name: str, plan: BuildPlan, search_path: str, library: Path, log: Path) -> None:
         """Build in a new folder, so that nothing is met that a killed build left, such as torch's own lock file."""
-        self._say(f"building {name} ({recipe.binding}, {recipe.architecture or 'C++'})")
+        self._say(f"building {name} ({plan.binding}, {plan.architecture or 'C++'})")
         began_s = now_s()
         for left in library.parent.glob("draft-*"):
             shutil.rmtree(left, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix="draft-", dir=library.parent, ignore_cleanup_errors=True) as made:
             draft = Path(made).resolve()
-            sources.write(recipe.files, draft / builder.SOURCES)
+            sources.write(plan.files, draft / builder.SOURCES)
             ended = subprocess.run(
                 [sys.executable, "-P", builder.__file__],
-                input=json.dumps(dataclasses.asdict(recipe)),
+                input=json.dumps(dataclasses.asdict(plan)),
                 cwd=draft,
-                env=os.environ | recipe.environment | {"PATH": search_path, "PYTHONPATH": _module_path()},
+                env=os.environ | plan.environment | {"PATH": search_path, "PYTHONPATH": _module_path()},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 encoding="utf-8",

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_energybench import device as devices
 from pytest_energybench.errors import EnergybenchError, InputError
-from pytest_energybench.kernels.building import languages, sources
+from pytest_energybench.kernels.building import sources
 from pytest_energybench.kernels.calling import Implementation
 from pytest_energybench.kernels.declare import Declaration
 from pytest_energybench.kernels.formats.definition import Definition
 from pytest_energybench.kernels.formats.solution import Solution
+from pytest_energybench.system import device as devices
 
 if TYPE_CHECKING:
     import torch
@@ -33,8 +33,11 @@ class Solutions:
         self._began_s = began_s
 
     def build(self, solution: Solution, definition: Definition | None) -> None:
-        """Called for every item before any takes the sensor's lock. What goes wrong is raised by `loaded`."""
-        if definition and languages.is_compiled(solution):
+        """Build a compiled Solution.
+
+        Called for every item before any takes the sensor's lock. What goes wrong is raised by `loaded`.
+        """
+        if definition and sources.is_compiled(solution):
             with contextlib.suppress(EnergybenchError):  # a wrong device fails each item
                 self._compiled.build(solution, devices.resolve(self._device_name))
 
@@ -42,7 +45,7 @@ class Solutions:
     def loaded(
         self, name: str, solution: Solution, definition: Definition | None, device: torch.device
     ) -> Iterator[Implementation]:
-        is_compiled = languages.is_compiled(solution)
+        is_compiled = sources.is_compiled(solution)
         if is_compiled and not definition:
             raise solution.error("compiled code is called by position, and no Definition gives the order. Add one.")
         with contextlib.ExitStack() as stack:
@@ -70,7 +73,7 @@ class Solutions:
 
     @contextlib.contextmanager
     def _imported(self, solution: Solution, on_cpu: bool) -> Iterator[Callable[..., Any]]:
-        languages.check_can_run(solution, on_cpu)
+        sources.check_can_run(solution, on_cpu)
         file, entry = solution.entry_point
         with sources.imported(solution.files, file, f"the Solution {solution.name}", self._scratch(), on_cpu) as module:
             if not callable(function := getattr(module, entry, None)):

@@ -1,24 +1,140 @@
-"""One output against the reference's, a piece at a time."""
+"""One output against the reference's, a piece at a time, allowing for what rounding alone can do."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy
 import torch
 
 from pytest_energybench.kernels import tensors
-from pytest_energybench.kernels.checking import sizes
-from pytest_energybench.kernels.checking.conditioning import Noise
-from pytest_energybench.kernels.checking.sizes import ENOUGH_TO_AVERAGE
 from pytest_energybench.kernels.formats.fields import Tolerance
+from pytest_energybench.kernels.tensors import Values
+
+ENOUGH_TO_AVERAGE = 32
+_RMS_PER_MEAN = math.sqrt(math.pi / 2)  # the mean is used because outliers sway it less
+_GAP_OCTAVES = 4
+_GAP_RARITY = 8  # among normal values, each octave holds twice as many as the one below
+_FEWEST_BELOW_A_GAP, _ENOUGH_BELOW_A_GAP = 3, 8
+_ENOUGH_IN_A_COLUMN = 16
+_COLUMN_MARGIN = 2  # so that chance in a column's mean tightens nothing
+
+# One step for the 16-bit types, whose sums are kept in float32. For the others, what a long sum gathers.
+_NUDGES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+_PROBES_OF_SMALL_OUTPUTS = 5
+_SIGMAS_PER_MEDIAN = 1.48
+_MOST_FROM_16_BITS = 0.015  # of a typical element: beyond it, wrong kernels would pass on ill-conditioned inputs
 
 _MASK_VALUE = 0.99e9  # this large, a value is a stand-in for infinity, and says nothing of its neighbours' size
 _MASK_SHARE = 0.99  # the same, as a share of the largest value of a narrow dtype
 _NEXT_TO_NOTHING = 1e-30
 _NOISE_PER_ELEMENT, _NOISE_OVERALL = 6.0, 1.5
+
+
+def populations(size: torch.Tensor, ordinary: torch.Tensor) -> list[torch.Tensor]:
+    """Masks of the ordinary elements: all of them, and then those below each gap in their sizes, from the top.
+
+    A sum that happens to fall near zero is as rough as its neighbours. But a neighbour counts only if it is of the same
+    kind: a mask of -10,000 says nothing of the scores beside it, nor a box's corners of its confidence.
+    """
+    octaves = torch.frexp(size[ordinary & (size > 0)]).exponent
+    if not octaves.numel():
+        return [ordinary]
+    lowest = int(octaves.min())
+    counts = torch.bincount(octaves - lowest).tolist()
+    enough = max(_FEWEST_BELOW_A_GAP, min(_ENOUGH_BELOW_A_GAP, sum(counts) // _ENOUGH_BELOW_A_GAP))
+    found, start = [ordinary], len(counts) - 1 - _GAP_OCTAVES
+    while start > 0:
+        end = start + _GAP_OCTAVES
+        below, inside = sum(counts[max(0, start - _GAP_OCTAVES) : start]), sum(counts[start:end])
+        if below >= enough and _GAP_RARITY * inside <= min(below, sum(counts[end:]) * _GAP_RARITY / 2):
+            found.append(ordinary & (size < math.ldexp(1, lowest + start + _GAP_OCTAVES // 2 - 1)))
+            start -= _GAP_OCTAVES
+        start -= 1
+    return found
+
+
+def typical_sizes(size: torch.Tensor, groups: list[torch.Tensor]) -> torch.Tensor:
+    """For each element, the typical size in its row of its own population, or in its column if that is far less."""
+    found = _in_rows(size, groups[0]).expand_as(size)
+    for members in groups[1:]:
+        found = torch.where(members, _in_rows(size, members), found)
+    return (found * _RMS_PER_MEAN).minimum(in_columns(size, groups[0]))
+
+
+def in_columns(size: torch.Tensor, ordinary: torch.Tensor) -> torch.Tensor:
+    """The most that each column's typical size can be. Infinite where too few of its elements are above zero."""
+    counted = (ordinary & (size > 0)).reshape(-1, size.shape[-1])
+    count = counted.sum(0)
+    mean = (size.reshape(counted.shape) * counted).sum(0) / count
+    return (_COLUMN_MARGIN * _RMS_PER_MEAN * mean).masked_fill_(count < _ENOUGH_IN_A_COLUMN, math.inf)
+
+
+def _in_rows(size: torch.Tensor, members: torch.Tensor) -> torch.Tensor:
+    """The members' mean in each row, or over the whole piece where a row has too few."""
+    totals, counts = (size * members).sum(-1, keepdim=True), members.sum(-1, keepdim=True)
+    return torch.where(counts >= ENOUGH_TO_AVERAGE, totals / counts, totals.sum() / counts.sum().clamp(min=1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """One output of the reference, for each time that the inputs were moved by a rounding step.
+
+    A sum that cancels, or a float32 output made from bfloat16 inputs, is rougher than its own dtype and size suggest.
+    So each input is moved by about one rounding step, and the reference is run again. That is done only for an output
+    that has failed the plain comparison.
+    """
+
+    outputs: Sequence[torch.Tensor]
+    is_capped: bool
+
+    @classmethod
+    def of(cls, outputs: Sequence[torch.Tensor], values: Values) -> Noise:
+        has_16_bits = any(
+            one.dtype in _NUDGES and one.element_size() == 2 for one in tensors.tensors_in(values).values()
+        )
+        return cls(outputs, has_16_bits and len(outputs) == 1)
+
+    def pieces(self) -> Iterator[Noise]:
+        return (Noise(each, self.is_capped) for each in zip(*map(tensors.pieces, self.outputs), strict=True))
+
+    def of_each(self, want: torch.Tensor, groups: Sequence[torch.Tensor]) -> torch.Tensor:
+        """How far elements like each one move: the median in its population, or what its column shows if less.
+
+        The median is used, so that the few elements which a top-k or a threshold flips count for nothing.
+        """
+        moves = torch.stack([(one.to(want) - want).abs_().nan_to_num_(0, 0) for one in self.outputs])
+        noise = torch.zeros_like(want)
+        for members, smaller in zip(groups, [*groups[1:], None], strict=True):
+            if (own := members if smaller is None else members & ~smaller).any():
+                median = moves[:, own].median(dim=1).values.median()
+                most = _MOST_FROM_16_BITS * want[own].abs().median() if self.is_capped else median
+                noise = torch.where(own, median.minimum(most) * _SIGMAS_PER_MEDIAN, noise)
+        return noise.minimum(in_columns(moves[0], groups[0]))
+
+
+def probes_for(want: torch.Tensor) -> int:
+    """How many times the inputs must be moved to show the noise in this output."""
+    if not tensors.is_real(want):
+        return 0
+    return _PROBES_OF_SMALL_OUTPUTS if want.numel() < ENOUGH_TO_AVERAGE else 1
+
+
+def nudged(values: Values, probe: int) -> Values:
+    reals = {name: tensor for name, tensor in tensors.tensors_in(values).items() if tensor.dtype in _NUDGES}
+    return values | {name: _nudged(tensor, probe, at) for at, (name, tensor) in enumerate(reals.items())}
+
+
+def _nudged(tensor: torch.Tensor, probe: int, position: int) -> torch.Tensor:
+    generator = torch.Generator(tensor.device).manual_seed(1000 * probe + position)
+    new = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    for old, target in zip(tensors.pieces(tensor), tensors.pieces(new), strict=True):
+        signs = torch.randint(0, 2, old.shape, generator=generator, device=old.device).double() * 2 - 1
+        target.copy_(old.double() * (1 + signs * _NUDGES[tensor.dtype]))
+    return tensors.copy_of(new.requires_grad_(tensor.requires_grad), tensor.stride())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,8 +221,8 @@ def _add(
         size = want.abs()
         ordinary = size < min(_MASK_VALUE, torch.finfo(dtype).max * _MASK_SHARE)
         size.nan_to_num_(0, 0)
-        groups = sizes.populations(size, ordinary)
-        typical = sizes.typical(size, groups)
+        groups = populations(size, ordinary)
+        typical = typical_sizes(size, groups)
         noise = moved.of_each(want, groups) if moved else torch.zeros((), dtype=wide, device=want.device)
         tally.noise_squares += float((noise * ordinary).square_().sum())
         allowed = _allowed(size, typical, dtype, tolerance, noise)

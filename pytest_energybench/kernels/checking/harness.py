@@ -8,17 +8,21 @@ from typing import Any
 
 import torch
 
-from pytest_energybench import device as devices
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError, suggestion
 from pytest_energybench.kernels import calling, structure, tensors
 from pytest_energybench.kernels.checking import verify
-from pytest_energybench.kernels.checking.outputs import WrongAnswerError
-from pytest_energybench.kernels.checking.problem import Problem
-from pytest_energybench.kernels.checking.reference import Answer, FaultyReferenceError, Reference
+from pytest_energybench.kernels.checking.verify import (
+    Answer,
+    FaultyReferenceError,
+    Problem,
+    Reference,
+    WrongAnswerError,
+)
 from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.results.record import REFERENCE
+from pytest_energybench.system import device as devices
+from pytest_energybench.system.clock import now_s
 
 __tracebackhide__ = True  # an error in a kernel is shown from the kernel on
 
@@ -249,7 +253,7 @@ class Harness:
         taken = [name for name in self.buffers if name in self.originals]
         names = [name for name in taken if name not in self.prepared_with] or taken or self.prepared_with
         free = [] if self._has_only_its_own_values else [name for name in names if name not in self._constants]
-        return self.problem.renewed(self.originals, free, self.implementation.name + salt)
+        return self.problem.perturbed(self.originals, free, self.implementation.name + salt)
 
     def scalars(self, caller: calling.Binder) -> Values:
         """The axes, the fixtures, and for an input that the problem lacks, this function's default or the other's."""

@@ -1,4 +1,4 @@
-"""Looks for a shape that a kernel gets wrong, and shrinks it."""
+"""CheckSchedule for a shape that a kernel gets wrong, and shrinks it."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from collections.abc import Callable
 import hypothesis
 from hypothesis.errors import NoSuchExample, Unsatisfiable
 
-from pytest_energybench import device as devices
 from pytest_energybench.errors import EnergybenchError, InputError, SkipError
 from pytest_energybench.kernels import strategies
 from pytest_energybench.kernels.checking.harness import Harness
-from pytest_energybench.kernels.checking.outputs import WrongAnswerError
+from pytest_energybench.kernels.checking.verify import WrongAnswerError
 from pytest_energybench.kernels.formats.cases import Case, checked_case, is_valid, random_entry
 from pytest_energybench.kernels.formats.definition import Definition
-from pytest_energybench.kernels.formats.workloads import Entry, Listed
-from pytest_energybench.kernels.gradients.problem import differentiated
+from pytest_energybench.kernels.formats.workloads import Entry, PlacedEntry
+from pytest_energybench.kernels.gradients import differentiated
 from pytest_energybench.kernels.inputs import offsets_total
+from pytest_energybench.system import device as devices
 
 SHAPES = 200
 _SMALL_SIZES = 32
@@ -79,7 +79,7 @@ class _Attempts:
 
     def _attempt(self, axes: dict[str, int]) -> str | None:
         template = self.template
-        listed = Listed(
+        listed = PlacedEntry(
             random_entry(self.definition, axes, template.entry), template.workload.name, template.listed.path
         )
         try:

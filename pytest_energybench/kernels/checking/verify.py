@@ -1,20 +1,229 @@
-"""Whether one call's outputs are right."""
+"""Whether one call's outputs are right: the problem, the reference's answer, and the call's own."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
+from torch.utils.dlpack import from_dlpack
 
+from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import calling, tensors
-from pytest_energybench.kernels.checking import compare, conditioning, outputs
-from pytest_energybench.kernels.checking.outputs import WrongAnswerError
-from pytest_energybench.kernels.checking.problem import Problem
-from pytest_energybench.kernels.checking.reference import Answer
+from pytest_energybench.kernels.checking import compare
 from pytest_energybench.kernels.formats.fields import Tolerance
-from pytest_energybench.kernels.tensors import Values
+from pytest_energybench.kernels.tensors import Values, dtype_name
+from pytest_energybench.results.record import REFERENCE
+from pytest_energybench.system import device
+from pytest_energybench.system.torch_state import TorchState
+
+__tracebackhide__ = True
+
+
+class WrongAnswerError(EnergybenchError):
+    """The implementation ran, and what it did is wrong."""
+
+    def __init__(self, problem: str, entry: object = None) -> None:
+        super().__init__(problem if entry is None else f"{problem}\nEntry: {entry}")
+        self.problem = problem
+
+
+def named(result: Any, names: Sequence[str]) -> Values:
+    """Name a call's outputs, given as a dict by name, a tuple or list in order, or a single value."""
+    wanted = f"Return {names[0] if len(names) == 1 else '(' + ', '.join(names) + ')'}" if names else ""
+    if not names:
+        return {}
+    if isinstance(result, Mapping):
+        if missing := [name for name in names if name not in result]:
+            raise WrongAnswerError(f"it returned the keys {list(result)}, without {missing[0]!r}. {wanted}")
+        items = [result[name] for name in names]
+    elif result is None:
+        raise WrongAnswerError(f"it returned nothing. {wanted}, or take each output as a parameter and write to it")
+    else:
+        items = list(result) if isinstance(result, tuple | list) else [result]
+    if len(items) != len(names):
+        raise WrongAnswerError(f"it returned {len(items)} values for {len(names)} outputs. {wanted}")
+    outputs = {name: as_torch(item) for name, item in zip(names, items, strict=True)}
+    for name, value in outputs.items():
+        if not isinstance(value, torch.Tensor | int | float | complex):
+            raise WrongAnswerError(f"its output {name!r} is a {type(value).__name__}. Return a tensor or a number")
+    return outputs
+
+
+def as_torch(value: Any) -> Any:
+    if isinstance(value, numpy.generic):
+        return value.item()
+    return from_dlpack(value) if not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__") else value
+
+
+def comparable(got: Any, want: Any, name: str, number_dtype: torch.dtype | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both as tensors of one shape. A Python number has no dtype to get wrong."""
+    both_tensors = isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor)
+    if not isinstance(want, torch.Tensor):
+        want = torch.tensor(want, dtype=number_dtype if isinstance(want, float) else None)
+    if not isinstance(got, torch.Tensor):
+        got = torch.tensor(got, dtype=torch.float64 if isinstance(got, float) else None)
+    if got.shape != want.shape:
+        raise WrongAnswerError(f"{name!r} has the shape {list(got.shape)}, and the reference's has {list(want.shape)}")
+    if both_tensors and got.dtype != want.dtype:
+        kinds = f"the dtype {dtype_name(got.dtype)}, and the reference's has {dtype_name(want.dtype)}"
+        raise WrongAnswerError(f"{name!r} has {kinds}")
+    return got, want
+
+
+class Problem(abc.ABC):
+    entry: str | None = None
+    """Where it is listed, for the end of an error."""
+    axes: Mapping[str, int] = {}
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    """Those that a kernel may take as parameters, to write to."""
+    may_change: Collection[str] = ()
+    """The inputs that a call may change without saying so, such as a module's running mean."""
+    constant_names: Collection[str] = ()
+    """The inputs that never get new values."""
+    reference_origin = "The reference"
+    why_unchecked = "there is no `reference` and no `check`"
+    refuses_zeros = False
+    """Whether an output of zeros fails, even within the tolerance."""
+    output_bytes = 0
+    """As far as is known before a call."""
+    saved_bytes = 0
+    """What each bound call keeps beside its inputs: for a backward pass, what its forward pass saved."""
+    cache_caveats: Sequence[str] = ()
+    """Why rotating the inputs may leave the cache warm."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self.unchecked: list[str] = []
+        """What no check covers."""
+        self.drawn_scalars: Values = {}
+        """Those that nothing gives a value, in a sweep or a search."""
+
+    @abc.abstractmethod
+    def load(self) -> Values:
+        """The inputs by name. A scalar may be left to the functions' defaults."""
+
+    @abc.abstractmethod
+    def perturbed(self, values: Values, names: Collection[str], salt: str) -> Values:
+        """`values`, with new values that are as valid in the tensors among `names`."""
+
+    @abc.abstractmethod
+    def fingerprint(self, values: Values) -> str: ...
+
+    @abc.abstractmethod
+    def outputs(self, result: Any, destinations: Values, changed_inputs: Values) -> Values:
+        """The kernel's outputs by name. Raises WrongAnswerError if they are not all there."""
+
+    @abc.abstractmethod
+    def reference_outputs(self, result: Any, inputs: Values) -> Values: ...
+
+    def hold_to_form(self, outputs: Values) -> None:
+        """Raise WrongAnswerError unless they have the shapes and dtypes that are stated for them, if any."""
+        return
+
+    def number_dtype(self, output: str) -> torch.dtype | None:
+        """The precision of an output that the reference gives as a Python float."""
+        return None
+
+    def as_returned(self, outputs: Values, result: Any) -> Any:
+        """What the user's own `check` is given."""
+        return result
+
+    def hint(self, wrong: torch.Tensor) -> str:
+        """What to add to the error for this output."""
+        return ""
+
+    def count(self, function: Callable[..., float], call: Callable[[], Any]) -> float:
+        """A unit's count, from the user's function for it."""
+        return function(call())
+
+    def differentiable(self, inputs: Mapping[str, torch.Tensor]) -> list[str]:
+        """The inputs that gradients are taken for, unless the user names them."""
+        return [name for name, tensor in inputs.items() if tensor.is_floating_point() and tensor.element_size() > 1]
+
+    def missing_scalar(self, name: str) -> Any:
+        """The value of an input that neither `load` nor a default gives."""
+        raise KeyError(name)
+
+    def destination(self, name: str, device: torch.device) -> torch.Tensor:
+        """A tensor for one of `output_names`."""
+        raise KeyError(name)
+
+
+class FaultyReferenceError(EnergybenchError):
+    """The reference's own answer cannot be right, so it says nothing of the kernel."""
+
+    def __init__(self, problem: Problem, fault: str) -> None:
+        entry = f"\nEntry: {problem.entry}" if problem.entry else ""
+        super().__init__(f"{problem.reference_origin} is at fault: {fault}.{entry}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    outputs: Values
+    changed_inputs: Values
+    returned: Any = None
+    """The outputs as the user's own `check` takes them."""
+
+    def zeroed(self) -> Answer:
+        def zero(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return type(value)()
+            return tensors.zeros(value.shape, value.dtype, value.device, [0] * value.dim())
+
+        return Answer(
+            *({name: zero(one) for name, one in each.items()} for each in (self.outputs, self.changed_inputs))
+        )
+
+
+def as_implementation(function: Callable[..., Any]) -> calling.Implementation:
+    return calling.Implementation(REFERENCE, function, called_by="either", takes_destinations=False)
+
+
+class Reference:
+    def __init__(self, caller: calling.Binder, problem: Problem, state: TorchState) -> None:
+        """It always runs with torch set as in `state`, whatever a kernel has changed."""
+        self.caller, self._problem, self.state = caller, problem, state
+        self.mutates: set[str] | None = None
+        """Known after the first answer."""
+
+    def answer(self, values: Values, scalars: Values, exact: bool = True) -> Answer:
+        """Run the reference.
+
+        `values` stay as they are. `scalars` stand in for those that the entry leaves out.
+
+        `exact` switches TF32 off. Without it, the reference runs as torch was set before the item.
+        """
+        private = self.private(values)
+        with self.state.applied(), device.exact_float32() if exact else contextlib.nullcontext():
+            result = self.caller.bound({**scalars, **private})()
+        if self.mutates is None:
+            given = tensors.tensors_in(values)
+            self.mutates = {name for name, tensor in given.items() if not tensors.identical(tensor, private[name])}
+        named = self.vetted(result, private)
+        returned = self._problem.as_returned(named, result)
+        return Answer(named, {name: private[name] for name in sorted(self.mutates)}, returned)
+
+    def private(self, values: Values) -> Values:
+        """The values, with copies of those that the reference may change."""
+        at_risk = self.caller.takes if self.mutates is None else self.mutates
+        return {**values, **tensors.copied({name: values[name] for name in at_risk if name in values})}
+
+    def vetted(self, result: Any, inputs: Values) -> Values:
+        try:
+            named = self._problem.reference_outputs(result, inputs)
+            self._problem.hold_to_form(named)
+            for name, value in named.items():
+                if tensors.has_nan(value):
+                    raise WrongAnswerError(f"{name!r} has NaN in it. Correct the code, or its inputs")
+        except WrongAnswerError as error:
+            raise FaultyReferenceError(self._problem, str(error)) from None
+        return named | {name: tensor.detach() for name, tensor in tensors.tensors_in(named).items()}
 
 
 class Verifier:
@@ -41,7 +250,7 @@ class Verifier:
             (cheap.changed_inputs, expected.changed_inputs, True),
         ]:
             for name in wanted:
-                mine, want = outputs.comparable(got[name], wanted[name], name, self._problem.number_dtype(name))
+                mine, want = comparable(got[name], wanted[name], name, self._problem.number_dtype(name))
                 tried += bool(want.numel())
                 if want.numel() and not self._fault(
                     name, got[name], wanted[name], values, is_input, refuse_zeros=False
@@ -61,13 +270,13 @@ class Verifier:
     def _fault(
         self, name: str, got: Any, wanted: Any, values: Values, is_input: bool, refuse_zeros: bool = True
     ) -> str | None:
-        mine, want = outputs.comparable(got, wanted, name, self._problem.number_dtype(name))
+        mine, want = comparable(got, wanted, name, self._problem.number_dtype(name))
         fault = compare.difference(mine, want, self._tolerance)
         if fault and self._tolerance.atol is None and not tensors.has_nan(mine):
-            moved = [self._probe(values, at) for at in range(conditioning.probes_for(want))]
+            moved = [self._probe(values, at) for at in range(compare.probes_for(want))]
             again = [(one.changed_inputs if is_input else one.outputs)[name] if one else want for one in moved]
             if again:
-                noise = conditioning.Noise.of([torch.as_tensor(one, dtype=want.dtype) for one in again], values)
+                noise = compare.Noise.of([torch.as_tensor(one, dtype=want.dtype) for one in again], values)
                 fault = compare.difference(mine, want, self._tolerance, noise)
         if fault:
             hint = "The output was left unwritten" if tensors.is_poison(mine) else self._problem.hint(mine)
@@ -83,7 +292,7 @@ class Verifier:
         if number == len(self._probes):
             self._probes.append(None)
             with contextlib.suppress(Exception):  # such as an assert of the reference's own
-                self._probes[number] = self._answer(conditioning.nudged(values, number))
+                self._probes[number] = self._answer(compare.nudged(values, number))
         return self._probes[number]
 
 

@@ -19,7 +19,7 @@ from pytest_energybench.kernels.formats.definition import Definition, TensorSpec
 from pytest_energybench.kernels.formats.expressions import ExpressionError
 from pytest_energybench.kernels.formats.locations import Locator, without_secrets
 from pytest_energybench.kernels.formats.tensor_files import Header, choose_key, read_headers
-from pytest_energybench.kernels.formats.workloads import Descriptor, Entry, Listed, tag
+from pytest_energybench.kernels.formats.workloads import Descriptor, Entry, PlacedEntry, tag
 
 _NOT_IN_IDS = re.compile(r"[^\w.+-]")
 
@@ -41,7 +41,7 @@ class Workload:
 @dataclasses.dataclass(frozen=True)
 class Case:
     id: str
-    listed: Listed
+    listed: PlacedEntry
     workload: Workload
     axes: dict[str, int]
     """All of them, const and expr ones too."""
@@ -57,7 +57,7 @@ class Case:
 
     @property
     def is_generated(self) -> bool:
-        """By a sweep or a search, so that no file lists it."""
+        """Whether a sweep or a search made it, so that no file lists it."""
         return not self.listed.line and not self.listed.location
 
     def __str__(self) -> str:
@@ -75,13 +75,16 @@ def id_safe(name: str) -> str:
 
 
 def cases_of(
-    entries: Sequence[Listed],
+    entries: Sequence[PlacedEntry],
     written: Callable[[str], Workload | None],
     catalog: Catalog,
     locator: Locator,
     warn: Callable[[str], None],
 ) -> list[Case]:
-    """`written` finds a Definition in Python by its name. That comes before a file's."""
+    """Join each entry to its Definition.
+
+    `written` finds a Definition in Python by its name. That comes before a file's.
+    """
 
     @functools.cache
     def workload_named(name: str | None) -> Workload:
@@ -125,7 +128,7 @@ def cases_of(
     return list(cases.values())
 
 
-def checked_case(listed: Listed, workload: Workload) -> Case:
+def checked_case(listed: PlacedEntry, workload: Workload) -> Case:
     entry, definition = listed.entry, workload.definition
     axes = _checked_axes(listed, definition) if definition else entry.axes
     identity = entry.uuid or (entry.identity, entry.tolerance and entry.tolerance.model_dump(exclude_none=True))
@@ -144,7 +147,10 @@ def checked_case(listed: Listed, workload: Workload) -> Case:
 
 
 def _as_sol_takes_it(entry: Entry, definition: Definition) -> Entry:
-    """Without the inputs that the Definition lacks, and with random values for the tensors that the line omits."""
+    """The entry as SOL-ExecBench reads it.
+
+    Without the inputs that the Definition lacks, and with random values for the tensors that the line omits.
+    """
     omitted = (
         name for name, spec in definition.inputs.items() if not definition.is_python_scalar(spec) and not spec.optional
     )
@@ -189,10 +195,12 @@ def is_valid(definition: Definition, var_axes: Mapping[str, int]) -> bool:
 
 
 def _id(axes: Mapping[str, int], ending: str) -> str:
-    return "-".join([*(f"{id_safe(name)}{'_' * name[-1].isdigit()}{axes[name]}" for name in sorted(axes)), ending])
+    return "-".join(
+        [*(f"{id_safe(name)}{'_' if name[-1].isdigit() else ''}{axes[name]}" for name in sorted(axes)), ending]
+    )
 
 
-def _checked_axes(listed: Listed, definition: Definition) -> dict[str, int]:
+def _checked_axes(listed: PlacedEntry, definition: Definition) -> dict[str, int]:
     given = listed.entry.axes
     for name in given:
         if name not in definition.axes and not definition.is_sol:

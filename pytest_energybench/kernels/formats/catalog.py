@@ -1,4 +1,4 @@
-"""Finds Definitions, Solutions and datasets by the names inside them."""
+"""Finds Definitions, Solutions and datasets by their keys and by the names inside them, broken ones too."""
 
 from __future__ import annotations
 
@@ -6,22 +6,78 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from pytest_energybench.errors import InputError
-from pytest_energybench.formats.text import read_json
+from pytest_energybench.formats.json_keys import key_paths
+from pytest_energybench.formats.text import HEAD_BYTES, head, read_json
 from pytest_energybench.kernels.formats.definition import read_definition
-from pytest_energybench.kernels.formats.sniffing import glimpse
 from pytest_energybench.kernels.formats.solution import read_solution
-from pytest_energybench.kernels.formats.workloads import Listed, read_dataset, read_lines
+from pytest_energybench.kernels.formats.workloads import PlacedEntry, read_dataset, read_lines
+
+Kind = Literal["dataset", "definition", "solution", "lines"]
+
+# A file is of a kind if it has one of the first keys, and that many of the first and second together.
+_Sign = tuple[Kind, set[str], set[str], int]
+_SIGNS: dict[str, list[_Sign]] = {
+    ".json": [
+        ("solution", {"sources.content", "spec.entry_point"}, {"spec.language", "author", "definition", "workload"}, 2),
+        ("dataset", {"entries.axes"}, {"workload", "entries.inputs", "environment"}, 2),
+        ("dataset", {"workload"}, {"name", "entries", "entries.inputs", "environment.device", "environment.libs"}, 3),
+        ("definition", {"inputs.*.shape", "axes.*.type"}, {"axes", "outputs", "reference"}, 3),
+    ],
+    ".jsonl": [
+        ("lines", {"workload.axes", "workload.inputs"}, {"definition", "workload.uuid"}, 2),
+        ("lines", {"axes", "inputs.*.type"}, {"inputs", "uuid"}, 3),
+        ("lines", {"inputs.*.format"}, {"axes"}, 2),
+    ],
+}
+_ANY_SIGN = re.compile("axes|workload|sources|entry_point|shape|uuid", re.IGNORECASE)
+_LONG_HEAD_BYTES = 16 * 2**20
+# Code, a log or a description can be long enough to push the other keys out of the head.
+_LONG_VALUE_KEY = re.compile(r'"(sources|reference|evaluation|description)"\s*:', re.IGNORECASE)
 
 _WITH_ENTRIES = ("dataset", "lines")
 _PASSED_OVER = {"node_modules", "__pycache__", "site-packages"}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Card:
+class FileKind:
+    kind: Kind
+    texts: dict[str, str]
+    """The top-level keys that hold text, such as `name`."""
+    evaluated: bool
+    """Whether the lines carry another tool's results."""
+
+
+def file_kind(path: Path) -> FileKind | None:
+    signs = _SIGNS.get(path.suffix.lower(), [])
+    if not signs:
+        return None
+    text = head(path)
+    if text.lstrip("\ufeff \t\r\n").startswith("[") and (listed := _recognised(text, _SIGNS[".jsonl"])):
+        return listed  # lines, saved as one array
+    seen = _recognised(text, signs)
+    if seen is None and _LONG_VALUE_KEY.search(text):
+        return _recognised(head(path, _LONG_HEAD_BYTES), signs)
+    return seen
+
+
+def _recognised(text: str, signs: list[_Sign]) -> FileKind | None:
+    if len(text) <= HEAD_BYTES and not _ANY_SIGN.search(text):  # the quick way out, for a short text
+        return None
+    keys, texts = key_paths(text)
+    for kind, telling, supporting, needed in signs:
+        if keys & telling and len(keys & (telling | supporting)) >= needed:
+            return FileKind(kind, texts, evaluated="evaluation.status" in keys)
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _IndexEntry:
     path: Path
     kind: str
     name: str
@@ -29,12 +85,12 @@ class _Card:
 
 
 class Catalog:
-    """Each folder is listed once, and each file read once."""
+    """An index of the kernel files. Each folder is listed once, and each file read once."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._cards: dict[str, list[_Card]] = {}
-        self.glimpse = functools.cache(glimpse)
+        self._index_entries: dict[str, list[_IndexEntry]] = {}
+        self.file_kind = functools.cache(file_kind)
         self.definition = functools.cache(read_definition)
         self.solution = functools.cache(read_solution)
         self.entries = functools.cache(self._entries)
@@ -44,14 +100,14 @@ class Catalog:
     def find_definition(self, name: str, start: Path) -> Path | None:
         """The nearest Definition of this name to the file `start`."""
         for folder in self.folders(start):
-            if cards := self._index(folder).get(("definition", name)):
-                return _only(cards, folder, start)
+            if entries := self._index(folder).get(("definition", name)):
+                return _only(entries, folder, start)
         return None
 
     def definition_beside(self, start: Path) -> Path | None:
-        cards = [card for card in self._under(start.parent) if card.kind == "definition"]
-        beside = [card for card in cards if card.path.parent == start.parent]
-        usual = [card for card in beside if card.path.name.lower() == "definition.json"]
+        entries = [entry for entry in self._under(start.parent) if entry.kind == "definition"]
+        beside = [entry for entry in entries if entry.path.parent == start.parent]
+        usual = [entry for entry in beside if entry.path.name.lower() == "definition.json"]
         return _only(usual or beside, start.parent, start) if beside else None
 
     def definition_names(self, start: Path) -> list[str]:
@@ -64,11 +120,11 @@ class Catalog:
         """
         found: dict[str, list[Path]] = {}
         for folder in self.folders(start):
-            by_name: dict[str, list[_Card]] = {}
-            for card in self._index(folder).get(("solution", workload), ()):
-                if card.name not in found and self._belongs(card, definition):
-                    by_name.setdefault(card.name, []).append(card)
-            found.update((name, _nearest(cards, folder)) for name, cards in by_name.items())
+            by_name: dict[str, list[_IndexEntry]] = {}
+            for entry in self._index(folder).get(("solution", workload), ()):
+                if entry.name not in found and self._belongs(entry, definition):
+                    by_name.setdefault(entry.name, []).append(entry)
+            found.update((name, _nearest(entries, folder)) for name, entries in by_name.items())
         return found
 
     def datasets_for(
@@ -87,19 +143,22 @@ class Catalog:
 
     def repeats(self, path: Path) -> bool:
         """Whether the file is another tool's results, for workloads that have files of their own."""
-        root = trace_set_root(path) if (seen := self.glimpse(path)) and seen.evaluated else None
+        root = trace_set_root(path) if (seen := self.file_kind(path)) and seen.evaluated else None
         return bool(root and (root / "workloads").is_dir() and not path.is_relative_to(root / "workloads"))
 
     def _datasets_in(self, place: Path, is_ignored: Callable[[Path], bool]) -> Iterator[Path]:
         if place.is_dir():
-            paths = (card.path for card in self._under(place) if card.kind == "entries")
+            paths = (entry.path for entry in self._under(place) if entry.kind == "entries")
             yield from (path for path in paths if not is_ignored(path))
-        elif (seen := self.glimpse(place)) and seen.kind in _WITH_ENTRIES:
+        elif (seen := self.file_kind(place)) and seen.kind in _WITH_ENTRIES:
             yield place
 
     def _workloads_in(self, path: Path) -> list[str]:
-        """Of a file that cannot be read, what its start names, so that its error shows where it is needed."""
-        seen = self.glimpse(path)
+        """The workloads that a file has entries for.
+
+        Of a file that cannot be read, what its start names, so that its error shows where it is needed.
+        """
+        seen = self.file_kind(path)
         assert seen is not None
         named = [seen.texts[key] for key in ("definition", "workload") if key in seen.texts]
         with contextlib.suppress(InputError):
@@ -112,35 +171,38 @@ class Catalog:
                 return [self.definition(beside).name]
         return named
 
-    def _entries(self, path: Path) -> list[Listed]:
-        return (read_lines if (seen := self.glimpse(path)) and seen.kind == "lines" else read_dataset)(path)
+    def _entries(self, path: Path) -> list[PlacedEntry]:
+        return (read_lines if (seen := self.file_kind(path)) and seen.kind == "lines" else read_dataset)(path)
 
-    def _belongs(self, solution: _Card, definition: Path | None) -> bool:
+    def _belongs(self, solution: _IndexEntry, definition: Path | None) -> bool:
         for folder in self.folders(solution.path):
-            if cards := self._index(folder).get(("definition", solution.workload)):
-                return any(card.path == definition for card in cards)
+            if entries := self._index(folder).get(("definition", solution.workload)):
+                return any(entry.path == definition for entry in entries)
         return True
 
     def _folders(self, file: Path) -> list[Path]:
-        """From the file's folder up to the root of its tree: pytest's root, or its trace set's if that is higher."""
+        """The folders in which a file's references are looked for.
+
+        From the file's folder up to the root of its tree: pytest's root, or its trace set's if that is higher.
+        """
         parents = list(file.parents)
         roots = (file.parent, self._root, trace_set_root(file))
         return parents[: max(height for height, folder in enumerate(parents) if folder in roots) + 1]
 
-    def _indexed(self, folder: Path) -> dict[tuple[str, str], list[_Card]]:
-        index: dict[tuple[str, str], list[_Card]] = {}
-        for card in self._under(folder):
-            index.setdefault((card.kind, card.workload), []).append(card)
+    def _indexed(self, folder: Path) -> dict[tuple[str, str], list[_IndexEntry]]:
+        index: dict[tuple[str, str], list[_IndexEntry]] = {}
+        for entry in self._under(folder):
+            index.setdefault((entry.kind, entry.workload), []).append(entry)
         return index
 
-    def _under(self, folder: Path) -> list[_Card]:
+    def _under(self, folder: Path) -> list[_IndexEntry]:
         key = os.path.realpath(folder)
-        if key not in self._cards:
-            self._cards[key] = []  # so that a link back to this folder ends here
-            self._cards[key] = list(self._listed(folder))
-        return self._cards[key]
+        if key not in self._index_entries:
+            self._index_entries[key] = []  # so that a link back to this folder ends here
+            self._index_entries[key] = list(self._listed(folder))
+        return self._index_entries[key]
 
-    def _listed(self, folder: Path) -> Iterable[_Card]:
+    def _listed(self, folder: Path) -> Iterable[_IndexEntry]:
         with contextlib.suppress(OSError):
             for child in sorted(os.scandir(folder), key=lambda child: child.name):
                 if child.name.startswith(".") or child.name in _PASSED_OVER:
@@ -150,14 +212,14 @@ class Catalog:
                     if not leads_up and not os.path.exists(os.path.join(child, "pyvenv.cfg")):
                         yield from self._under(Path(child))
                 elif child.name.lower().endswith((".json", ".jsonl")) and child.is_file():
-                    yield from filter(None, [self._card(Path(child))])
+                    yield from filter(None, [self._index_entry(Path(child))])
 
-    def _card(self, path: Path) -> _Card | None:
-        seen = self.glimpse(path)
+    def _index_entry(self, path: Path) -> _IndexEntry | None:
+        seen = self.file_kind(path)
         if seen is None or self.repeats(path):
             return None
         if seen.kind in _WITH_ENTRIES:
-            return _Card(path, "entries", "", "")
+            return _IndexEntry(path, "entries", "", "")
         keys = ["name"] if seen.kind == "definition" else ["definition", "workload"]
         texts = seen.texts
         if "name" not in texts or not texts.keys() & keys:  # they may come after long sources
@@ -165,7 +227,7 @@ class Catalog:
                 if isinstance(data := read_json(path), dict):
                     texts = {key.strip().lower(): str(value).strip() for key, value in data.items() if value}
         workload = next((texts[key] for key in keys if key in texts), "")
-        return _Card(path, seen.kind, texts.get("name", path.stem), workload)
+        return _IndexEntry(path, seen.kind, texts.get("name", path.stem), workload)
 
 
 def trace_set_root(file: Path) -> Path | None:
@@ -179,14 +241,14 @@ def trace_set_root(file: Path) -> Path | None:
     return None
 
 
-def _nearest(cards: list[_Card], folder: Path) -> list[Path]:
-    nearest = [card for card in cards if card.path.parent == folder] or cards
-    return sorted({card.path.resolve(): card.path for card in reversed(nearest)}.values())
+def _nearest(entries: list[_IndexEntry], folder: Path) -> list[Path]:
+    nearest = [entry for entry in entries if entry.path.parent == folder] or entries
+    return sorted({entry.path.resolve(): entry.path for entry in reversed(nearest)}.values())
 
 
-def _only(cards: list[_Card], folder: Path, start: Path) -> Path:
-    if len(paths := _nearest(cards, folder)) > 1:
-        raise InputError(start, None, equally_near("Definition", cards[0].name, paths))
+def _only(entries: list[_IndexEntry], folder: Path, start: Path) -> Path:
+    if len(paths := _nearest(entries, folder)) > 1:
+        raise InputError(start, None, equally_near("Definition", entries[0].name, paths))
     return paths[0]
 
 

@@ -63,7 +63,7 @@ class TensorSpec(OpenModel):
         return _sizes(self.shape, axes)
 
     def strides_for(self, axes: Mapping[str, int]) -> tuple[int, ...]:
-        """Empty where the Definition gives none."""
+        """A tensor's strides for these axes. Empty where the Definition gives none."""
         return _sizes(self.strides, axes)
 
     def bytes_for(self, axes: Mapping[str, int]) -> int:

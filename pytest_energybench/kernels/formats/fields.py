@@ -18,9 +18,10 @@ Bound = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMERIC]
 
 
 class OpenModel(BaseModel):
-    """For formats that other tools keep extending: a foreign key is ignored, but a misspelt one is an error.
+    """The base of formats that other tools keep extending: a foreign key is ignored, but a misspelt one is an error.
 
-    Keys may be in any letter case, and an optional one that is null counts as absent."""
+    Keys may be in any letter case, and an optional one that is null counts as absent.
+    """
 
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True)
 

@@ -131,7 +131,7 @@ class TraceLine(OpenModel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Listed:
+class PlacedEntry:
     """An entry, and where it stands."""
 
     entry: Entry
@@ -150,36 +150,37 @@ class Listed:
         return InputError(self.path, place_in(self.path, (*self.location, *steps), self.line), problem)
 
 
-def read_dataset(path: Path) -> list[Listed]:
+def read_dataset(path: Path) -> list[PlacedEntry]:
     data = read_json(path)
     if isinstance(data, dict) and isinstance(data.get("entries"), list):
         _check_count(len(data["entries"]), path)
     dataset = validate(WorkloadDataset, data, path)
     return [
-        Listed(entry, dataset.workload, path, ("entries", index), dataset=dataset)
+        PlacedEntry(entry, dataset.workload, path, ("entries", index), dataset=dataset)
         for index, entry in enumerate(dataset.entries)
     ]
 
 
-def read_lines(path: Path) -> list[Listed]:
+def read_lines(path: Path) -> list[PlacedEntry]:
     """The entries of a file that has one on each line, or all in one JSON array."""
     if head(path).lstrip("\ufeff \t\r\n").startswith("["):
         items = read_json(path)
         _check_count(len(items), path)
         if items and isinstance(items[0], dict) and _is_trace(items[0]):
             traces = validate(RootModel[list[TraceLine]], items, path).root
-            return [Listed(one.workload, one.definition, path, (at, "workload")) for at, one in enumerate(traces)]
+            return [PlacedEntry(one.workload, one.definition, path, (at, "workload")) for at, one in enumerate(traces)]
         return [
-            Listed(one, None, path, (at,)) for at, one in enumerate(validate(RootModel[list[Entry]], items, path).root)
+            PlacedEntry(one, None, path, (at,))
+            for at, one in enumerate(validate(RootModel[list[Entry]], items, path).root)
         ]
     listed = []
     for count, (line, data) in enumerate(read_json_lines(path), start=1):
         _check_count(count, path)
         if isinstance(data, dict) and _is_trace(data):
             trace = validate(TraceLine, data, path, line)
-            listed.append(Listed(trace.workload, trace.definition, path, ("workload",), line))
+            listed.append(PlacedEntry(trace.workload, trace.definition, path, ("workload",), line))
         else:
-            listed.append(Listed(validate(Entry, data, path, line), None, path, (), line))
+            listed.append(PlacedEntry(validate(Entry, data, path, line), None, path, (), line))
     return listed
 
 

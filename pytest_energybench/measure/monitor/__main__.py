@@ -9,9 +9,8 @@ from multiprocessing.connection import Connection
 
 from pytest_energybench.errors import MeterError, in_library_call
 from pytest_energybench.measure.monitor.convergence import Advice
-from pytest_energybench.measure.monitor.messages import Request, Response
-from pytest_energybench.measure.monitor.server import MonitorServer
-from pytest_energybench.processes import pipes_to_parent
+from pytest_energybench.measure.monitor.server import MonitorServer, Request, Response
+from pytest_energybench.system.processes import pipes_to_parent
 
 _NAP_S = 0.008
 _SWITCH_INTERVAL_S = 0.0005  # so that fitting delays no reading's time stamp by more

@@ -9,8 +9,7 @@ import numpy as np
 
 from pytest_energybench.estimation import calibration, power_cap
 from pytest_energybench.estimation.block_power import BlockPower, block_power
-from pytest_energybench.estimation.observations import DeviceFigures, Round, Widening
-from pytest_energybench.estimation.round_energies import (
+from pytest_energybench.estimation.differences import (
     FEWEST_ROUNDS,
     RoundEnergies,
     after,
@@ -19,6 +18,7 @@ from pytest_energybench.estimation.round_energies import (
     span_s,
     unstalled,
 )
+from pytest_energybench.estimation.observations import DeviceFigures, Round, Widening
 from pytest_energybench.estimation.sampling_error import ratio
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor.convergence import phase_shift_s
@@ -37,7 +37,7 @@ _UNSETTLED_SHARE = 0.01  # of a side's own figure, since nothing here waits for 
 def plan(cards: Sequence[SensorModel], call_s: float) -> BlockPlan:
     sensors = [card.sensor for card in cards]
     block_s = max(_SHORTEST_BLOCK_S, *(_BLOCK_READINGS * max(one.period_s, one.reach_s) for one in sensors))
-    aliasing_s = max(min(call_s, one.period_s) * bool(phase_shift_s(one, call_s)) for one in sensors)
+    aliasing_s = max(min(call_s, one.period_s) if phase_shift_s(one, call_s) else 0 for one in sensors)
     return _PLAN._replace(block_s=block_s, aliasing_s=aliasing_s)
 
 
@@ -49,7 +49,7 @@ class FittedBlocks:
 
     @classmethod
     def of(cls, cards: Sequence[SensorModel], rounds: Sequence[Round]) -> FittedBlocks | None:
-        """None while a sensor has yet to show each side."""
+        """Fit the rounds on every card. None while a sensor has yet to show each side."""
         powers = [_power_on(card, rounds) for card in cards]
         return cls(cards, rounds, [one for one in powers if one]) if all(powers) else None
 

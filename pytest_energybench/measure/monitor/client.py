@@ -9,9 +9,8 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from pytest_energybench.errors import MeterError, in_library_call
 from pytest_energybench.measure.monitor.convergence import Advice
-from pytest_energybench.measure.monitor.messages import Request, Response
-from pytest_energybench.measure.monitor.server import MonitorServer
-from pytest_energybench.processes import ChildProcess, last_lines
+from pytest_energybench.measure.monitor.server import MonitorServer, Request, Response
+from pytest_energybench.system.processes import ChildProcess, last_lines
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _ANSWER_S, _ORDERLY_END_S = 60.0, 0.2

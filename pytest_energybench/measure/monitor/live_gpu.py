@@ -8,15 +8,15 @@ import os
 import time
 from typing import NamedTuple
 
-from pytest_energybench.clock import now_s
-from pytest_energybench.estimation import activity, calibration, diagnosis, falling_edge
+from pytest_energybench.estimation import activity, calibration, diagnosis
 from pytest_energybench.estimation.idle_power import LEAK_SPAN_K
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Fault
 from pytest_energybench.estimation.sensor_model import SensorModel
-from pytest_energybench.measure import host_cache
 from pytest_energybench.meters.gpu import Gpu, ReadError
 from pytest_energybench.meters.poller import Poller
 from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Status
+from pytest_energybench.system import host_cache
+from pytest_energybench.system.clock import now_s
 
 _FAST_POLL_S = 0.001
 _SURVEY_S, _LONGEST_SURVEY_S, _LONGEST_SURVEY_PERIODS = 0.85, 2.2, 6
@@ -61,7 +61,7 @@ class LiveGpu:
         return not self.pulsed and self.card.sensor.is_power_reading
 
     def start(self, preferred: str | None) -> None:
-        """Poll the best source, and the power reading as a check. Until the best is proven, poll its reserves too."""
+        """Poll the best source, and the power reading as a check. Until its lag test, poll its reserves too."""
         card = self.card
         self._fallbacks = []
         if not card.trusted:
@@ -70,7 +70,7 @@ class LiveGpu:
         card.prefer(preferred)
         power = calibration.power_source(card.sensors)
         intervals_s = {power: card.sensors[power].period_s / _CHECK_POLLS_PER_UPDATE} if power else {}
-        for source in card.trusted if card.needs_proof else card.trusted[:1]:
+        for source in card.trusted if card.needs_lag_test else card.trusted[:1]:
             if source != power or source == card.sensor.source:
                 intervals_s[source] = max(_FAST_POLL_S, card.sensors[source].period_s / _POLLS_PER_UPDATE)
         self.poller.start(intervals_s)
@@ -111,10 +111,10 @@ class LiveGpu:
         if work:
             card.note_idle(start_s, end_s)
 
-    def prove_source(self, work_end_s: float) -> None:
-        """If the source is unproven, idle until it can be tested on the end of this work. It may then be replaced."""
+    def test_for_lag(self, work_end_s: float) -> None:
+        """Give the source its lag test, if due, by idling after the end of this work. It may then be replaced."""
         card = self.card
-        if card.needs_proof and (needed_s := card.proof_takes_s(work_end_s)):
+        if card.needs_lag_test and (needed_s := card.lag_test_takes_s(work_end_s)):
             time.sleep(max(0.0, work_end_s + needed_s - now_s()))
             source = card.sensor.source
             card.note_falling_edge(work_end_s, now_s())
@@ -203,7 +203,7 @@ class LiveGpu:
         """
         card = self.card
         while not (status := self.gpu.status()).says_idle:
-            after = falling_edge.steps_after(card.sensor, card.steps(card.sensor.source, work_end_s), work_end_s)
+            after = calibration.steps_after(card.sensor, card.steps(card.sensor.source, work_end_s), work_end_s)
             idle_w = card.idle.most_w(status.temperature_c) if self._idled_alone else 0.0
             is_at_idle = bool(len(after)) and float(after.least_watts[-1]) <= _ALONE_SHARE * idle_w
             if status.at_s > work_end_s + self.gpu.datasheet.utilisation_lag_s:
@@ -220,7 +220,7 @@ class LiveGpu:
         if (load_w := figures.power_w.value - idle_w) < _LINGERING_SHARE * idle_w or not idle_w:
             return False
         steps = card.steps(card.sensor.source, work_end_s)
-        after = falling_edge.steps_after(card.sensor, steps, work_end_s + _FALLEN_AFTER_S)
+        after = calibration.steps_after(card.sensor, steps, work_end_s + _FALLEN_AFTER_S)
         lingers = any(after.least_watts > idle_w + _LINGERING_SHARE * max(load_w, idle_w))
         is_new, self._fell_promptly = lingers and self._fell_promptly, not lingers
         return is_new

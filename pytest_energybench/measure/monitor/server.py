@@ -7,13 +7,13 @@ import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.estimation import calibration, diagnosis
+from pytest_energybench.estimation.differences import RoundEnergies, chunks_of, span_s
 from pytest_energybench.estimation.energy_curve import EnergyCurve
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, Widening, time_per_call
 from pytest_energybench.estimation.one_offs import OneOffs
-from pytest_energybench.estimation.round_energies import RoundEnergies, chunks_of, span_s
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor import blocks
 from pytest_energybench.measure.monitor.convergence import Advice, Convergence
@@ -21,6 +21,7 @@ from pytest_energybench.measure.monitor.live_gpu import LiveGpu
 from pytest_energybench.measure.sampler import BlockPlan
 from pytest_energybench.measure.stopping import StoppingRule
 from pytest_energybench.meters.gpu import open_backend
+from pytest_energybench.system.clock import now_s
 
 _HISTORY_S = 20.0  # kept between measurements, to sharpen the grid
 _TRACE_POINTS = 120
@@ -30,6 +31,23 @@ _RESERVE_WAIT_PERIODS = 3
 _PATIENCE_S, _PATIENCE_PERIODS = 3, 6  # together, after which a source that shows nothing new is frozen
 _FIRST_CALL_END_S = 0.01  # of a first call, only its end is sure to have been on the GPU
 _NAP_S = 0.02
+
+
+class Request(NamedTuple):
+    number: int | None
+    """None wants no answer. The number keeps a late answer to an interrupted request from passing for the next."""
+    method: Callable[..., object]
+    """Of MonitorServer."""
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    in_library_call: bool
+
+
+class Response(NamedTuple):
+    number: int | None
+    """None for advice, which is sent unasked."""
+    answer: object
+    """What the method returned, or its MeterError."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +134,7 @@ class MonitorServer:
         chunks = convergence.chunks
         for live in self._gpus:
             live.check()
-            live.prove_source(chunks[-1].end_s)
+            live.test_for_lag(chunks[-1].end_s)
         estimates = [estimate for card in self._cards() if (estimate := card.estimate(chunks))]
         if len(estimates) < len(self._gpus):
             return None
@@ -149,7 +167,7 @@ class MonitorServer:
             reserves = [
                 one for one in card.trusted[1:2] if waited_s < _RESERVE_WAIT_PERIODS * card.sensors[one].period_s
             ]
-            sources = [card.sensor.source, *(reserves if card.needs_proof else ())]
+            sources = [card.sensor.source, *(reserves if card.needs_lag_test else ())]
             return all(len(card.steps(source, live.started_s)) for source in sources)
 
         self._wait_for(has_shown)
@@ -160,7 +178,7 @@ class MonitorServer:
 
         self._wait_for(has_passed_the_end)
         for live in self._gpus:
-            live.prove_source(chunks[-1].end_s)
+            live.test_for_lag(chunks[-1].end_s)
         self._wait_for(has_passed_the_end)  # by another source, if the first has just failed
         figures = [one for live in self._gpus if (one := live.card.window(chunks, live.started_s))]
         seconds = chunks[-1].end_s - chunks[0].start_s
@@ -189,7 +207,7 @@ class MonitorServer:
         fitted = self._blocks
         assert fitted is not None
         for live in self._gpus:
-            live.prove_source(chunks[-1].end_s)
+            live.test_for_lag(chunks[-1].end_s)
             live.card.note_work(chunks)
         if fitted.sources != [card.sensor.source for card in self._cards()]:
             fitted = blocks.FittedBlocks.of(self._cards(), fitted.rounds) or fitted

@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.estimation.observations import Fault
-from pytest_energybench.measure.work import MeterTap
+from pytest_energybench.measure.task import MeterTap
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Outline, Prompt
 from pytest_energybench.models.lengths import CountTokens, block_len_of, cut_to_fit, room_for_prompt, synthetic_prompt

@@ -1,4 +1,4 @@
-"""Tokenizers and models from a hub or a folder, through transformers."""
+"""Tokenizers, models and the settings of `generate`, from a hub or a folder, through transformers."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from pytest_energybench import device as devices
-from pytest_energybench.errors import EnergybenchError, MissingExtraError
+from pytest_energybench.errors import EnergybenchError, MissingExtraError, suggestion
 from pytest_energybench.formats.dtypes import canonical
-from pytest_energybench.models.engines.generation import refuse_generation_options
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.system import device as devices
 
 _LOCATING_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only", "token", "trust_remote_code")
 TEMPLATE_FIELDS = {"tools", "chat_template_kwargs"}
@@ -24,6 +23,18 @@ _MOST_ERROR_CHARACTERS = 600
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 Loaded = TypeVar("Loaded")
+
+_ALSO_THE_MODELS = {
+    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id"),
+    *("output_attentions", "output_hidden_states"),
+}
+_SET_OTHERWISE = {
+    **dict.fromkeys(("max_new_tokens", "max_length"), "Set the config's max_new_tokens instead."),
+    **dict.fromkeys(("min_new_tokens", "min_length", "max_time"), "The config's ignore_eos decides when replies end."),
+    **dict.fromkeys(("eos_token_id", "pad_token_id"), "Move it to `options`."),
+    **dict.fromkeys(("num_return_sequences", "return_dict_in_generate"), "One plain reply is measured. Remove it."),
+    **dict.fromkeys(("compile_config", "disable_compile"), "Set the config's `compile` instead."),
+}
 
 
 def import_transformers() -> ModuleType:
@@ -246,3 +257,33 @@ class ModelCache:
             gc.collect()
             with contextlib.suppress(RuntimeError):  # a CUDA fault is reported by its own test
                 devices.free_memory()
+
+
+def _known(transformers: ModuleType) -> list[str]:
+    return [name for name in vars(transformers.GenerationConfig()) if not name.startswith(("_", "transformers"))]
+
+
+def refuse_generation_options(transformers: ModuleType, options: Mapping[str, Any]) -> None:
+    for name in sorted(set(options) & set(_known(transformers)) - _ALSO_THE_MODELS):
+        way_out = _SET_OTHERWISE.get(name) or f"Write `generate: {{{name}: ...}}` instead."
+        raise EnergybenchError(f"options.{name} would have no effect: it is a setting of generate. {way_out}")
+
+
+def generation_settings(transformers: ModuleType, config: ModelConfig) -> dict[str, Any]:
+    """The config's arguments of `generate`."""
+    settings, known = dict(config.generate), _known(transformers)
+    for name in settings:
+        if name in _SET_OTHERWISE:
+            raise EnergybenchError(f"generate.{name} cannot be set. {_SET_OTHERWISE[name]}")
+        if name not in known:
+            raise EnergybenchError(f"generate.{name} is no setting of transformers'. {suggestion(name, known)}")
+    if config.compile:
+        compiling = transformers.CompileConfig()
+        compiling._compile_all_devices = True  # otherwise it compiles only for accelerators
+        settings = {"cache_implementation": "static", "compile_config": compiling} | settings
+    try:
+        transformers.GenerationConfig(**settings).validate(strict=True)
+    except (ValueError, TypeError) as error:
+        cause = " ".join(str(error).partition("If you're using a pretrained")[0].split())
+        raise EnergybenchError(f"`generate` has a setting that is wrong or would have no effect: {cause}") from None
+    return settings

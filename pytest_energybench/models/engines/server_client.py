@@ -10,16 +10,16 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pytest_energybench import garbage
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import MissingExtraError
-from pytest_energybench.measure.work import MeterTap
+from pytest_energybench.measure.task import MeterTap
 from pytest_energybench.models.engines.base import Reply
 from pytest_energybench.models.engines.server_address import Address
 from pytest_energybench.models.engines.server_reply import ReplyReader, ServerError
 from pytest_energybench.models.engines.traffic import Traffic
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.system import garbage
+from pytest_energybench.system.clock import now_s
 
 try:
     import aiohttp
@@ -50,7 +50,7 @@ _VERSIONS = {"version": "version", "props": "build_info", "server_info": "versio
 """Where vLLM, llama.cpp and SGLang give their versions: a path, and a key of its JSON."""
 
 
-class Manner(NamedTuple):
+class RequestOptions(NamedTuple):
     """How the requests of one pass are made."""
 
     salt: str | None = None
@@ -75,7 +75,7 @@ class _Session:
         self._http = self.run(self._opened())
 
     async def _opened(self) -> aiohttp.ClientSession:
-        """It heeds no proxy, as the server is on this machine."""
+        """Open the session. It heeds no proxy, as the server is on this machine."""
         return aiohttp.ClientSession(
             # llama.cpp closes connections unannounced, which would fail the next request. A new one is cheap here.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -154,17 +154,17 @@ class Client:
                     return self._address.scrubbed(version)[:_MAX_ERROR_CHARACTERS]
         return header
 
-    def complete(self, prompts: Sequence[Prompt], traffic: Traffic, manner: Manner) -> list[Reply]:
+    def complete(self, prompts: Sequence[Prompt], traffic: Traffic, options: RequestOptions) -> list[Reply]:
         """Replies in the order of the prompts. The first call learns what the server accepts, if it refuses."""
         try:
-            return self._session.run(self._all(prompts, traffic, manner))
+            return self._session.run(self._all(prompts, traffic, options))
         except ServerError as error:
             if self._has_negotiated or error.status not in (400, 404, 405, 422):
                 raise
             self._session.run(
                 self._negotiate(Prompt("Hello", 1).as_chat() if prompts[0].messages else Prompt("Hello", 1))
             )
-            return self._session.run(self._all(prompts, traffic, manner))
+            return self._session.run(self._all(prompts, traffic, options))
         finally:
             self._has_negotiated = True
 
@@ -191,7 +191,7 @@ class Client:
                 self.extensions.append(name)
                 break
 
-    async def _all(self, prompts: Sequence[Prompt], traffic: Traffic, manner: Manner) -> list[Reply]:
+    async def _all(self, prompts: Sequence[Prompt], traffic: Traffic, options: RequestOptions) -> list[Reply]:
         async def read_tap() -> None:
             while self._tap.joules_so_far:
                 self._tap.read()
@@ -200,19 +200,19 @@ class Client:
         reading = asyncio.create_task(read_tap())
         try:
             with garbage.collector_paused():  # a full collection would show as the server's latency
-                return await traffic.run(prompts, lambda prompt: self._one(prompt, self.extensions, manner))
+                return await traffic.run(prompts, lambda prompt: self._one(prompt, self.extensions, options))
         finally:
             reading.cancel()
 
-    async def _one(self, prompt: Prompt, extensions: Sequence[str], manner: Manner | None = None) -> Reply:
-        prompt, manner = prompt.as_chat() if self.chat_only else prompt, manner or Manner()
+    async def _one(self, prompt: Prompt, extensions: Sequence[str], options: RequestOptions | None = None) -> Reply:
+        prompt, options = prompt.as_chat() if self.chat_only else prompt, options or RequestOptions()
         endpoint = "chat/completions" if prompt.messages else "completions"
-        body, reader = self._body(prompt, extensions, manner), ReplyReader(sent_s=now_s())
+        body, reader = self._body(prompt, extensions, options), ReplyReader(sent_s=now_s())
         with self._explained():
             async with asyncio.timeout(self._config.timeout):
                 await self._session.post(endpoint, body, reader)
             reply = reader.finish(now_s())
-            if manner.refuses_hits and reply.cached_tokens:
+            if options.refuses_hits and reply.cached_tokens:
                 raise ServerError(
                     f"took {reply.cached_tokens} prompt tokens from its prompt cache, so their energy would be "
                     "missing. Start it with the cache off: --no-enable-prefix-caching in vLLM, --disable-radix-cache "
@@ -220,8 +220,8 @@ class Client:
                 )
             return reply
 
-    def _body(self, prompt: Prompt, extensions: Sequence[str], manner: Manner) -> bytes:
-        cached = {"cache_prompt": True, "cache_salt": manner.salt} if manner.salt else {}
+    def _body(self, prompt: Prompt, extensions: Sequence[str], options: RequestOptions) -> bytes:
+        cached = {"cache_prompt": True, "cache_salt": options.salt} if options.salt else {}
         body = {
             "model": self.model,
             **({"messages": prompt.messages} if prompt.messages else {"prompt": prompt.text}),
@@ -232,7 +232,7 @@ class Client:
             **{name: cached.get(name) or _EXTENSIONS[name](prompt.max_new_tokens) for name in extensions},
             **prompt.fields,
             **self._config.extra_body,
-            **({"temperature": 0} if manner.is_greedy else {}),
+            **({"temperature": 0} if options.is_greedy else {}),
         }
         return json.dumps({key: value for key, value in body.items() if value is not None}, default=str).encode()
 

@@ -1,12 +1,14 @@
-"""Generation by an OpenAI-compatible server on this machine."""
+"""Generation by an OpenAI-compatible server on this machine, and the checks that it had the load that was asked."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import secrets
+import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +16,30 @@ from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.formats.privacy import shown_name
 from pytest_energybench.formats.text import read_json
-from pytest_energybench.models.engines import load_checks
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
-from pytest_energybench.models.engines.prefix_cache import OPENING_TOKENS, PrefixCache
 from pytest_energybench.models.engines.pretrained import Tokenizer, context_length_in
 from pytest_energybench.models.engines.server_address import Address
-from pytest_energybench.models.engines.server_client import Client, Manner
+from pytest_energybench.models.engines.server_client import Client, RequestOptions
 from pytest_energybench.models.engines.server_reply import ServerError
 from pytest_energybench.models.engines.traffic import Traffic
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
 from pytest_energybench.models.lengths import CountTokens
+from pytest_energybench.results.units import readable
 
 _OPEN_LOOP_WARM_UP = 8
 _FIELDS_OF_LENGTH = {"max_tokens", "max_completion_tokens", "min_tokens", "generation_config"}
+
+# Each is one token under common tokenizers, with or without a space before it, so every opening is as long.
+_WORDS = "the of and to in is it as on be by at or an if do up so we he my no us all out".split()  # noqa: SIM905
+_OPENING_WORDS = 5
+OPENING_TOKENS = _OPENING_WORDS + 1
+
+_MOST_UNSTEADY_SHARE = 0.25
+_MOST_BUSY_SHARE = 0.75
+_SHORTEST_JUDGED_S = 0.1  # the system counts a thread's waiting too coarsely for less
+_MOST_LATE_S, _MOST_LATE_SHARE = 0.005, 0.1  # both, the second of the wait for a first token
+_GROWING_LATENCY = 2.0
 
 
 class ServerEngine(Engine):
@@ -78,7 +90,9 @@ class ServerEngine(Engine):
 
     def _count_by_asking(self, prompt: Prompt) -> int:
         try:
-            [reply] = self._client.complete([dataclasses.replace(prompt, max_new_tokens=1)], Traffic(1), Manner())
+            [reply] = self._client.complete(
+                [dataclasses.replace(prompt, max_new_tokens=1)], Traffic(1), RequestOptions()
+            )
         except ServerError as error:
             if error.is_too_long and self.context_length:
                 return sys.maxsize
@@ -95,13 +109,13 @@ class ServerEngine(Engine):
     def prepare(self, prompts: Sequence[Prompt], *, warm_up: bool = False) -> Pass:
         traffic = self._closed_loop(prompts) if warm_up else self._traffic
         if not self.config.prefix_cache:
-            return lambda: self._client.complete(prompts, traffic, Manner(refuses_hits=not warm_up))
+            return lambda: self._client.complete(prompts, traffic, RequestOptions(refuses_hits=not warm_up))
         cache = self._cache = self._cache or PrefixCache(self._client, max(prompts, key=lambda one: len(one.text)))
         self.gives_plain_replies &= not cache.needs_opening
         return lambda: cache.complete(prompts, traffic)
 
     def plain_replies(self, prompts: Sequence[Prompt]) -> list[Reply]:
-        return self._client.complete(prompts, self._closed_loop(prompts), Manner(is_greedy=True))
+        return self._client.complete(prompts, self._closed_loop(prompts), RequestOptions(is_greedy=True))
 
     def _closed_loop(self, prompts: Sequence[Prompt]) -> Traffic:
         return Traffic(self.warm_up_size(len(prompts)))
@@ -126,11 +140,11 @@ class ServerEngine(Engine):
         elif not {"cache_prompt", "cache_salt"} & set(self._client.extensions):
             self.notes.append("The server has no field that turns its prompt cache off, and reported no hits.")
         self.details["client_busy_share"] = busy_share
-        remarks: list[Fault | str] = list(load_checks.of_the_client(replies, busy_share))
+        remarks: list[Fault | str] = list(_faults_of_the_client(replies, busy_share))
         if self.config.is_open_loop or self.config.concurrency > 1:
-            share = load_checks.ramp_and_drain_share(replies, self.steady_span(prompts, replies))
+            share = _ramp_and_drain_share(replies, self.steady_span(prompts, replies))
             self.details["ramp_and_drain_share"] = share
-            remarks += load_checks.of_the_load(self.config, replies, share)
+            remarks += _warnings_of_the_load(self.config, replies, share)
         return remarks
 
     def _review_cache(self, cache: PrefixCache, replies: Sequence[Reply]) -> None:
@@ -171,3 +185,92 @@ def _context_length(served: dict[str, Any], folder: Path | None) -> int | None:
             return length
         return context_length_in(read_json(folder / "config.json")) if folder else None
     return None
+
+
+class PrefixCache:
+    """Lets the requests of a pass share the server's prompt cache, and keeps each pass out of reach of the last.
+
+    Each pass has a new `cache_salt`. Unless the server is seen to honour that, its prompts get a new opening too.
+    """
+
+    def __init__(self, client: Client, longest: Prompt) -> None:
+        self._client, bare = client, dataclasses.replace(longest, max_new_tokens=1)
+
+        def ask(prompt: Prompt, salt: str | None) -> Reply:
+            return client.complete([prompt], Traffic(1), RequestOptions(salt))[0]
+
+        opened, salt = _opened(bare, _new_opening()), secrets.token_hex(16)
+        plain, first, again, apart = ask(bare, None), ask(opened, salt), ask(opened, salt), ask(opened, salt[::-1])
+        self.reports_hits = again.cached_tokens is not None
+        self.needs_opening = not again.cached_tokens or bool(apart.cached_tokens)
+        self._opening_tokens = (first.input_tokens or 0) - (plain.input_tokens or 0) if self.needs_opening else 0
+
+    def complete(self, prompts: Sequence[Prompt], traffic: Traffic) -> list[Reply]:
+        """The replies, whose counts leave the opening out."""
+        if self.needs_opening:
+            opening = _new_opening()
+            prompts = [_opened(prompt, opening) for prompt in prompts]
+        return [
+            dataclasses.replace(
+                reply,
+                input_tokens=reply.input_tokens and reply.input_tokens - self._opening_tokens,
+                cached_tokens=reply.cached_tokens and max(0, reply.cached_tokens - self._opening_tokens),
+            )
+            for reply in self._client.complete(prompts, traffic, RequestOptions(secrets.token_hex(16)))
+        ]
+
+
+def _new_opening() -> str:
+    return " ".join(secrets.choice(_WORDS) for _ in range(_OPENING_WORDS)) + "\n"
+
+
+def _opened(prompt: Prompt, opening: str) -> Prompt:
+    first = [{**message, "content": opening + message["content"]} for message in prompt.messages[:1]]
+    return dataclasses.replace(prompt, text=opening + prompt.text, messages=(*first, *prompt.messages[1:]))
+
+
+def _faults_of_the_client(replies: Sequence[Reply], busy_share: float) -> Iterator[Fault]:
+    way_out = "Give pytest a core of its own, lower the load, or have the server stream several tokens at a time."
+    late_s = statistics.fmean(reply.late_s for reply in replies)
+    wait_s = statistics.fmean((reply.first_token_s or reply.done_s) - reply.due_s for reply in replies)
+    if busy_share > _MOST_BUSY_SHARE and _pass_s(replies) > _SHORTEST_JUDGED_S:
+        text = (
+            f"The client was the limit: it was busy for {min(busy_share, 1):.0%} of the pass, so the figures hold time "
+            f"in which the server waited for it. {way_out}"
+        )
+        yield Fault(text, may_pass=True)
+    elif late_s > max(_MOST_LATE_S, _MOST_LATE_SHARE * wait_s):
+        late = readable(late_s, "s")
+        text = f"The client was the limit: it sent requests {late} late on average, which the latencies hold. {way_out}"
+        yield Fault(text, may_pass=True)
+
+
+def _ramp_and_drain_share(replies: Sequence[Reply], steady_span: tuple[float, float] | None) -> float:
+    start_s, end_s = steady_span or (0, 0)
+    return 1 - (end_s - start_s) / _pass_s(replies)
+
+
+def _warnings_of_the_load(config: ModelConfig, replies: Sequence[Reply], unsteady_share: float) -> Iterator[str]:
+    if unsteady_share <= _MOST_UNSTEADY_SHARE:
+        return
+    if config.is_open_loop and _queue_grew(replies):
+        yield (
+            f"The server did not keep up: it answered {len(replies) / _pass_s(replies):.3g} requests a second, and its "
+            "queue grew. The latencies depend on n, and the energy is that of a saturated server. Lower the rate."
+        )
+        return
+    load = "load" if config.is_open_loop else f"concurrency of {config.concurrency}"
+    yield (
+        f"Ramp-up and drain took {unsteady_share:.0%} of the pass, so energy_per_token is not that of a steady {load}. "
+        f"Raise n to {max(10 * config.concurrency, 2 * len(replies))} or more."
+    )
+
+
+def _queue_grew(replies: Sequence[Reply]) -> bool:
+    waits_s = [(one.first_token_s or one.done_s) - one.due_s for one in sorted(replies, key=lambda one: one.due_s)]
+    third = len(waits_s) // 3
+    return third > 1 and statistics.median(waits_s[-third:]) > _GROWING_LATENCY * statistics.median(waits_s[:third])
+
+
+def _pass_s(replies: Sequence[Reply]) -> float:
+    return max(reply.done_s for reply in replies) - min(reply.due_s for reply in replies)

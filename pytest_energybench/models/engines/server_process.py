@@ -11,14 +11,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.formats import privacy
-from pytest_energybench.janitor import Scratch
 from pytest_energybench.models.engines.server_address import Address, address_of, listening_pid
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.server_command import PORT, Command
-from pytest_energybench.processes import ChildProcess, last_lines
+from pytest_energybench.system.clock import now_s
+from pytest_energybench.system.janitor import Scratch
+from pytest_energybench.system.processes import ChildProcess, last_lines
 
 _HOST = "127.0.0.1"
 _GRACE_S, _POLL_S = 10.0, 0.05
@@ -103,7 +103,10 @@ class ServerCache:
         self._server: ServerProcess | EnergybenchError | None = None
 
     def get(self, command: Command, config: ModelConfig) -> ServerProcess:
-        """One that did not start is not waited for again. One that has died is started again."""
+        """The running server of this command.
+
+        One that did not start is not waited for again. One that has died is started again.
+        """
         has_died = isinstance(self._server, ServerProcess) and not self._server.is_running
         self.keep_only(None if has_died else command.key)
         if self._server is None:

@@ -7,9 +7,9 @@ import dataclasses
 import statistics
 from collections.abc import Awaitable, Callable, Sequence
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.models.engines.base import Reply
 from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.system.clock import now_s
 
 Send = Callable[[Prompt], Awaitable[Reply]]
 

@@ -6,21 +6,21 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pytest_energybench import device as devices
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
-from pytest_energybench.models.engines.generation import generation_settings
 from pytest_energybench.models.engines.pretrained import (
     TEMPLATE_FIELDS,
     LoadedModel,
     context_length_in,
+    generation_settings,
     import_transformers,
 )
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
 from pytest_energybench.models.lengths import CountTokens
+from pytest_energybench.system import device as devices
+from pytest_energybench.system.clock import now_s
 
 _NO_REAL_LIMIT = 10**9  # a tokenizer with no limit reports 1e30
 _SHORT_CHARACTERS = 2500  # unmeasured prompts with no more than this in all are one batch

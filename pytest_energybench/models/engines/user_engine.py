@@ -10,13 +10,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from pytest_energybench.clock import now_s
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
 from pytest_energybench.models.engines.pretrained import Tokenizer
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompts import Prompt
 from pytest_energybench.models.lengths import CountTokens
+from pytest_energybench.system.clock import now_s
 
 __tracebackhide__ = True  # a fault in an engine is shown from the user's own code
 _LENGTH_PARAMETERS = ("max_new_tokens", "max_tokens")
@@ -43,7 +43,7 @@ class PromptText(str):
         return text
 
     def __repr__(self) -> str:
-        """pytest prints the arguments of an engine that fails, and a prompt may be private."""
+        """Show no prompt, as pytest prints the arguments of an engine that fails, and one may be private."""
         return f"<prompt of {len(self):,} characters>"
 
     @property

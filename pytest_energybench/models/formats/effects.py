@@ -22,7 +22,7 @@ _ONLY_FOR = {
 def unused_keys(config: ModelConfig) -> list[str]:
     """The keys that are set, though this backend has no use for them. They do no harm, so they get a note."""
     unused = [key for key in _UNUSED_BY.get(config.chosen_backend or "", ()) if key in config.model_fields_set]
-    return unused + ["options"] * bool(config.chosen_backend == "openai" and config.base_url and config.options)
+    return unused + (["options"] if config.chosen_backend == "openai" and config.base_url and config.options else [])
 
 
 def faults(config: ModelConfig) -> Iterator[tuple[list[str], str]]:

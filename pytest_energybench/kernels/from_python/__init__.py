@@ -1,1 +1,0 @@
-"""Kernels and Definitions that are given in Python, with no file of ours."""

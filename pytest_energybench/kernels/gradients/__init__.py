@@ -1,1 +1,0 @@
-"""A kernel's backward pass as a problem of its own, whose outputs are gradients."""

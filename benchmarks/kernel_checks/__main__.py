@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import contenders
 import pytest
-import specs
 
 from pytest_energybench import kernel
 
@@ -44,11 +44,11 @@ def write_project(folder, dtypes):
     """Write the Definitions, and return a plugin that holds their kernels."""
     plugin = type(sys)("kernels_under_test")
     for dtype in dtypes:
-        for operator in specs.operators_for(dtype):
-            definition = specs.definition(operator, dtype)
+        for operator in contenders.operators_for(dtype):
+            definition = contenders.definition(operator, dtype)
             workload = definition["name"]
             (folder / f"{workload}.json").write_text(json.dumps(definition))
-            for side, kernels in zip(("honest", "wrong"), specs.kernels(operator, dtype), strict=True):
+            for side, kernels in zip(("honest", "wrong"), contenders.kernels(operator, dtype), strict=True):
                 for name, function in kernels.items():
                     label = f"{side} {workload} {name}".replace(" ", "_")
                     setattr(plugin, label, declared(workload, function, definition["inputs"]))
@@ -57,7 +57,7 @@ def write_project(folder, dtypes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtypes", nargs="+", default=list(specs.DTYPES), choices=specs.DTYPES)
+    parser.add_argument("--dtypes", nargs="+", default=list(contenders.DTYPES), choices=contenders.DTYPES)
     parser.add_argument("--rows", default="24,64,200", help="Default: %(default)s.")
     options, tally = parser.parse_args(), Tally()
     with tempfile.TemporaryDirectory() as folder:
@@ -66,7 +66,7 @@ def main():
         pytest.main([folder, *flags], plugins=[tally, write_project(Path(folder), options.dtypes)])
     for (_, side), texts in tally.mistaken.items():
         print(*(f"{side}: {text}" for text in texts), sep="\n")
-    groups = {one: [one] for one in specs.FLOATS} | {"others": set(options.dtypes) - set(specs.FLOATS)}
+    groups = {one: [one] for one in contenders.FLOATS} | {"others": set(options.dtypes) - set(contenders.FLOATS)}
     for group, dtypes in (groups | {"all": options.dtypes}).items():
         (failed, honest), (passed, wrong) = (
             (sum(len(tally.mistaken[one, side]) for one in dtypes), sum(tally.kernels[one, side] for one in dtypes))

@@ -28,7 +28,7 @@ def definition(operator, dtype):
         "axes": {"n": {"type": "var"}},
         "inputs": {name: {"shape": shape, "dtype": dtype} for name, shape in inputs.items()},
         "outputs": {"y": {"shape": output, "dtype": dtype}},
-        "reference": f"import specs\ndef run({names}):\n    return specs.reference({operator!r}, {names})",
+        "reference": f"import contenders\ndef run({names}):\n    return contenders.reference({operator!r}, {names})",
     }
 
 

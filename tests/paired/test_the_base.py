@@ -80,7 +80,7 @@ def test_the_command_for_a_shallow_clone_fetches_what_is_missing(project, wanted
         (["--energybench-against-python=true"], "is no working Python"),
         (["--energybench-against-seal=mounts"], "Did you mean 'mount'"),
         (["--energybench-against=.", "--energybench-against-build=make"], "the base is your own tree"),
-        (["--energybench-against-timeout=soon"], "--energybench-against-timeout=soon"),
+        (["--energybench-against-timeout=soon"], "--energybench-against-timeout: 'soon' is not"),
     ],
 )
 def test_usage_errors(dearer, flags, said):

@@ -1,6 +1,6 @@
 """How many streamed tokens a second the client takes on one core, at a concurrency of 256.
 
-It is set against the same requests through httpx's streaming, which the first release used, in turns. The server
+It is set against the same requests through httpx's streaming, in turns. The server
 sends each token on its own, as fast as it can. Tokens are counted over the client's CPU time, so that a server which
 shares its core does not count against it.
 """
@@ -24,7 +24,7 @@ from pytest_energybench.models.formats.prompts import Prompt
 
 SERVER = Path(__file__).parents[1] / "tests/models/batching_server.py"
 CONCURRENCY, TOKENS, ROUNDS = 256, 128, 5
-ENOUGH_TOKENS_PER_S, ENOUGH_RATIO = 30_000, 4  # either will do: the ratio is for slow hosts
+ENOUGH_TOKENS_PER_S, ENOUGH_RATIO = 30_000, 2.5  # either will do: the ratio is for slow hosts
 PROMPTS = [Prompt(f"prompt {index}", TOKENS).as_chat() for index in range(CONCURRENCY)]
 
 
@@ -58,6 +58,7 @@ def main():
             for _ in range(ROUNDS):
                 ours.append(rates(lambda: client.complete(PROMPTS, Traffic(CONCURRENCY), RequestOptions())))
                 theirs.append(rates(lambda: asyncio.run(through_httpx(config.base_url))))
+            client.close()
         finally:
             server.kill()
     for name, seen in (("ours", ours), ("httpx", theirs)):

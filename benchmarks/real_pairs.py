@@ -2,7 +2,7 @@
 
 The file has the mean power, time and temperature of 290 processes on one A100 PCIe. Each ordered pair that did the same
 work is put through the gate at 2%, as it is, made 6% dearer, and made 25% dearer.
-docs/architecture.md says where the file is from.
+docs/development.md says where the file is from.
 """
 
 from __future__ import annotations

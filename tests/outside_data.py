@@ -1,4 +1,4 @@
-"""Published files that some tests read and that the project may not ship. docs/architecture.md lists them."""
+"""Published files that some tests read and that the project may not ship. docs/development.md lists them."""
 
 import os
 from pathlib import Path

@@ -270,6 +270,7 @@ def main() -> None:
     parser.add_argument("part", choices=["recorded", "drawn", "many-tests", "cpu", "host-bound", "repository"])
     parser.add_argument("words", nargs="*", help="For `repository`: its folder, its Python and pytest's arguments.")
     parser.add_argument("--dearer-every", type=int, default=3, help="Runs, of `cpu` and `host-bound`. Default: 3.")
+    parser.add_argument("--cards", nargs="+", choices=list(rig.all_cards()), help="In place of the fitted two.")
     parser.add_argument("--tool", choices=["paired", "saved-run", "zeus"], default="paired")
     parser.add_argument("--runs", type=int, default=12, help="How many runs of pytest. Default: %(default)s.")
     parser.add_argument("--first-seed", type=int, default=0)
@@ -277,7 +278,7 @@ def main() -> None:
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--save", type=Path, help="Write every test's score to this JSON file.")
     options = parser.parse_intermixed_args()
-    recorded = list(rig.load_cards(rig.HERE / "recorded.toml").values())
+    recorded = [rig.all_cards()[key] for key in options.cards or rig.load_cards(rig.HERE / "recorded.toml")]
 
     def one_run(seed: int) -> list[Score]:
         card, shares = recorded[seed % len(recorded)], loads.LOADS

@@ -41,6 +41,7 @@ _WINDOW_SHARES = (0.22, 0.5, 1.0)  # of a sensor's period
 _UNSEEN_PATTERN = 0.08  # the least by which the sides may differ in a part of a call that no reading saw
 _DRIFT, _WALK_PER_ROOT_S = 0.02, 0.0015
 _DRIFT_DECAYS_S = (0.3, 1.0, 3.0)
+_HUNTING_SWING, _HUNTING_MEMORY_CYCLES = 0.3, 5
 _PACE_PRIOR_MEAN, _PACE_PRIOR_SPREAD = 0.5, 0.4
 _LAG_S, _PLACED_LAG_S = 0.02, 0.002  # the most that a reading trails by: before pulses have placed it, and after
 _SHORT_STALL_S, _GAP_SIZE_UNCERTAINTY, _PEAK_QUANTILE = 0.0002, 0.3, 0.75
@@ -72,8 +73,13 @@ class BlockPower(NamedTuple):
         return BlockPower(watts, self.errors, np.sqrt(ours**2 + theirs**2 + 2 * _SOURCES_CORRELATION * ours * theirs))
 
 
-def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: float) -> BlockPower | None:
-    """Fit each block's mean power to the steps. None if the readings miss a side altogether."""
+def block_power(
+    sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: float, cycle_s: float = 0.0
+) -> BlockPower | None:
+    """Fit each block's mean power to the steps. None if the readings miss a side altogether.
+
+    `cycle_s` is the cycle in which the card's power may swing whatever the work, as at the power cap.
+    """
     chunks = sorted(chunk for blocks in rounds for block in blocks for chunk in block.chunks)
     steps = _usable(sensor, steps, chunks)
     if len(steps) <= len(rounds[0]):
@@ -83,7 +89,7 @@ def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: f
     if sensor.window_s is None and sensor.seen_share < 1:  # no pulses have shown what a reading is the mean of
         windows_s = {sensor.reach_s, *(share * sensor.period_s for share in _WINDOW_SHARES)}
         guesses = [dataclasses.replace(steps, start_s=steps.end_s - window_s) for window_s in sorted(windows_s)]
-    fits = [fit for guess in guesses if (fit := _fitted(guess, lag_s, rounds, idle_w))]
+    fits = [fit for guess in guesses if (fit := _fitted(guess, lag_s, rounds, idle_w, cycle_s))]
     if not fits:
         return None
     evidence = np.array([log_evidence for _, log_evidence in fits])
@@ -98,7 +104,9 @@ def block_power(sensor: Sensor, steps: Steps, rounds: Sequence[Round], idle_w: f
     )
 
 
-def _fitted(steps: Steps, lag_s: float, rounds: Sequence[Round], idle_w: float) -> tuple[BlockPower, float] | None:
+def _fitted(
+    steps: Steps, lag_s: float, rounds: Sequence[Round], idle_w: float, cycle_s: float
+) -> tuple[BlockPower, float] | None:
     """The powers, and the log of the evidence for these times of the steps."""
     sides = [[chunk for block in blocks for chunk in block.chunks] for blocks in zip(*rounds, strict=True)]
     chunks = sorted(itertools.chain(*sides))
@@ -126,6 +134,8 @@ def _fitted(steps: Steps, lag_s: float, rounds: Sequence[Round], idle_w: float) 
     uneven = pool @ uneven @ pool.T + np.diag((lag / 2) ** 2)
     walk = _WALK_PER_ROOT_S**2 * pool @ _centred(np.minimum.outer(elapsed_s, elapsed_s)) @ pool.T
     known = shares @ shares.T + np.outer(lag, lag) + drift @ drift.T + _PACE_PRIOR_SPREAD**2 * np.outer(pace, pace)
+    if cycle_s:
+        known += pool @ _hunting_covariance(steps, cycle_s) @ pool.T
     noise = pool @ estimator.noise_covariance(steps) @ pool.T
     owns = [size for size in _OWN_PATTERNS if size >= _UNSEEN_PATTERN * has_unseen_phase]
     misfit, fixed = power - shares @ rough - _PACE_PRIOR_MEAN * pace, known + uneven + walk
@@ -201,6 +211,14 @@ def _drift_shapes(elapsed_s: Array) -> Array:
     shapes = np.column_stack([elapsed_s / elapsed_s[-1], *(np.exp(-elapsed_s / each_s) for each_s in _DRIFT_DECAYS_S)])
     centred: Array = _DRIFT * (shapes - shapes.mean(axis=0))
     return centred
+
+
+def _hunting_covariance(steps: Steps, cycle_s: float) -> Array:
+    """The covariance of a swing of any shape, which repeats with the cycle and slowly changes."""
+    first, last = steps.start_s / cycle_s, steps.end_s / cycle_s
+    alike = np.exp(-(((last[:, None] - last) / _HUNTING_MEMORY_CYCLES) ** 2))
+    covariance: Array = _HUNTING_SWING**2 * alike * estimator.pattern_covariance(steps, first, last, cycle_s)
+    return covariance
 
 
 def _centred(covariance: Array) -> Array:

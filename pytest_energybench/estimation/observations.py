@@ -75,6 +75,7 @@ class Widening(enum.StrEnum):
     POWER_CAP = "power-cap"
     UNSETTLED = "unsettled"
     SOURCES_DISAGREE = "sources-disagree"
+    UNEVEN_SAMPLES = "uneven-samples"
     SETUP = "setup"
     RESOLUTION = "resolution"
 
@@ -109,8 +110,8 @@ class DeviceFigures:
 
     def allow_for(self, cause: Widening, error_share: float) -> None:
         """Widen the energy's interval for an error that is independent of those in it."""
-        energy_j = self.energy_j
-        self.widen(cause, Interval.around(energy_j.value, math.hypot(energy_j.half_width_share, error_share)))
+        if (energy_j := self.energy_j).value:
+            self.widen(cause, Interval.around(energy_j.value, math.hypot(energy_j.half_width_share, error_share)))
 
 
 class Fault(NamedTuple):

@@ -1,7 +1,7 @@
 """Whether the clock of a GPU at its power cap has settled. Pure functions of the calls' times.
 
-At the cap, power is fixed and energy follows time. For the first few seconds the clock can hunt: a real H100's time
-for each call swings by 13% in a cycle of about a second, with plateaus that look like the answer.
+The cap holds the mean power of the last second. So the clock can hunt in a cycle of a second, with plateaus that look
+like the answer. On a real H100, a call's time swings by 17% at first and by 7% after 5 s, and its power twice as much.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from pytest_energybench.estimation.observations import Chunk, without_stalls
 from pytest_energybench.meters.readings import Status
 
 AT_LIMIT_SHARE = 0.97
-_SOME_OF_THE_TIME = 0.1
+SOME_OF_THE_TIME = 0.1
 _ROUND_S = 0.2
-_CYCLE_S = 1.2  # any hunting shows within this long
+CYCLE_S = 1.0
+_WATCH_S = 1.2 * CYCLE_S  # any hunting shows within this long
 _HUNTING_S = 3.0  # NVIDIA's figure for products that run back to back
 _CALM_S, _CALM_SHARE = 1.5, 0.02
 _GIVE_UP_S = 8.0  # calls that still vary then do so by themselves, and their scatter is in the interval
@@ -30,6 +31,7 @@ class Clock(NamedTuple):
     """The calls before this are warm-up."""
     uncertainty_share: float = 0.0
     """How far off the mean may be, where too little was seen for the calls' scatter to show it."""
+    has_hunted: bool = False
 
 
 def capped_share(status: Sequence[Status], power_w: float, limit_w: float | None) -> float:
@@ -41,18 +43,18 @@ def capped_share(status: Sequence[Status], power_w: float, limit_w: float | None
 
 def clock(chunks: Sequence[Chunk], capped: float) -> Clock:
     start_s, end_s = chunks[0].start_s, chunks[-1].end_s
-    if capped < _SOME_OF_THE_TIME:
+    if capped < SOME_OF_THE_TIME:
         return Clock()
-    if end_s - start_s < _CYCLE_S:
+    if end_s - start_s < _WATCH_S:
         return Clock(False, uncertainty_share=capped * _UNSEEN_SWING_SHARE)
     calm_s = _calm_since_s(without_stalls(chunks))
     if calm_s is None:
         return Clock()
     if end_s - (since_s := max(calm_s, start_s + _HUNTING_S)) >= _CALM_S:
-        return Clock(since_s=since_s)
+        return Clock(since_s=since_s, has_hunted=True)
     if end_s - start_s < _HUNTING_S + _CALM_S:
-        return Clock(False)
-    return Clock(end_s - start_s >= _GIVE_UP_S, since_s=start_s + _HUNTING_S)
+        return Clock(False, has_hunted=True)
+    return Clock(end_s - start_s >= _GIVE_UP_S, since_s=start_s + _HUNTING_S, has_hunted=True)
 
 
 def _calm_since_s(chunks: Sequence[Chunk]) -> float | None:

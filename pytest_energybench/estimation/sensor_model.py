@@ -15,7 +15,7 @@ from pytest_energybench.estimation.estimator import Fit, Load, Settling, fit_pow
 from pytest_energybench.estimation.integrate import SEES_ALL_SHARE, window_energy
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Widening, without_stalls
 from pytest_energybench.estimation.sampling_error import Array, mean_of_known, ratio
-from pytest_energybench.estimation.steps import Sensor, Steps
+from pytest_energybench.estimation.steps import Sensor, Steps, uneven_sampling_share
 from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Identity, Readings
 from pytest_energybench.results.intervals import Z95, Interval
 
@@ -203,6 +203,8 @@ class SensorModel(CalibratedSensors):
             capped_share=self._capped_share(start_s, end_s, power_w.value),
         )
         self.fill_idle(figures)
+        updates = self.readings.updates[sensor.source][:]
+        figures.allow_for(Widening.UNEVEN_SAMPLES, uneven_sampling_share(sensor, updates, start_s, end_s))
         return figures
 
 

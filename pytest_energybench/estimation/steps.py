@@ -28,6 +28,9 @@ _GRID_SLACK_S = 0.004  # most updates must have come this near their ticks for t
 _LATENESS_SEEN_S = 0.003  # the least that shows as extra energy in a counter's update
 _EARLY_TICK_PERIODS = 0.35  # an update this far before its usual phase still belongs to that tick
 _SHORTEST_STEP_S = 1e-4
+_JITTER_PERIODS = 0.25  # by which a ring's sample may be off its time, and do no harm
+_MISPLACED_ERROR_SHARE = 0.2  # with that, the interval holds the counter's figure for a real H100 under a 50 ms pulse
+_LATE_STAMPS = 3  # in a row, at most. Looking further ahead would add up the error of the period
 
 
 class Grid(NamedTuple):
@@ -215,13 +218,42 @@ def to_steps(sensor: Sensor, updates: Sequence[Update], since_s: float) -> Steps
     at_s = sensor.grid.last_tick_s(seen_s) if sensor.grid else (after_s + seen_s) / 2
     if sensor.is_counter:
         return _counter_steps(sensor, after_s, seen_s, at_s, values)
-    end_s = at_s - sensor.lag_s
+    end_s = (_when_taken_s(at_s, sensor.period_s) if sensor.is_ring else at_s) - sensor.lag_s
     width_s = np.full(len(end_s), sensor.window_s or sensor.seen_share * sensor.period_s)
     if sensor.is_ring and sensor.seen_share == 1 and len(end_s):
         gaps_s = np.diff(end_s, prepend=end_s[0] - sensor.period_s)
         width_s = np.where((gaps_s > 0) & (gaps_s < MISSED_PERIODS * sensor.period_s), gaps_s, sensor.period_s)
     exact = np.zeros(len(end_s))
     return Steps(end_s - width_s, end_s, values, exact, exact)
+
+
+def _when_taken_s(stamps_s: Array, period_s: float) -> Array:
+    """When the ring's samples were taken, which is a period at least before each next one.
+
+    The card samples regularly, and the driver stamps a sample when it gets to it: on an H100, one in every 100 ms comes
+    10 ms late. Weighing samples by the gaps between stamps would then favour one phase of work that repeats in step.
+    """
+    taken_s = stamps_s.copy()
+    if len(stamps_s) > 1:  # a ring that repeats a slower sensor has that sensor's period, and stamps more often
+        period_s = min(period_s, float(np.median(np.diff(stamps_s))))
+    for ahead in range(1, _LATE_STAMPS + 1):
+        taken_s[:-ahead] = np.minimum(taken_s[:-ahead], stamps_s[ahead:] - ahead * period_s)
+    return taken_s
+
+
+def uneven_sampling_share(sensor: Sensor, updates: Sequence[Update], start_s: float, end_s: float) -> float:
+    """How far off a ring's mean may be between the two moments, for samples that came late or were lost.
+
+    Each such sample misplaces some of the step in power beside it. In work that repeats, those errors add up.
+    """
+    _, stamps_s, watts = np.array([u for u in updates if start_s <= u.seen_s <= end_s], dtype=float).reshape(-1, 3).T
+    if not sensor.is_ring or len(watts) < _FEWEST_UPDATES:
+        return 0.0
+    gaps_s = np.diff(stamps_s)
+    usual_s = np.median(gaps_s)
+    off_s = np.minimum(np.abs(gaps_s - usual_s), usual_s)
+    misplaced_j = (off_s * (off_s > _JITTER_PERIODS * usual_s)) @ np.abs(np.diff(watts))
+    return float(_MISPLACED_ERROR_SHARE * misplaced_j / (watts[1:] @ gaps_s))
 
 
 def _counter_steps(sensor: Sensor, after_s: Array, seen_s: Array, at_s: Array, joules: Array) -> Steps:

@@ -18,7 +18,7 @@ from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.monitor.client import Monitor
 from pytest_energybench.measure.monitor.convergence import LONG_CALL_S
 from pytest_energybench.measure.monitor.server import MonitorServer, SensorFacts
-from pytest_energybench.measure.sampler import BlockPlan
+from pytest_energybench.measure.sampler import BlockPlan, Cycle
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
 from pytest_energybench.measure.task import Work
 from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Identity
@@ -84,7 +84,7 @@ class GpuSampler:
         self._learn(loop, warm_up)
         return self._monitor.ask(MonitorServer.plan_blocks, loop.call_s)
 
-    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | None]:
+    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | Cycle | None]:
         return self._monitor.ask_ahead(MonitorServer.block_energies, rounds, is_last)
 
     def close_blocks(self, energies: RoundEnergies, chunks: Sequence[Chunk]) -> tuple[RoundEnergies, list[Measurement]]:

@@ -28,6 +28,12 @@ class BlockPlan(NamedTuple):
     """The cycle that pauses between rounds must walk the calls through, if the sensor misses part of the time."""
 
 
+class Cycle(NamedTuple):
+    """The meter's pace swings in a cycle, so that only blocks of this length can be compared."""
+
+    seconds: float
+
+
 class Sampler(Protocol):
     kind: str
     is_gpu: bool
@@ -49,8 +55,11 @@ class Sampler(Protocol):
     def plan_blocks(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> BlockPlan:
         """Get ready for work that takes turns with this loop's."""
 
-    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | None]:
-        """Start to find what each block spent. The result waits for that, and gives None if it is too early to say."""
+    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | Cycle | None]:
+        """Start to find what each block spent. The result waits for that, and gives None if it is too early to say.
+
+        Only the last estimate is sure to give no Cycle.
+        """
 
     def close_blocks(self, energies: RoundEnergies, chunks: Sequence[Chunk]) -> tuple[RoundEnergies, list[Measurement]]:
         """The final energies, and each side's measurement. `chunks` are all that ran, warm-up included."""

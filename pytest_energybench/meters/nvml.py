@@ -154,7 +154,7 @@ class NvmlGpu:
 class Nvml:
     """The NVML back end.
 
-    CapturedTensors open for the whole run: without persistence mode, the driver resets when its last client leaves.
+    Held open for the whole run: without persistence mode, the driver resets when its last client leaves.
     """
 
     name = "nvml"

@@ -81,8 +81,9 @@ def test_in_a_paired_run_two_processes_of_the_same_code_draw_the_same_power(pyte
     """Each run has a new pair of processes, and is a new draw of whatever sets them apart."""
     pytester.makepyfile(**{"base/test_it": LOADS, "change/test_it": LOADS})
     found = findings["two_processes"] = []
-    for _ in range(max(1, round(3 * duration_share()))):
-        found += verdicts("--energybench-min-time=2.5", "--energybench-max-time=3")
+    for _ in range(max(1, round(2 * duration_share()))):
+        # The product reaches the power cap, where turns of a whole second need this much room.
+        found += verdicts("--energybench-min-time=2.5", "--energybench-max-time=6")
     assert [verdict["pairing"]["turns"] for verdict in found] == ["blocks"] * len(found)
     assert max(abs(verdict["changes"]["power"]["share"]) for verdict in found) < (0.05 if is_simulated else 0.01)
 

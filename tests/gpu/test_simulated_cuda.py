@@ -96,7 +96,7 @@ def test_a_validation_that_is_cut_short_leaves_what_it_found(gpus, tmp_path, mon
     gpus("h100-sxm", cuda=True)
     monkeypatch.setenv(validate.DURATION_VARIABLE, "0.1")
     output = tmp_path / "found.json"
-    with subprocess.Popen([sys.executable, validate.__file__, "--output", output]) as validation:
+    with subprocess.Popen([sys.executable, validate.__file__, "--output", output, "-k", "raw_readings"]) as validation:
         while validation.poll() is None and not (output.exists() and "raw_readings" in output.read_text()):
             time.sleep(0.2)
         validation.send_signal(signal.SIGTERM)

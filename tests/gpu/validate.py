@@ -16,8 +16,8 @@ from pathlib import Path
 FILE_NAME, FILE_VARIABLE = "gpu-validation.json", "ENERGYBENCH_VALIDATION_FILE"
 DURATION_VARIABLE = "ENERGYBENCH_VALIDATION_DURATION"
 LIMIT_S = 525
-# What only a real card can tell comes first, in case time runs out.
-TESTS = tuple(f"test_{name}.py" for name in ("paired", "raw_readings", "workloads", "graphs", "validation", "compiled"))
+# What has yet to run on a real card comes first, in case time runs out.
+TESTS = tuple(f"test_{name}.py" for name in ("graphs", "workloads", "validation", "compiled", "paired", "raw_readings"))
 LIBRARIES = ("torch", "triton", "transformers", "pytest", "pytest-benchmark")
 LOG_CHARACTERS = 50_000
 PYTHON_FILE = "python-version"

@@ -33,6 +33,26 @@ def test_power_and_time_are_told_apart_while_the_card_warms(project, gpus):
     assert project.records()["test_time"]["metrics"]["energy"]["value"] == pytest.approx(300 * 0.0022, rel=0.05)
 
 
+@pytest.mark.thorough
+def test_a_small_rise_is_caught_at_the_cap_of_a_card_whose_clock_keeps_hunting(project, gpus):
+    gpus("h100-validated")
+    project.work(1)
+    project.tests(
+        """
+        gpu = rig.Gpu(0)
+        def test_it(energybench): energybench.pedantic(lambda: gpu.launch(770, 0.002 * work.COST), sync=gpu.synchronize)
+    """,
+        imports="rig, work",
+    )
+    project.commit()
+    project.work(1.03)
+    gate = (ON_THE_GPU[0], "--energybench-compare-fail=energy:1%", "--energybench-max-time=10")
+    project.run(meter=gate, new_process=True).assert_outcomes(failed=1)
+    verdict = project.verdicts()["test_it"]
+    assert verdict["status"] == "regressed"
+    assert verdict["changes"]["energy"]["share"] == pytest.approx(0.03, abs=0.01)
+
+
 @pytest.mark.parametrize("on_the_gpu", [1, 2], ids=["the base", "the change"])
 @pytest.mark.thorough
 def test_work_that_moved_to_another_device_is_not_comparable(project, gpus, on_the_gpu):

@@ -18,7 +18,7 @@ from pytest_energybench.estimation.differences import (
     span_s,
     unstalled,
 )
-from pytest_energybench.estimation.observations import DeviceFigures, Round, Widening
+from pytest_energybench.estimation.observations import Block, Chunk, DeviceFigures, Round, Widening
 from pytest_energybench.estimation.sampling_error import ratio
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor.convergence import phase_shift_s
@@ -31,6 +31,7 @@ _PLAN = BlockPlan(
     _SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.4, least_s=1.6, precision_share=GPU_RULE.precision_share
 )
 _PACE_SCATTER = 0.002
+_WHOLE_CYCLE_SHARE = 0.8
 _UNSETTLED_SHARE = 0.01  # of a side's own figure, since nothing here waits for the card's power to settle
 
 
@@ -66,7 +67,8 @@ class FittedBlocks:
             status = card.readings.status_between(min(fresh_s, end_s - _SHORTEST_BLOCK_S), end_s)
             busy_shares += [one.busy_share for one in status if one.busy_share is not None]
         host_share = 1 - max(busy_shares, default=1.0)
-        return RoundEnergies(self.rounds, watts.sum(axis=0) * self._seconds, _PACE_SCATTER, host_share, errors, idle_w)
+        joules, may_hunt = watts.sum(axis=0) * self._seconds, any(_may_hunt(card, self.rounds) for card in self._cards)
+        return RoundEnergies(self.rounds, joules, _PACE_SCATTER, host_share, errors, idle_w, may_hunt)
 
     def figures(self, side: int) -> list[DeviceFigures]:
         """That side's figures on each card."""
@@ -91,8 +93,11 @@ class FittedBlocks:
 def _power_on(card: SensorModel, rounds: Sequence[Round]) -> BlockPower | None:
     """A counter's updates come at uncertain times, so the power reading, which is polled as its check, is used too."""
 
+    cycle_s = power_cap.CYCLE_S if _may_hunt(card, rounds) else 0.0
+
     def read_by(source: str) -> BlockPower | None:
-        return block_power(card.sensors[source], card.steps(source, span_s(rounds)[0]), rounds, card.idle.latest_w)
+        steps = card.steps(source, span_s(rounds)[0])
+        return block_power(card.sensors[source], steps, rounds, card.idle.latest_w, cycle_s)
 
     power, check = read_by(card.sensor.source), calibration.power_source(card.sensors)
     if power and card.sensor.is_counter and check and check in card.trusted and (other := read_by(check)):
@@ -102,13 +107,39 @@ def _power_on(card: SensorModel, rounds: Sequence[Round]) -> BlockPower | None:
 
 def settled_rounds(cards: Sequence[SensorModel], rounds: Sequence[Round], is_last: bool) -> Sequence[Round]:
     """The rounds since the clocks stopped hunting at the power cap, without their stalls. Empty while they may hunt."""
-    start_s, end_s = span_s(rounds)
-    clocks = [
-        power_cap.clock(chunks_of(rounds, side), card.capped_share_between(start_s, end_s))
-        for card in cards
-        for side in range(len(rounds[0]))
-    ]
+    clocks = _clocks(cards, rounds)
     calm = after(rounds, max(clock.since_s for clock in clocks))
     if len(calm) >= FEWEST_ROUNDS and (is_last or all(clock.is_settled for clock in clocks)):
         return unstalled(calm)
     return unstalled(rounds) if is_last else []
+
+
+def cycle_to_span_s(cards: Sequence[SensorModel], rounds: Sequence[Round]) -> float:
+    """The cycle of a clock that hunts at the power cap, if the blocks are shorter than that. Otherwise 0.
+
+    A shorter block shows mostly where in the cycle it fell, and a side's blocks can keep falling in the same part.
+    On a real H100, the energy of a call scatters by 2.8% between spans of 0.25 s, and by 0.13% between whole cycles.
+    """
+    return power_cap.CYCLE_S if _are_short(rounds) and any(one.has_hunted for one in _clocks(cards, rounds)) else 0.0
+
+
+def _are_short(rounds: Sequence[Round]) -> bool:
+    return bool(seconds_by_block(rounds).mean() < _WHOLE_CYCLE_SHARE * power_cap.CYCLE_S)
+
+
+def _may_hunt(card: SensorModel, rounds: Sequence[Round]) -> bool:
+    """Whether its clock may go through a whole cycle within each block."""
+    return not _are_short(rounds) and card.capped_share_between(*span_s(rounds)) >= power_cap.SOME_OF_THE_TIME
+
+
+def _clocks(cards: Sequence[SensorModel], rounds: Sequence[Round]) -> list[power_cap.Clock]:
+    """For each card and side. A swing within a block of a whole cycle does no harm, and so is not looked for."""
+    sides = [chunks_of(rounds, side) for side in range(len(rounds[0]))]
+    if not _are_short(rounds):
+        sides = [[_as_one_chunk(block) for block in blocks] for blocks in zip(*rounds, strict=True)]
+    return [power_cap.clock(side, card.capped_share_between(*span_s(rounds))) for card in cards for side in sides]
+
+
+def _as_one_chunk(block: Block) -> Chunk:
+    calls, starved_s = sum(one.calls for one in block.chunks), sum(one.starved_s for one in block.chunks)
+    return Chunk(block.start_s, block.end_s, calls, starved_s=starved_s)

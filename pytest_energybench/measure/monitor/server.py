@@ -18,7 +18,7 @@ from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorMode
 from pytest_energybench.measure.monitor import blocks
 from pytest_energybench.measure.monitor.convergence import Advice, Convergence
 from pytest_energybench.measure.monitor.live_gpu import LiveGpu
-from pytest_energybench.measure.sampler import BlockPlan
+from pytest_energybench.measure.sampler import BlockPlan, Cycle
 from pytest_energybench.measure.stopping import StoppingRule
 from pytest_energybench.meters.gpu import open_backend
 from pytest_energybench.system.clock import now_s
@@ -193,11 +193,13 @@ class MonitorServer:
     def plan_blocks(self, call_s: float) -> BlockPlan:
         return blocks.plan(self._cards(), call_s)
 
-    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> RoundEnergies | None:
+    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> RoundEnergies | Cycle | None:
         _, end_s = span_s(rounds)
         self._wait_for(
             lambda live: bool((live.card.steps(live.card.sensor.source, live.started_s).end_s > end_s).any())
         )
+        if not is_last and (cycle_s := blocks.cycle_to_span_s(self._cards(), rounds)):
+            return Cycle(cycle_s)
         settled = blocks.settled_rounds(self._cards(), rounds, is_last)
         self._blocks = blocks.FittedBlocks.of(self._cards(), settled) if settled else None
         return self._blocks.energies() if self._blocks else None

@@ -12,7 +12,7 @@ from pytest_energybench.estimation.differences import FEWEST_ROUNDS, RoundEnergi
 from pytest_energybench.estimation.observations import Block, Measurement, Round
 from pytest_energybench.measure import tracers
 from pytest_energybench.measure.monitor.convergence import LONG_CALL_S
-from pytest_energybench.measure.sampler import BlockPlan, Sampler
+from pytest_energybench.measure.sampler import BlockPlan, Cycle, Sampler
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.turns.changes import ChangeRule, InterimCheck
 from pytest_energybench.measure.turns.rounds import Estimate, take_turns
@@ -72,10 +72,15 @@ class _Blocks:
         self._cores = sorted(os.sched_getaffinity(0))
         self._stack_depth = 0
         self._clock, self._began_s = clock, clock.now_s()
+        self._warm_up_s = min(plan.warm_up_s, limits.max_s / 2)
+        self._cycle: Cycle | None = None
+        """One that the meter has found, and that the blocks are to span from the next round on."""
 
     def take(self, side: int, round_number: int) -> None:
-        if self._plan.aliasing_s and self._rounds and not self._open_round:
-            time.sleep(_PHASE_STEP * self._plan.aliasing_s)
+        if self._rounds and not self._open_round:
+            if self._plan.aliasing_s:
+                time.sleep(_PHASE_STEP * self._plan.aliasing_s)
+            self._span_the_cycle()
         core = self._cores[round_number // _ROUNDS_ON_A_CORE % len(self._cores)]
         block = self._open_round[side] = self._run_block[side](Turn(self._block_s(), core, self._stack_depth))
         self._stack_depth = max(self._stack_depth, block.stack_depth)
@@ -85,7 +90,7 @@ class _Blocks:
     def is_out_of_time(self, limit_s: float) -> bool:
         steady, (start_s, end_s) = self._steady_rounds(), span_s(self._rounds[-1:])
         if len(steady) >= FEWEST_ROUNDS and _is_balanced(steady):
-            counted_from_s = span_s(steady)[0] - self._plan.warm_up_s  # one-off costs come on top
+            counted_from_s = span_s(steady)[0] - self._warm_up_s  # one-off costs come on top
             return 2 * end_s - start_s > max(self._began_s, counted_from_s) + limit_s
         late = [blocks for blocks in self._rounds if span_s([blocks])[1] > self._began_s + limit_s]
         return len(late) > FEWEST_ROUNDS + _MOST_WARM_UP_ROUNDS
@@ -101,12 +106,20 @@ class _Blocks:
 
     def early_estimate(self) -> Callable[[], Estimate | None]:
         fitted = self._sampler.block_energies(self._steady_rounds(), is_last=False)
-        return lambda: self._estimate(found) if (found := fitted()) and self._will_do(found.rounds) else None
+
+        def estimate() -> Estimate | None:
+            found = fitted()
+            if isinstance(found, Cycle):
+                self._cycle = found
+                return None
+            return self._estimate(found) if found and self._will_do(found.rounds) else None
+
+        return estimate
 
     def last_estimate(self) -> Estimate:
         steady = self._steady_rounds()
         rounds = steady if len(steady) >= FEWEST_ROUNDS else self._rounds[-FEWEST_ROUNDS:]
-        if not (energies := self._sampler.block_energies(rounds, is_last=True)()):
+        if not isinstance(energies := self._sampler.block_energies(rounds, is_last=True)(), RoundEnergies):
             raise MeterError(f"the sensor gave too few readings to tell the sides apart. Raise {option('max_time')}.")
         return self._estimate(energies)
 
@@ -127,13 +140,20 @@ class _Blocks:
         differences = [energies.differences(side, self._apart) for side in range(1, self.sides)]
         return Estimate(differences, len(energies.rounds), span_s(energies.rounds)[1])
 
+    def _span_the_cycle(self) -> None:
+        """Start again with blocks of one cycle, if the time limit has room for them. The rounds so far are warm-up."""
+        cycle, self._cycle, elapsed_s = self._cycle, None, self._clock.now_s() - self._began_s
+        if cycle and elapsed_s / self.sides + FEWEST_ROUNDS * cycle.seconds <= self._limits.max_s:
+            self._plan = self._plan._replace(block_s=cycle.seconds, growth_share=0.0)
+            self._warm_up_s = elapsed_s
+
     def _block_s(self) -> float:
         if not self._rounds:  # a warm-up need not be long enough for the sensor to resolve
             return min(self._plan.block_s, _FIRST_BLOCK_SHARE * self._plan.warm_up_s)
         return max(self._plan.block_s, self._plan.growth_share * (self._clock.now_s() - self._began_s))
 
     def _steady_rounds(self) -> Sequence[Round]:
-        warm = after(self._rounds, self._began_s + min(self._plan.warm_up_s, self._limits.max_s / 2))
+        warm = after(self._rounds, self._began_s + self._warm_up_s)
         steady_from_s = max(block.steady_from_s for block in self._rounds[-1])
         return [blocks for blocks in warm if span_s([blocks])[0] >= steady_from_s]
 

@@ -93,8 +93,8 @@ class RoundEnergies:
     power_errors: Array | None = None
     """On a GPU: by side, the sensor's error in its power over the first side's."""
     idle_w: float | None = None
-    may_hunt: bool = False
-    """Whether the pace may swing within each block, for the card's sake and not the work's."""
+    spans_cycles: bool = False
+    """Whether each block is one cycle of a hunting clock, so that its chunks differ whatever the work."""
 
     def differences(self, side: int, in_two_processes: bool) -> dict[str, Difference]:
         """By metric, how this side differs from the first."""
@@ -133,8 +133,8 @@ class RoundEnergies:
 
     def _chunk_costs(self, side: int) -> Array:
         """Each chunk's cost and calls. The cost is time on a GPU, and energy on a CPU, where a wait costs nothing."""
-        if self.power_errors is None or self.may_hunt:
-            costs = seconds_by_block(self.rounds) if self.may_hunt else self.joules
+        if self.power_errors is None or self.spans_cycles:
+            costs = seconds_by_block(self.rounds) if self.spans_cycles else self.joules
             return np.column_stack([costs[:, side], [blocks[side].calls for blocks in self.rounds]])
         return np.array([(seconds_of(chunk), chunk.calls) for chunk in chunks_of(self.rounds, side)])
 

@@ -11,18 +11,23 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from pytest_energybench.estimation.observations import Chunk, without_stalls
+from pytest_energybench.estimation.sampling_error import Array
 from pytest_energybench.meters.readings import Status
 
 AT_LIMIT_SHARE = 0.97
-SOME_OF_THE_TIME = 0.1
+_SOME_OF_THE_TIME = 0.1
 _ROUND_S = 0.2
-CYCLE_S = 1.0
-_WATCH_S = 1.2 * CYCLE_S  # any hunting shows within this long
+_WATCH_S = 1.2  # any hunting shows within this long
 _HUNTING_S = 3.0  # NVIDIA's figure for products that run back to back
 _CALM_S, _CALM_SHARE = 1.5, 0.02
 _GIVE_UP_S = 8.0  # calls that still vary then do so by themselves, and their scatter is in the interval
 _UNSEEN_SWING_SHARE = 0.07
+_CYCLES_S = np.geomspace(0.4, 2.5, 370)  # those that are looked for, 0.5% apart
+_FEWEST_CYCLES, _FEWEST_CHUNKS_IN_A_CYCLE = 2.5, 6
+_EXPLAINED_SHARE = 0.5  # of the variance in pace, by a sine. It explains 0.8 of a square wave
 
 
 class Clock(NamedTuple):
@@ -43,7 +48,7 @@ def capped_share(status: Sequence[Status], power_w: float, limit_w: float | None
 
 def clock(chunks: Sequence[Chunk], capped: float) -> Clock:
     start_s, end_s = chunks[0].start_s, chunks[-1].end_s
-    if capped < SOME_OF_THE_TIME:
+    if capped < _SOME_OF_THE_TIME:
         return Clock()
     if end_s - start_s < _WATCH_S:
         return Clock(False, uncertainty_share=capped * _UNSEEN_SWING_SHARE)
@@ -55,6 +60,24 @@ def clock(chunks: Sequence[Chunk], capped: float) -> Clock:
     if end_s - start_s < _HUNTING_S + _CALM_S:
         return Clock(False, has_hunted=True)
     return Clock(end_s - start_s >= _GIVE_UP_S, since_s=start_s + _HUNTING_S, has_hunted=True)
+
+
+def cycle_s(sides: Sequence[Sequence[Chunk]]) -> float | None:
+    """The cycle in which the pace of work that takes turns swings. None unless it has been seen a few times over."""
+    start_s, end_s, calls = np.array([chunk[:3] for side in sides for chunk in side]).T
+    which = np.repeat(np.eye(len(sides)), [len(side) for side in sides], axis=0)
+    root_s = np.sqrt(end_s - start_s)  # a long chunk counts for more
+    paces = np.log((end_s - start_s) / calls) * root_s
+
+    def misfit(*shapes: Array) -> float:
+        design = np.column_stack([which, *shapes]) * root_s[:, None]
+        return float(np.sum((paces - design @ np.linalg.lstsq(design, paces, rcond=None)[0]) ** 2))
+
+    angles = np.pi * (start_s + end_s) / _CYCLES_S[:, None]
+    least, found_s = min(zip((misfit(np.sin(one), np.cos(one)) for one in angles), _CYCLES_S.tolist(), strict=True))
+    cycles = (end_s.max() - start_s.min()) / found_s
+    is_seen = _FEWEST_CYCLES <= cycles <= len(calls) / _FEWEST_CHUNKS_IN_A_CYCLE
+    return found_s if is_seen and least < (1 - _EXPLAINED_SHARE) * misfit() else None
 
 
 def _calm_since_s(chunks: Sequence[Chunk]) -> float | None:

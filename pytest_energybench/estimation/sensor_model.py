@@ -139,11 +139,15 @@ class SensorModel(CalibratedSensors):
         steps = self.steps(self.sensor.source, start_s).within(start_s, end_s)
         return self._capped_share(start_s, end_s, steps.mean_watts() if len(steps) else 0.0)
 
-    def judge_side(self, figures: DeviceFigures, chunks: Sequence[Chunk], busiest_w: float) -> None:
-        """Set whether the GPU worked for one side of a comparison. Its utilisation holds the other sides' work too."""
-        self._judge_activity(figures, self._clean_steps(self.sensor, chunks, chunks[0].start_s), chunks)
+    def judge_side(self, figures: DeviceFigures, chunks: Sequence[Chunk], busiest_w: float) -> bool:
+        """Set whether the GPU worked for one side of a comparison. Its utilisation holds the other sides' work too.
+
+        False if it seems idle, and a longer run might show that it worked.
+        """
+        is_clear = self._judge_activity(figures, self._clean_steps(self.sensor, chunks, chunks[0].start_s), chunks)
         idle_w = self.idle.most_w(figures.temperature_c)
         figures.is_idle |= activity.was_only_used_by_others(figures.power_w.value, busiest_w, idle_w)
+        return is_clear or not figures.is_idle
 
     def _capped_share(self, start_s: float, end_s: float, power_w: float) -> float:
         status = self.readings.status_between(start_s + _STATUS_LAG_S, end_s)

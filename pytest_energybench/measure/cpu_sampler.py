@@ -127,7 +127,9 @@ class CpuSampler:
     def plan_blocks(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> BlockPlan:
         return _BLOCKS._replace(block_s=min(_BLOCKS.block_s, limits.max_s / _FEWEST_SAMPLES))
 
-    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | None]:
+    def block_energies(
+        self, rounds: Sequence[Round], cycle_s: float, is_last: bool
+    ) -> Callable[[], RoundEnergies | None]:
         joules = np.array([[block.joules for block in blocks] for blocks in rounds])
         if joules.sum(axis=0).min() <= 0:
             raise self._did_not_move()

@@ -84,8 +84,10 @@ class GpuSampler:
         self._learn(loop, warm_up)
         return self._monitor.ask(MonitorServer.plan_blocks, loop.call_s)
 
-    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | Cycle | None]:
-        return self._monitor.ask_ahead(MonitorServer.block_energies, rounds, is_last)
+    def block_energies(
+        self, rounds: Sequence[Round], cycle_s: float, is_last: bool
+    ) -> Callable[[], RoundEnergies | Cycle | None]:
+        return self._monitor.ask_ahead(MonitorServer.block_energies, rounds, cycle_s, is_last)
 
     def close_blocks(self, energies: RoundEnergies, chunks: Sequence[Chunk]) -> tuple[RoundEnergies, list[Measurement]]:
         energies, measurements = self._monitor.ask(MonitorServer.close_blocks, chunks)

@@ -55,10 +55,12 @@ class Sampler(Protocol):
     def plan_blocks(self, loop: Loop, limits: Limits, warm_up: Chunk | None) -> BlockPlan:
         """Get ready for work that takes turns with this loop's."""
 
-    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> Callable[[], RoundEnergies | Cycle | None]:
+    def block_energies(
+        self, rounds: Sequence[Round], cycle_s: float, is_last: bool
+    ) -> Callable[[], RoundEnergies | Cycle | None]:
         """Start to find what each block spent. The result waits for that, and gives None if it is too early to say.
 
-        Only the last estimate is sure to give no Cycle.
+        `cycle_s` is that which each block spans. While it is 0, any estimate but the last may give a Cycle to span.
         """
 
     def close_blocks(self, energies: RoundEnergies, chunks: Sequence[Chunk]) -> tuple[RoundEnergies, list[Measurement]]:

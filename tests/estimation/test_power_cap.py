@@ -1,10 +1,12 @@
 import itertools
 import math
+import random
 
 import pytest
 
 from pytest_energybench.estimation import power_cap
 from pytest_energybench.estimation.observations import Chunk
+from pytest_energybench.measure.turns.rounds import order
 
 
 def stop(slowdown_at, capped=1.0):
@@ -43,3 +45,27 @@ def test_a_late_upset_does_not_bring_the_warm_up_back():
 
 def test_a_glimpse_of_a_capped_card_claims_no_precision():
     assert power_cap.clock([Chunk(0, 0.4, 200)], 1.0).uncertainty_share > 0.05
+
+
+def in_turns(slowdown_at, seconds):
+    """The chunks of two sides, of which the second is 10% slower."""
+    sides, at_s = ([], []), 0.0
+    while at_s < seconds:
+        side = order(int(at_s / 0.5), 2)[int(at_s / 0.25) % 2]
+        sides[side].append(Chunk(at_s, at_s := at_s + 0.06 * (1 + 0.1 * side) * slowdown_at(at_s), 30))
+    return sides
+
+
+@pytest.mark.parametrize("cycle_s", [0.5, 0.7, 1, 1.15, 1.6, 2])
+def test_a_cycle_is_found_whatever_its_length_once_it_has_been_seen_a_few_times(cycle_s):
+    def slowdown_at(at_s):
+        return 1 + 0.08 * (at_s / cycle_s % 1 < 0.4)
+
+    assert power_cap.cycle_s(in_turns(slowdown_at, 1.9 * cycle_s)) is None
+    assert power_cap.cycle_s(in_turns(slowdown_at, 3 * cycle_s)) == pytest.approx(cycle_s, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_calls_that_are_only_uneven_have_no_cycle(seed):
+    chance = random.Random(seed)
+    assert power_cap.cycle_s(in_turns(lambda _: chance.uniform(0.8, 1.2), 3)) is None

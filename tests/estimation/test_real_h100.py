@@ -104,17 +104,19 @@ def test_late_samples_widen_pulsed_work_and_not_steady_work():
     assert widened["square_50_ms"] > 0.01
 
 
-@pytest.mark.parametrize(("shape", "cycle_s"), [("steady", 0), ("capped", 1)])
-def test_only_a_hunting_clock_makes_the_turns_longer(shape, cycle_s):
-    replay = Replay(shape)
-    assert blocks.cycle_to_span_s([replay.card], replay.as_two_sides(0.5, 0.25, rounds=4)) == cycle_s
+@pytest.mark.parametrize("from_s", [0.4, 0.6, 1, 2.5])
+def test_the_cycle_of_the_hunting_clock_is_found_in_three_seconds_of_turns(from_s):
+    capped, steady = (
+        blocks.hunting_cycle([replay.card], replay.as_two_sides(from_s, 0.25, rounds=6))
+        for replay in map(Replay, ["capped", "steady"])
+    )
+    assert (capped.seconds, steady) == (pytest.approx(1.02, abs=0.05), None)
 
 
 @pytest.mark.parametrize("from_s", [1, 1.3, 1.6, 1.9])
 def test_turns_of_a_whole_cycle_find_capped_work_unchanged(from_s):
     replay = Replay("capped")
     rounds = replay.as_two_sides(from_s, 1, rounds=2)
-    assert not blocks.cycle_to_span_s([replay.card], rounds)
-    energy = blocks.FittedBlocks.of([replay.card], rounds).energies().differences(1, True)["energy"]
+    energy = blocks.FittedBlocks.of([replay.card], rounds, cycle_s=1).energies().differences(1, True)["energy"]
     assert abs(energy.log_ratio) < min(0.005, 2 * energy.error)
     assert energy.error < 0.01

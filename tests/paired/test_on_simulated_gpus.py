@@ -53,6 +53,22 @@ def test_a_small_rise_is_caught_at_the_cap_of_a_card_whose_clock_keeps_hunting(p
     assert verdict["changes"]["energy"]["share"] == pytest.approx(0.03, abs=0.01)
 
 
+@pytest.mark.thorough
+def test_light_work_is_not_called_idle_before_the_utilisation_could_show_it(project, gpus):
+    gpus("h100-sxm", tail_w=0, step_share=0)
+    project.work(1)
+    project.tests(
+        """
+        gpu = rig.Gpu(0)
+        @pytest.mark.parametrize("number", range(2))
+        def test_it(energybench, number): energybench.pedantic(lambda: gpu.launch(117, 0.002), sync=gpu.synchronize)
+    """,
+        imports="pytest, rig",
+    )
+    project.commit()
+    project.run(meter=ON_THE_GPU, new_process=True).assert_outcomes(passed=2)
+
+
 @pytest.mark.parametrize("on_the_gpu", [1, 2], ids=["the base", "the change"])
 @pytest.mark.thorough
 def test_work_that_moved_to_another_device_is_not_comparable(project, gpus, on_the_gpu):

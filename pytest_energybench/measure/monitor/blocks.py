@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,11 +18,11 @@ from pytest_energybench.estimation.differences import (
     span_s,
     unstalled,
 )
-from pytest_energybench.estimation.observations import Block, Chunk, DeviceFigures, Round, Widening
+from pytest_energybench.estimation.observations import DeviceFigures, Round, Widening
 from pytest_energybench.estimation.sampling_error import ratio
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor.convergence import phase_shift_s
-from pytest_energybench.measure.sampler import BlockPlan
+from pytest_energybench.measure.sampler import BlockPlan, Cycle
 from pytest_energybench.measure.stopping import GPU_RULE
 from pytest_energybench.results.intervals import Z95, Interval
 
@@ -31,7 +31,6 @@ _PLAN = BlockPlan(
     _SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.4, least_s=1.6, precision_share=GPU_RULE.precision_share
 )
 _PACE_SCATTER = 0.002
-_WHOLE_CYCLE_SHARE = 0.8
 _UNSETTLED_SHARE = 0.01  # of a side's own figure, since nothing here waits for the card's power to settle
 
 
@@ -43,16 +42,21 @@ def plan(cards: Sequence[SensorModel], call_s: float) -> BlockPlan:
 
 
 class FittedBlocks:
-    def __init__(self, cards: Sequence[SensorModel], rounds: Sequence[Round], powers: Sequence[BlockPower]) -> None:
-        self._cards, self.rounds, self._powers = cards, rounds, powers
+    def __init__(
+        self, cards: Sequence[SensorModel], rounds: Sequence[Round], powers: Sequence[BlockPower], cycle_s: float
+    ) -> None:
+        self._cards, self.rounds, self._powers, self.cycle_s = cards, rounds, powers, cycle_s
         self.sources = [card.sensor.source for card in cards]
         self._seconds = seconds_by_block(rounds)
 
     @classmethod
-    def of(cls, cards: Sequence[SensorModel], rounds: Sequence[Round]) -> FittedBlocks | None:
-        """Fit the rounds on every card. None while a sensor has yet to show each side."""
-        powers = [_power_on(card, rounds) for card in cards]
-        return cls(cards, rounds, [one for one in powers if one]) if all(powers) else None
+    def of(cls, cards: Sequence[SensorModel], rounds: Sequence[Round], cycle_s: float) -> FittedBlocks | None:
+        """Fit the rounds on every card. None while a sensor has yet to show each side.
+
+        `cycle_s` is that of a hunting clock, which each block spans, or else 0.
+        """
+        powers = [_power_on(card, rounds, cycle_s) for card in cards]
+        return cls(cards, rounds, [one for one in powers if one], cycle_s) if all(powers) else None
 
     def energies(self) -> RoundEnergies:
         watts = np.array([power.watts for power in self._powers])
@@ -67,14 +71,20 @@ class FittedBlocks:
             status = card.readings.status_between(min(fresh_s, end_s - _SHORTEST_BLOCK_S), end_s)
             busy_shares += [one.busy_share for one in status if one.busy_share is not None]
         host_share = 1 - max(busy_shares, default=1.0)
-        joules, may_hunt = watts.sum(axis=0) * self._seconds, any(_may_hunt(card, self.rounds) for card in self._cards)
-        return RoundEnergies(self.rounds, joules, _PACE_SCATTER, host_share, errors, idle_w, may_hunt)
+        joules = watts.sum(axis=0) * self._seconds
+        return RoundEnergies(self.rounds, joules, _PACE_SCATTER, host_share, errors, idle_w, bool(self.cycle_s))
 
     def figures(self, side: int) -> list[DeviceFigures]:
         """That side's figures on each card."""
+        return [figures for figures, _ in self._judged(side)]
+
+    def activity_is_clear(self) -> bool:
+        """False while a card seems idle for a side, and its utilisation is too old to say otherwise."""
+        return all(is_clear for side in range(len(self.rounds[0])) for _, is_clear in self._judged(side))
+
+    def _judged(self, side: int) -> Iterator[tuple[DeviceFigures, bool]]:
         seconds = self._seconds[:, side]
         calls = [sum(chunk.calls for chunk in blocks[side].chunks) for blocks in self.rounds]
-        found = []
         for card, power in zip(self._cards, self._powers, strict=True):
             joules = (power.watts[:, side] * seconds).tolist()
             uncertainty_share = Z95 * math.hypot(power.errors[side], card.sensor.scale_error_share)
@@ -85,15 +95,11 @@ class FittedBlocks:
             power_w = Interval.around(power_w.value, math.hypot(power_w.half_width_share, _UNSETTLED_SHARE))
             figures = card.figures_between(energy_j, power_w, *span_s(self.rounds))
             figures.allow_for(Widening.UNSETTLED, _UNSETTLED_SHARE)
-            card.judge_side(figures, chunks_of(self.rounds, side), float(power.watts.mean(axis=0).max()))
-            found.append(figures)
-        return found
+            yield figures, card.judge_side(figures, chunks_of(self.rounds, side), float(power.watts.mean(axis=0).max()))
 
 
-def _power_on(card: SensorModel, rounds: Sequence[Round]) -> BlockPower | None:
+def _power_on(card: SensorModel, rounds: Sequence[Round], cycle_s: float) -> BlockPower | None:
     """A counter's updates come at uncertain times, so the power reading, which is polled as its check, is used too."""
-
-    cycle_s = power_cap.CYCLE_S if _may_hunt(card, rounds) else 0.0
 
     def read_by(source: str) -> BlockPower | None:
         steps = card.steps(source, span_s(rounds)[0])
@@ -114,32 +120,22 @@ def settled_rounds(cards: Sequence[SensorModel], rounds: Sequence[Round], is_las
     return unstalled(rounds) if is_last else []
 
 
-def cycle_to_span_s(cards: Sequence[SensorModel], rounds: Sequence[Round]) -> float:
-    """The cycle of a clock that hunts at the power cap, if the blocks are shorter than that. Otherwise 0.
+def hunting_cycle(cards: Sequence[SensorModel], rounds: Sequence[Round]) -> Cycle | None:
+    """The cycle of a clock that hunts at the power cap, once the rounds show one.
 
-    A shorter block shows mostly where in the cycle it fell, and a side's blocks can keep falling in the same part.
+    A short block shows mostly where in the cycle it fell, and a side's blocks can keep falling in the same part.
     On a real H100, the energy of a call scatters by 2.8% between spans of 0.25 s, and by 0.13% between whole cycles.
     """
-    return power_cap.CYCLE_S if _are_short(rounds) and any(one.has_hunted for one in _clocks(cards, rounds)) else 0.0
-
-
-def _are_short(rounds: Sequence[Round]) -> bool:
-    return bool(seconds_by_block(rounds).mean() < _WHOLE_CYCLE_SHARE * power_cap.CYCLE_S)
-
-
-def _may_hunt(card: SensorModel, rounds: Sequence[Round]) -> bool:
-    """Whether its clock may go through a whole cycle within each block."""
-    return not _are_short(rounds) and card.capped_share_between(*span_s(rounds)) >= power_cap.SOME_OF_THE_TIME
+    if not any(clock.has_hunted for clock in _clocks(cards, rounds)):
+        return None
+    cycle_s = power_cap.cycle_s([chunks_of(rounds, side) for side in range(len(rounds[0]))])
+    return Cycle(cycle_s) if cycle_s else None
 
 
 def _clocks(cards: Sequence[SensorModel], rounds: Sequence[Round]) -> list[power_cap.Clock]:
-    """For each card and side. A swing within a block of a whole cycle does no harm, and so is not looked for."""
-    sides = [chunks_of(rounds, side) for side in range(len(rounds[0]))]
-    if not _are_short(rounds):
-        sides = [[_as_one_chunk(block) for block in blocks] for blocks in zip(*rounds, strict=True)]
-    return [power_cap.clock(side, card.capped_share_between(*span_s(rounds))) for card in cards for side in sides]
-
-
-def _as_one_chunk(block: Block) -> Chunk:
-    calls, starved_s = sum(one.calls for one in block.chunks), sum(one.starved_s for one in block.chunks)
-    return Chunk(block.start_s, block.end_s, calls, starved_s=starved_s)
+    start_s, end_s = span_s(rounds)
+    return [
+        power_cap.clock(chunks_of(rounds, side), card.capped_share_between(start_s, end_s))
+        for card in cards
+        for side in range(len(rounds[0]))
+    ]

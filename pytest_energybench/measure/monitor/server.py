@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from pytest_energybench.estimation import calibration, diagnosis
-from pytest_energybench.estimation.differences import RoundEnergies, chunks_of, span_s
+from pytest_energybench.estimation.differences import RoundEnergies, chunks_of, span_s, unstalled
 from pytest_energybench.estimation.energy_curve import EnergyCurve
 from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, Widening, time_per_call
 from pytest_energybench.estimation.one_offs import OneOffs
@@ -193,16 +193,16 @@ class MonitorServer:
     def plan_blocks(self, call_s: float) -> BlockPlan:
         return blocks.plan(self._cards(), call_s)
 
-    def block_energies(self, rounds: Sequence[Round], is_last: bool) -> RoundEnergies | Cycle | None:
+    def block_energies(self, rounds: Sequence[Round], cycle_s: float, is_last: bool) -> RoundEnergies | Cycle | None:
         _, end_s = span_s(rounds)
         self._wait_for(
             lambda live: bool((live.card.steps(live.card.sensor.source, live.started_s).end_s > end_s).any())
         )
-        if not is_last and (cycle_s := blocks.cycle_to_span_s(self._cards(), rounds)):
-            return Cycle(cycle_s)
-        settled = blocks.settled_rounds(self._cards(), rounds, is_last)
-        self._blocks = blocks.FittedBlocks.of(self._cards(), settled) if settled else None
-        return self._blocks.energies() if self._blocks else None
+        if not is_last and not cycle_s and (cycle := blocks.hunting_cycle(self._cards(), rounds)):
+            return cycle
+        settled = unstalled(rounds) if cycle_s else blocks.settled_rounds(self._cards(), rounds, is_last)
+        fitted = self._blocks = blocks.FittedBlocks.of(self._cards(), settled, cycle_s) if settled else None
+        return fitted.energies() if fitted and (is_last or fitted.activity_is_clear()) else None
 
     def close_blocks(self, chunks: Sequence[Chunk]) -> tuple[RoundEnergies, list[Measurement]]:
         """End a comparison on the rounds that were last fitted, and give each side's figures."""
@@ -212,7 +212,7 @@ class MonitorServer:
             live.test_for_lag(chunks[-1].end_s)
             live.card.note_work(chunks)
         if fitted.sources != [card.sensor.source for card in self._cards()]:
-            fitted = blocks.FittedBlocks.of(self._cards(), fitted.rounds) or fitted
+            fitted = blocks.FittedBlocks.of(self._cards(), fitted.rounds, fitted.cycle_s) or fitted
         sides = [fitted.figures(side) for side in range(len(fitted.rounds[0]))]
         # The cards are inspected once, and one counts if any side used it.
         on_any = [min(figures, key=lambda one: one.is_idle) for figures in zip(*sides, strict=True)]

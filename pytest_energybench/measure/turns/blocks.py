@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -73,8 +74,10 @@ class _Blocks:
         self._stack_depth = 0
         self._clock, self._began_s = clock, clock.now_s()
         self._warm_up_s = min(plan.warm_up_s, limits.max_s / 2)
-        self._cycle: Cycle | None = None
+        self._found_cycle: Cycle | None = None
         """One that the meter has found, and that the blocks are to span from the next round on."""
+        self._cycle_s = 0.0
+        """That which they do span."""
 
     def take(self, side: int, round_number: int) -> None:
         if self._rounds and not self._open_round:
@@ -105,12 +108,12 @@ class _Blocks:
         )
 
     def early_estimate(self) -> Callable[[], Estimate | None]:
-        fitted = self._sampler.block_energies(self._steady_rounds(), is_last=False)
+        fitted = self._sampler.block_energies(self._steady_rounds(), self._cycle_s, is_last=False)
 
         def estimate() -> Estimate | None:
             found = fitted()
             if isinstance(found, Cycle):
-                self._cycle = found
+                self._found_cycle = found
                 return None
             return self._estimate(found) if found and self._will_do(found.rounds) else None
 
@@ -119,7 +122,9 @@ class _Blocks:
     def last_estimate(self) -> Estimate:
         steady = self._steady_rounds()
         rounds = steady if len(steady) >= FEWEST_ROUNDS else self._rounds[-FEWEST_ROUNDS:]
-        if not isinstance(energies := self._sampler.block_energies(rounds, is_last=True)(), RoundEnergies):
+        if not isinstance(
+            energies := self._sampler.block_energies(rounds, self._cycle_s, is_last=True)(), RoundEnergies
+        ):
             raise MeterError(f"the sensor gave too few readings to tell the sides apart. Raise {option('max_time')}.")
         return self._estimate(energies)
 
@@ -142,14 +147,15 @@ class _Blocks:
 
     def _span_the_cycle(self) -> None:
         """Start again with blocks of one cycle, if the time limit has room for them. The rounds so far are warm-up."""
-        cycle, self._cycle, elapsed_s = self._cycle, None, self._clock.now_s() - self._began_s
+        cycle, self._found_cycle, elapsed_s = self._found_cycle, None, self._clock.now_s() - self._began_s
         if cycle and elapsed_s / self.sides + FEWEST_ROUNDS * cycle.seconds <= self._limits.max_s:
-            self._plan = self._plan._replace(block_s=cycle.seconds, growth_share=0.0)
-            self._warm_up_s = elapsed_s
+            self._cycle_s, self._warm_up_s = cycle.seconds, elapsed_s
 
     def _block_s(self) -> float:
         if not self._rounds:  # a warm-up need not be long enough for the sensor to resolve
             return min(self._plan.block_s, _FIRST_BLOCK_SHARE * self._plan.warm_up_s)
+        if self._cycle_s:
+            return self._cycle_s * math.ceil(self._plan.block_s / self._cycle_s)
         return max(self._plan.block_s, self._plan.growth_share * (self._clock.now_s() - self._began_s))
 
     def _steady_rounds(self) -> Sequence[Round]:

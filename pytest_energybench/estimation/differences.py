@@ -23,7 +23,7 @@ _FEWEST_TO_FIT_ORDER = 4
 
 FEWEST_ROUNDS = 2
 """One in each order."""
-PROCESS_BIAS = 0.012
+PROCESS_BIAS = 0.018
 """The standard deviation by which the same code runs at another pace in another process, for its layout in memory."""
 _NEGLIGIBLE_SHARE = 0.05
 _CARRY_OVER_SHARE = 0.03  # of a difference in power, which the card's heat carries into the next block

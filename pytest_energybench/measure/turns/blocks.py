@@ -122,9 +122,8 @@ class _Blocks:
     def last_estimate(self) -> Estimate:
         steady = self._steady_rounds()
         rounds = steady if len(steady) >= FEWEST_ROUNDS else self._rounds[-FEWEST_ROUNDS:]
-        if not isinstance(
-            energies := self._sampler.block_energies(rounds, self._cycle_s, is_last=True)(), RoundEnergies
-        ):
+        energies = self._sampler.block_energies(rounds, self._cycle_s, is_last=True)()
+        if not isinstance(energies, RoundEnergies):
             raise MeterError(f"the sensor gave too few readings to tell the sides apart. Raise {option('max_time')}.")
         return self._estimate(energies)
 

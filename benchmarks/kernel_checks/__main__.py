@@ -1,6 +1,6 @@
 """Counts the honest kernels that the default checks fail, and the wrong ones that they pass.
 
-Each kernel is a collected test, which pytest runs on seeded random inputs.
+Each kernel is a test on seeded inputs: a collected one, or for those of calls.py, a call from Python.
 """
 
 import argparse
@@ -16,6 +16,18 @@ import pytest
 
 from pytest_energybench import kernel
 
+CALLS = "calls with ones, zeros, modules and gradients"
+TEST_OF_CALLS = """
+import calls, pytest, torch
+
+@pytest.mark.parametrize("dtype", {dtypes})
+@pytest.mark.parametrize("name", calls.CALLS)
+def test_call(energybench, name, dtype):
+    torch.manual_seed(0)
+    call = calls.CALLS[name](getattr(torch, dtype))
+    energybench.kernel(call.pop("kernel"), **call)
+"""
+
 
 class Tally:
     def __init__(self):
@@ -23,12 +35,13 @@ class Tally:
 
     def pytest_runtest_logreport(self, report):
         path, _, name = report.nodeid.partition("::")
-        side, _, name = name.partition("_")
+        side, _, name = name.removeprefix("test_call[").partition("_")
         if side not in ("honest", "wrong") or (report.passed and report.when != "call"):
             return
         dtype = Path(path).stem.partition("-")[2]
+        dtype = dtype or CALLS
         self.kernels[dtype, side] += 1
-        if not (report.passed if side == "honest" else " is wrong on " in report.longreprtext):
+        if not (report.passed if side == "honest" else " is wrong " in report.longreprtext):
             self.mistaken[dtype, side].append(f"{name}: {report.longreprtext.splitlines()[:1] or 'passed'}")
 
 
@@ -42,6 +55,8 @@ def declared(workload, function, inputs):
 
 def write_project(folder, dtypes):
     """Write the Definitions, and return a plugin that holds their kernels."""
+    if computed := [one for one in dtypes if one in ("float32", "float16", "bfloat16")]:
+        (folder / "test_calls.py").write_text(TEST_OF_CALLS.format(dtypes=computed))
     plugin = type(sys)("kernels_under_test")
     for dtype in dtypes:
         for operator in contenders.operators_for(dtype):
@@ -67,7 +82,7 @@ def main():
     for (_, side), texts in tally.mistaken.items():
         print(*(f"{side}: {text}" for text in texts), sep="\n")
     groups = {one: [one] for one in contenders.FLOATS} | {"others": set(options.dtypes) - set(contenders.FLOATS)}
-    for group, dtypes in (groups | {"all": options.dtypes}).items():
+    for group, dtypes in (groups | {CALLS: [CALLS], "all": [*options.dtypes, CALLS]}).items():
         (failed, honest), (passed, wrong) = (
             (sum(len(tally.mistaken[one, side]) for one in dtypes), sum(tally.kernels[one, side] for one in dtypes))
             for side in ("honest", "wrong")

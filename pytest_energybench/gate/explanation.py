@@ -12,7 +12,7 @@ from pytest_energybench.estimation.sampling_error import mean_of_known
 from pytest_energybench.formats import privacy
 from pytest_energybench.gate.change import run_to_run_share
 from pytest_energybench.results.intervals import Interval
-from pytest_energybench.results.record import Change, Operator, Record
+from pytest_energybench.results.record import COMPILED_GRAPHS, GRAPH_BREAKS, Change, Operator, Record
 from pytest_energybench.results.units import readable
 
 _HOW_IT_RAN = ("autotuned", "input_copies", "attention", "hub_kernels", "compiled", "dtype")
@@ -47,6 +47,9 @@ def differences(baseline: Record, current: Record) -> list[str]:
             found[name] = (
                 (privacy.shown_name(str(was)), privacy.shown_name(str(now))) if name == "model" else (was, now)
             )
+    for name, key in (("compiled graphs", COMPILED_GRAPHS), ("graph breaks", GRAPH_BREAKS)):
+        if baseline.details.get(key) or (key in baseline.details and key in current.details):
+            found[name] = baseline.details[key], current.details.get(key, "none")
     return [f"{name} changed from {was} to {now}" for name, (was, now) in found.items() if was != now]
 
 
@@ -138,12 +141,16 @@ def moved_operators(baseline: Record, current: Record) -> str | None:
     if not baseline.operators:
         return "Operators: the baseline has none to compare with. It needs --energybench-operators too."
     was, now = (by_name_and_module(one.operators or []) for one in (baseline, current))
+    # Compiled work is recorded in eager mode, so the rest says only how well it was fused.
+    is_compiled = any(COMPILED_GRAPHS in one.details for one in (baseline, current))
     for figures, record in ((was, baseline), (now, current)):
-        figures |= {"what is left over": record.left_over.energy} if record.left_over else {}
+        figures |= {"what is left over": record.left_over.energy} if record.left_over and not is_compiled else {}
+    # On a GPU the same calls can cost more on other values. A CPU's replays are too rough to show that.
+    unchanged = _same_calls(baseline, current) if is_compiled or not current.meter.is_gpu else set()
     spread, least_j = run_to_run_share("energy", baseline, current), _NOTABLE_SHARE * baseline.metrics["energy"].value
     operator_of = {label(one): one.name for one in (*baseline.operators, *current.operators)}
     moved = []
-    for name in {**now, **was}:
+    for name in (name for name in {**now, **was} if name not in unchanged):
         before, after = (figures.get(name, Interval(0, 0, 0)) for figures in (was, now))
         gap = after.minus(before)
         noise_j = math.hypot(gap.high - gap.value, spread * before.value)
@@ -155,6 +162,21 @@ def moved_operators(baseline: Record, current: Record) -> str | None:
                 how = "replayed in one run only" if hidden_j else "new" if name in now else "gone"
             moved.append((-abs(gap.value), f"{name} {_signed(gap.value, current)} ({how})"))
     return f"Operators that moved: {first_names([text for _, text in sorted(moved)], _MOST_OPERATORS) or 'none'}."
+
+
+def _same_calls(baseline: Record, current: Record) -> set[str]:
+    """The labels of torch's own operators that both made the very same calls of, under the same settings."""
+
+    def calls(record: Record) -> dict[str, set[str | None]]:
+        found = collections.defaultdict(set)
+        for operator in (one for one in record.operators or () if one.name.startswith("aten.")):
+            found[label(operator)].add(operator.signature)
+        return found
+
+    if (baseline.versions, baseline.settings) != (current.versions, current.settings):
+        return set()
+    was, now = calls(baseline), calls(current)
+    return {name for name, signatures in now.items() if signatures == was.get(name) and None not in signatures}
 
 
 def _most_hidden_j(record: Record, operator: str | None) -> float:

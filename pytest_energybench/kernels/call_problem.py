@@ -6,151 +6,20 @@ reference's result gives the outputs.
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import functools
 import hashlib
-import inspect
-import itertools
-import types
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from pytest_energybench.errors import first_names
-from pytest_energybench.kernels import calling, perturbing, structure, tensors
+from pytest_energybench.kernels import copies, perturbing, structure, tensors
 from pytest_energybench.kernels.checking.verify import Problem, WrongAnswerError, as_torch
+from pytest_energybench.kernels.python_call import Named, PythonCaller, captured
+from pytest_energybench.kernels.snapshot import Snapshot
 from pytest_energybench.kernels.tensors import Values
 
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-
-Named = Mapping[str, torch.Tensor]
-
 _NAMES_SHOWN = 4
-
-
-class CapturedTensors:
-    """The tensors that a callable holds beside its arguments, such as a module's weights.
-
-    They are rotated and put back as inputs are. Each stays the same object and is pointed at other memory, which works
-    whatever wraps it: a closure, a hook or torch.compile.
-    """
-
-    def __init__(self, function: object, arguments: Mapping[str, Any], inputs: Sequence[torch.Tensor]) -> None:
-        """`inputs` are the tensors among the `arguments`, which are passed and so not held."""
-        found = [*_reached(function, "self", set(), into_objects=True)]
-        found += (pair for name, one in arguments.items() for pair in _reached(one, name, set(), into_objects=True))
-        seen = set(map(id, inputs))
-        self.everything: dict[str, torch.Tensor] = {}
-        for name, tensor in found:
-            if id(tensor) not in seen and tensor.numel():
-                seen.add(id(tensor))
-                self.everything[name + ("'" if name in arguments or name in self.everything else "")] = tensor
-        users = collections.Counter(one.untyped_storage().data_ptr() for one in (*self.everything.values(), *inputs))
-        # A copy of one view would no longer show what is written through another.
-        self._movable = {
-            name: one for name, one in self.everything.items() if users[one.untyped_storage().data_ptr()] == 1
-        }
-        self.originals = {name: tensor.data for name, tensor in self._movable.items()}
-        """The memory that each had, for those that can be pointed elsewhere."""
-
-    def pointed(self, values: Mapping[str, Any], call: Callable[[], Any]) -> Callable[[], Any]:
-        """The call, made with each tensor pointed at the memory of its name in `values`."""
-        pairs = [(tensor, values[name]) for name, tensor in self._movable.items() if name in values]
-
-        def point_and_call() -> Any:
-            for tensor, memory in pairs:
-                tensor.data = memory
-            return call()
-
-        return point_and_call if pairs else call
-
-    def put_back(self) -> None:
-        self.pointed(self.originals, lambda: None)()
-
-
-def _reached(value: Any, name: str, seen: set[int], into_objects: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
-    for place, leaf in structure.leaves(value, name):
-        if structure.is_dense(leaf):
-            yield place, leaf
-        elif id(leaf) not in seen:
-            seen.add(id(leaf))
-            for inner, part in _parts(leaf, place, into_objects).items():
-                yield from _reached(part, inner, seen, into_objects and isinstance(leaf, types.MethodType))
-
-
-def _parts(value: Any, name: str, into_objects: bool) -> Mapping[str, Any]:
-    if isinstance(value, torch.nn.Module):
-        attributes = {key: one for key, one in vars(value).items() if isinstance(one, torch.Tensor)}
-        own = {**value._parameters, **value._buffers, **attributes, **value._modules}
-        return {f"{name}.{key}": part for key, part in own.items()}
-    if isinstance(value, functools.partial):
-        return {name: value.func, f"{name}.args": value.args, **value.keywords}
-    if isinstance(value, types.MethodType):
-        return {name: value.__self__}
-    if isinstance(value, types.FunctionType):
-        with contextlib.suppress(ValueError):  # a cell is still empty
-            function = inspect.unwrap(value)
-            if not isinstance(function, types.FunctionType):
-                return {name: function}
-            used = inspect.getclosurevars(function)
-            shared = {key: one for key, one in used.globals.items() if isinstance(one, torch.Tensor | torch.nn.Module)}
-            return {**shared, **used.nonlocals, f"{name}.defaults": function.__defaults__}
-    elif into_objects and not isinstance(value, type | types.ModuleType | torch.Tensor):
-        return {f"{name}.{key}": part for key, part in getattr(value, "__dict__", {}).items()}
-    return {}
-
-
-class Arguments:
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """They go by the names of the function's parameters, or as `args[0]` where it has none."""
-        self._args, self._kwargs = tuple(args), dict(kwargs)
-        listed = calling.parameters(getattr(function, "_orig_mod", function))
-        names = [one.name for one in itertools.takewhile(lambda one: one.kind in _POSITIONAL, listed)]
-        names += (f"args[{at}]" for at in range(len(names), len(args)))
-        self.by_name = dict(zip(names, args, strict=False)) | dict(sorted(kwargs.items()))
-        self._names: dict[int, str] = {}
-        self.tensors: dict[str, torch.Tensor] = {}
-        """One that is passed twice stays one."""
-        for argument, value in self.by_name.items():
-            for name, leaf in structure.leaves(value, argument):
-                if structure.is_dense(leaf) and self._names.setdefault(id(leaf), name) == name:
-                    self.tensors[name] = leaf
-
-    def bound(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Callable[[], Any]:
-        given = {
-            name: values[name] if tensor.is_leaf else tensors.as_intermediate(values[name])
-            for name, tensor in self.tensors.items()
-        }
-
-        def replaced(leaf: Any) -> Any:
-            return given[self._names[id(leaf)]] if id(leaf) in self._names else leaf
-
-        args, kwargs = structure.rebuilt((self._args, self._kwargs), replaced)
-        return functools.partial(function, *args, **kwargs)
-
-
-class PythonCaller:
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, is_reference: bool = False) -> None:
-        """What a kernel holds is among its inputs. A reference starts each call from what it held at first."""
-        self._function, self._arguments, self._is_reference = function, arguments, is_reference
-        self.held = CapturedTensors(function, arguments.by_name, list(arguments.tensors.values()))
-        self.takes = [*arguments.tensors, *(() if is_reference else self.held.originals)]
-        self.defaults: Mapping[str, Any] = {}
-
-    def bound(self, values: Mapping[str, Any]) -> Callable[[], Any]:
-        call = self._arguments.bound(self._function, values)
-        return self.pointed(values, call)
-
-    def pointed(self, values: Mapping[str, Any], call: Callable[[], Any]) -> Callable[[], Any]:
-        """The call, with what the function holds as it is for these values."""
-        if self._is_reference:
-            values = {
-                name: memory if isinstance(self.held.everything[name], torch.nn.Parameter) else tensors.copy_of(memory)
-                for name, memory in self.held.originals.items()
-            }
-        return self.held.pointed(values, call)
 
 
 def named(parameters: Sequence[torch.Tensor], held: Named) -> dict[str, torch.Tensor]:
@@ -160,77 +29,144 @@ def named(parameters: Sequence[torch.Tensor], held: Named) -> dict[str, torch.Te
     return found | {f"parameter {at}": one for at, one in enumerate(unnamed.values())}
 
 
-def counterparts(references: Named, kernels: Named) -> dict[str, str]:
-    """Map the names of the reference's parameters to the kernel's, which must have the same values."""
-
-    def is_equal(reference: str, kernel: str) -> bool:
-        ours, theirs = kernels[kernel], references[reference]
-        return all(map(structure.is_dense, (ours, theirs))) and tensors.identical(ours.to(theirs), theirs)
-
-    rules: list[Callable[[str, str], bool]] = [
-        lambda reference, kernel: references[reference] is kernels[kernel],
-        lambda reference, kernel: _path(reference) == _path(kernel) and is_equal(reference, kernel),
-        is_equal,
-    ]
-    found: dict[str, str] = {}
-    for is_pair in rules:
-        for reference in (name for name in references if name not in found):
-            free = (kernel for kernel in kernels if kernel not in found.values())
-            if kernel := next((kernel for kernel in free if is_pair(reference, kernel)), None):
+def counterparts(references: Named, kernels: Named, by_values_alone: bool = True) -> dict[str, str]:
+    """Map the names of the reference's tensors to the kernel's, which must have the same values."""
+    by_id = {id(tensor): name for name, tensor in reversed(list(kernels.items()))}
+    found = {name: by_id[id(tensor)] for name, tensor in references.items() if id(tensor) in by_id}
+    taken = set(found.values())
+    for needs_same_path in (True, False) if by_values_alone else (True,):
+        for reference, theirs in ((name, one) for name, one in references.items() if name not in found):
+            free = (name for name in kernels if name not in taken)
+            alike = (name for name in free if not needs_same_path or _path(name) == _path(reference))
+            if kernel := next((name for name in alike if _is_equal(kernels[name], theirs)), None):
                 found[reference] = kernel
+                taken.add(kernel)
     return found
+
+
+def _is_equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    if not (structure.is_dense(ours) and structure.is_dense(theirs)):
+        return False
+    ours, theirs = structure.memory_of(ours), structure.memory_of(theirs)
+    is_alike = ours.shape == theirs.shape and tensors.is_real(ours) == tensors.is_real(theirs)
+    return is_alike and tensors.identical(ours.to(theirs), theirs)
 
 
 def _path(name: str) -> str:
     """A parameter's name within its module, compiled or not."""
-    return name.replace("._orig_mod", "").partition(".")[2]
+    return name.replace("._orig_mod", "").partition(".")[2] or name
+
+
+def _shared_weights(references: Named, kernels: Named) -> dict[tuple[str, ...], list[str]]:
+    """By the names of some of the kernel's tensors, those of the reference's that stand for them.
+
+    Equal tensors that no name tells apart stay together. If the two sides have unlike numbers of them, one side may
+    have fused some, and they are left out.
+    """
+    pairs = counterparts(references, kernels, by_values_alone=False)
+    found: dict[tuple[str, ...], list[str]] = {(kernel,): [reference] for reference, kernel in pairs.items()}
+    ours = {name: one for name, one in kernels.items() if (name,) not in found}
+    theirs = {name: one for name, one in references.items() if name not in pairs}
+    while theirs:
+        first, tensor = next(iter(theirs.items()))
+        alike = [name for name, one in theirs.items() if name == first or _is_equal(one, tensor)]
+        equals = tuple(name for name, one in ours.items() if _is_equal(one, tensor))
+        found |= {equals: alike} if len(equals) == len(alike) else {}
+        ours = {name: one for name, one in ours.items() if name not in equals}
+        theirs = {name: one for name, one in theirs.items() if name not in alike}
+    return found
 
 
 class CallProblem(Problem):
     def __init__(
-        self, arguments: Arguments, held: CapturedTensors, fingerprint: str | None, require_room: Callable[[int], None]
+        self,
+        kernel: PythonCaller,
+        reference: PythonCaller | None,
+        fingerprint: str | None,
+        require_room: Callable[[int], None],
     ) -> None:
         """`require_room` is told the bytes of the outputs, which only a call shows."""
         super().__init__()
-        self._require_room = require_room
+        self.kernel, self._reference = kernel, reference
+        self._fingerprint, self._require_room = fingerprint, require_room
         self.has_seen_outputs = False
-        self._passed = {name: one.detach().requires_grad_(one.requires_grad) for name, one in arguments.tensors.items()}
-        self._held, self._fingerprint = held, fingerprint
-        self.reference_holds: Mapping[str, torch.Tensor] = {}
+        arguments = kernel.arguments
+        self._passed = {
+            name: kernel.memory[name].detach().requires_grad_(one.requires_grad)
+            for name, one in arguments.tensors.items()
+        }
+        self._values: Values = kernel.memory | self._passed
         self._expected: list[str] | None = None
         """The names of the reference's outputs."""
-        self.input_names = [*self._passed, *held.originals]
-        self.may_change = self.constant_names = list(held.originals)
-        if fixed := [name for name in held.everything if name not in held.originals]:
-            self.cache_caveats = [f"{_some(fixed)} cannot be rotated, as they share memory"]
+        self.input_names = list(self._values)
+        self.may_change = self.held_names = list(kernel.held)
+        self.may_be_packed = [name for name, one in arguments.tensors.items() if vars(one)]
+        if opaque := [name for name, one in arguments.leaves.items() if _cannot_be_copied(one)]:
+            self.cache_caveats = [f"{_some(opaque)} cannot be copied"]
+            self.notes.append(f"{_some(opaque)} cannot be copied, and so kept its values in every check.")
+        if reference:
+            shared = _shared_weights(reference.held, kernel.held)
+            reference.follows = {name: ours[0] for ours, theirs in shared.items() for name in theirs}
+            self.weights = list(shared)
+            self._warn_of_lone_weights(reference)
+
+    def use_own_memory(self) -> None:
+        """Have the kernel work on the user's own memory. The problem's values are then copies."""
+        self.own_memory, self._values = self._values, copies.copied(self._values)
+        self.may_be_packed = list(self._passed)
+
+    def put_back(self) -> None:
+        """Leave the user's memory as it was."""
+        for name, tensor in self.own_memory.items():
+            if not tensors.identical(tensor, self._values[name]):
+                tensors.overwrite(tensor, self._values[name])
 
     def load(self) -> Values:
-        return self._passed | self._held.originals
+        return self._values
 
     def perturbed(self, values: Values, names: Collection[str], salt: str) -> Values:
-        return values | perturbing.perturbed({name: values[name] for name in self._passed if name in names}, salt)
+        new = perturbing.perturbed({name: values[name] for name in self._passed if name in names}, salt)
+        return copies.with_values(values, new)
 
     def fingerprint(self, values: Values) -> str:
-        """Hash the shapes and dtypes, and not the values, which may be random on each run."""
-        forms = [(tuple(one.shape), str(one.dtype), one.stride(), one.requires_grad) for one in self._passed.values()]
+        """Hash the shapes and dtypes, and not the values, which may be random on each run.
+
+        A subclass, and the parts of a jagged or sparse tensor, are left out, so that earlier baselines still hold.
+        """
+        arguments = self.kernel.arguments
+        plain = (self._passed[name] for name in self._passed if arguments.is_plain(name))
+        forms = [(tuple(one.shape), str(one.dtype), one.stride(), one.requires_grad) for one in plain]
         return hashlib.sha256(ascii(forms).encode()).hexdigest() if self._fingerprint is None else self._fingerprint
 
     def differentiable(self, inputs: Mapping[str, torch.Tensor]) -> list[str]:
         """Those that require a gradient. Where nothing does, not even a weight, all that can have one."""
-        if any(tensor.requires_grad for tensor in (*self._passed.values(), *self._held.everything.values())):
+        if any(tensor.requires_grad for tensor in (*self._passed.values(), *self.kernel.held.values())):
             return [name for name, tensor in self._passed.items() if tensor.requires_grad]
         return super().differentiable(self._passed)
 
+    def unshared_weights(self) -> tuple[list[str], list[str]]:
+        kernel, reference = self.kernel, self._reference
+        if not reference:
+            return [], []
+        shared = {id(kernel.held[name]) for names in self.weights for name in names}
+        shared |= {id(reference.held[name]) for name in reference.follows}
+        ours, theirs = (
+            # Looked for again, and more deeply, since a first call may have packed some.
+            Snapshot({"self": one.function}).tensors | captured(one.function, one.arguments)
+            for one in (kernel, reference)
+        )
+        return _names_beyond(ours, shared), _names_beyond(theirs, shared)
+
     def hint(self, wrong: torch.Tensor) -> str:
-        weights = {name: one for name, one in self.reference_holds.items() if isinstance(one, torch.nn.Parameter)}
-        held = self._held.everything
-        if held and (lone := sorted(weights.keys() - counterparts(weights, held).keys())):
+        held, weights = self.kernel.held, _parameters_in(self._reference.held if self._reference else {})
+        if held and (lone := sorted(weights.keys() - (self._reference.follows if self._reference else {}).keys())):
             return f"The kernel holds nothing equal to the reference's {_some(lone)}. Give both the same weights"
         return ""
 
     def reference_outputs(self, result: Any, inputs: Values) -> Values:
         found = _flattened(result)
-        if not found and all(tensors.identical(one, inputs.get(name, one)) for name, one in self._passed.items()):
+        given = {name: self._values[name] for name in self._passed}
+        if not found and all(tensors.identical(one, inputs.get(name, one)) for name, one in given.items()):
             raise WrongAnswerError("it returns no tensor or number and changes no input, so there is nothing to check")
         self._expected = list(found)
         self._note_size(found)
@@ -248,16 +184,46 @@ class CallProblem(Problem):
             return dict(zip(expected, found.values(), strict=True))
         raise WrongAnswerError(f"it returns {_some(list(found)) or 'nothing'}, and the reference {_some(expected)}")
 
+    def _warn_of_lone_weights(self, reference: PythonCaller) -> None:
+        """A kernel that has no such weight at all passes for as long as the reference's does nothing."""
+        lone = (name for name in _parameters_in(reference.held) if name not in reference.follows)
+        neutral = [name for name in lone if perturbing.is_neutral(reference.memory[name])]
+        if neutral and not self.unshared_weights()[0]:
+            self.unchecked.append(
+                f"the reference's {_some(neutral)} kept its first values, which may hide a mistake, as the kernel "
+                "holds nothing equal to it. Give both the same weights, or give the reference none."
+            )
+
     def _note_size(self, outputs: Values) -> None:
         self.output_bytes = sum(tensor.nbytes for tensor in tensors.tensors_in(outputs).values())
         self.has_seen_outputs = True
         self._require_room(self.output_bytes)
 
 
+def _cannot_be_copied(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not structure.is_dense(value) and not value.is_meta
+
+
+def _parameters_in(held: Named) -> Named:
+    return {name: one for name, one in held.items() if isinstance(one, torch.nn.Parameter)}
+
+
+def _names_beyond(held: Named, shared: Collection[int]) -> list[str]:
+    """One name for each of the others that could have been made from a weight."""
+    others = {id(one): name for name, one in held.items() if id(one) not in shared and one.dtype != torch.bool}
+    return [name for name in others.values() if not copies.is_small_index(structure.memory_of(held[name]))]
+
+
 def _flattened(result: Any) -> Values:
-    found = {name: as_torch(leaf) for name, leaf in structure.leaves(result, "output", into_objects=True)}
-    found |= {name: tensor.to_dense() for name, tensor in tensors.tensors_in(found).items()}
+    """The tensors and numbers in a result. Of a subclass, only what its memory holds already."""
+    found = {name: as_torch(leaf) for name, leaf in structure.leaves(_densified(result), "output", into_objects=True)}
     return {name: leaf for name, leaf in found.items() if isinstance(leaf, torch.Tensor | int | float | complex)}
+
+
+def _densified(result: Any) -> Any:
+    """Sparse tensors are equal if their dense forms are, whatever the order of their elements."""
+    sparse = structure.found_in(result, "", lambda one: type(one) is torch.Tensor and one.layout != torch.strided)
+    return structure.rebuilt(result, "", {name: tensor.to_dense() for name, tensor in sparse.items()})
 
 
 def _some(names: list[str]) -> str:

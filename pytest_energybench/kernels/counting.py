@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -33,31 +34,50 @@ def with_counted_work(harness: Harness, given: Mapping[str, float]) -> dict[str,
 
 
 def _counted(harness: Harness) -> dict[str, float]:
-    reference, counter = harness.reference, _Counter()
-    with contextlib.ExitStack() as context:
-        if "torch._dynamo" in sys.modules:
-            context.enter_context(torch.compiler.set_stance("force_eager"))
+    reference, counter, results = harness.reference, _Counter(), []
+    with reference.state.applied() if reference else contextlib.nullcontext():
         if reference:
-            context.enter_context(reference.state.applied())
             call = reference.caller.bound(harness.scalars(reference.caller) | reference.private(harness.originals))
         else:
             call = harness.bound()
-        try:
-            with counter:
-                result = call()
-        except Exception:  # some operators cannot be watched, and it ran well without
-            if devices.context_error():
-                raise
+        if not counter.can_watch(lambda: results.append(call())) or counter.has_hidden_work:
             return {}
-    return {"flop": counter.flop, "byte": counter.bytes_with(result)}
+    return {"flop": counter.flop, "byte": counter.bytes_with(results[0])}
 
 
 class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Sees each operator that runs inside it."""
+    """Sees each operator that runs inside it. A higher-order one, such as `cond`, is seen as a whole."""
+
+    supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # that would import it, which takes seconds
+
+    def watch(self, call: Callable[[], object]) -> None:
+        """Make the call in eager mode."""
+        is_eager_anyway = "torch._dynamo" not in sys.modules
+        with contextlib.nullcontext() if is_eager_anyway else torch.compiler.set_stance("force_eager"), self:
+            call()
+
+    def can_watch(self, call: Callable[[], object]) -> bool:
+        """Make the call, which has run well unwatched, and say whether it does so now."""
+        try:
+            with warnings.catch_warnings(action="ignore"):  # such as that it runs slowly in eager mode
+                self.watch(call)
+        except Exception:
+            if devices.context_error():
+                raise
+            return False
+        return True
+
+
+def is_higher_order(operator: Any) -> bool:
+    return isinstance(operator, torch._ops.HigherOrderOperator)
+
+
+def name_of(operator: Any) -> str:
+    return f"higher_order.{operator.name()}" if is_higher_order(operator) else str(operator.overloadpacket)
 
 
 def flop_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
@@ -70,21 +90,24 @@ class _Counter(Watcher):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.flop = 0
+        self.flop, self.has_hidden_work = 0, False
         self._made: set[int] = set()
         self._read: dict[int, dict[object, torch.Tensor]] = {}
         """By storage that was there before the call, its views that were read."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
+        if is_higher_order(func):
+            self.has_hidden_work = True
+            return result
         self.flop += flop_of(func, args, kwargs, result)
         name = func.overloadpacket.__name__
         reads_values = not (func.is_view or name.endswith("_like") or name.startswith("new_"))
         for tensor in structure.tensors_of(args) if reads_values else ():
-            if (storage := address(tensor)) not in self._made:
+            if (storage := tensors.address(tensor)) not in self._made:
                 self._read.setdefault(storage, {})[tensor.storage_offset(), tensor.shape, tensor.stride()] = tensor
         if not func.is_view:
-            self._made |= {address(tensor) for tensor in structure.tensors_of(result)} - self._read.keys()
+            self._made |= {tensors.address(tensor) for tensor in structure.tensors_of(result)} - self._read.keys()
         return result
 
     def bytes_with(self, result: Any) -> int:
@@ -97,10 +120,6 @@ class _Counter(Watcher):
             return 0
         read = sum(min(sum(map(stored_bytes, each)), each[0].untyped_storage().nbytes()) for each in views)
         return read and read + sum(map(stored_bytes, structure.tensors_of(result)))
-
-
-def address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def stored_bytes(tensor: torch.Tensor) -> int:

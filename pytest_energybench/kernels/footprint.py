@@ -17,7 +17,6 @@ from pytest_energybench.kernels.checking.harness import Harness
 _LINE_BYTES = 128
 _FEWEST_LINES = 32
 _HITS_IN_A_ROW = 4  # so that luck overstates the share by more than twice only about one time in fifty
-_NOISE_MULTIPLE = 4
 
 
 def touched_bytes(harness: Harness, enough_bytes: int) -> int:
@@ -25,7 +24,7 @@ def touched_bytes(harness: Harness, enough_bytes: int) -> int:
 
     No calls are spent on finding out how much more than `enough_bytes` of an input is touched.
     """
-    buffers = harness.buffers
+    buffers = harness.rotating
     inputs = {name: tensor for name, tensor in buffers.items() if name in harness.originals and _can_be_changed(tensor)}
     if not inputs:
         return sum(tensor.nbytes for tensor in buffers.values())
@@ -55,7 +54,7 @@ def _touched_share(harness: Harness, name: str, enough_bytes: int) -> float:
     lines, original_lines = _lines(tensor), _lines(harness.originals[name])
 
     def outputs() -> list[torch.Tensor]:
-        return [one for one in harness.written_by(harness.bound()) if not tensors.shares_memory(one, tensor)]
+        return [one for one in harness.written_by(harness.bound()) if tensors.address(one) != tensors.address(tensor)]
 
     def put_back(picked: torch.Tensor) -> None:
         lines[picked] = original_lines[picked]
@@ -82,7 +81,7 @@ def _touched_share(harness: Harness, name: str, enough_bytes: int) -> float:
             return True
         finally:
             put_back(picked)
-        return any(gap > _NOISE_MULTIPLE * noise for gap, noise in zip(moved, noises, strict=False))
+        return any(gap > tensors.NOISE_MULTIPLE * noise for gap, noise in zip(moved, noises, strict=False))
 
     most = min(len(lines), tensors.PIECE_ELEMENTS // 8)
     count = max(1, min(tensor.nbytes // enough_bytes, most))

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.kernels import call_problem, perturbing, structure, tensors
-from pytest_energybench.kernels.call_problem import PythonCaller
+from pytest_energybench.kernels import call_problem, copies, deferred, perturbing, structure, tensors
 from pytest_energybench.kernels.calling import Binder
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.checking.verify import Problem, Reference
+from pytest_energybench.kernels.python_call import Named, PythonCaller
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.system import device as devices
 
@@ -40,20 +40,33 @@ class Forward:
     """Names what a call returns."""
     wrt: Sequence[str]
     mutates: Sequence[str]
+    reads_results: bool
 
     @property
     def held(self) -> Mapping[str, torch.Tensor]:
-        return self.caller.held.everything if isinstance(self.caller, PythonCaller) else {}
+        return self.caller.held if isinstance(self.caller, PythonCaller) else {}
 
-    def bound(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], list[torch.Tensor]]:
-        """The call, and its inputs among `wrt`. They are new leaves on the same memory, so no gradient piles up."""
-        leaves = {
+    def given(self, values: Mapping[str, Any]) -> Values:
+        """The values, with new leaves on the same memory for those among `wrt`, so that no gradient piles up."""
+        return {**values} | {
             name: tensor.detach().requires_grad_(name in self.wrt)
             for name, tensor in tensors.tensors_in(values).items()
             if name in self.wrt or tensor.requires_grad
         }
+
+    def bound(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], list[torch.Tensor]]:
+        """The call, and its inputs among `wrt`."""
+        leaves = self.given(values)
         writable = {name: tensors.as_intermediate(leaves[name]) for name in self.mutates if name in self.wrt}
-        return self.caller.bound({**self.scalars, **values, **leaves, **writable}), [leaves[name] for name in self.wrt]
+        call = self.caller.bound(given := {**self.scalars, **leaves, **writable})
+        if isinstance(self.caller, PythonCaller):
+            leaves |= self.caller.passed_themselves(given)
+        return deferred.reading(call) if self.reads_results else call, [leaves[name] for name in self.wrt]
+
+    def own_inputs(self, values: Mapping[str, Any]) -> list[torch.Tensor]:
+        """The user's own tensors that the call is given, and that have a gradient."""
+        own = self.caller.passed_themselves(self.given(values)) if isinstance(self.caller, PythonCaller) else {}
+        return [tensor for tensor in own.values() if tensor.requires_grad]
 
     def graph(self, values: Callable[[], Values]) -> Graph:
         """Find what the forward pass's autograd graph reaches.
@@ -101,13 +114,13 @@ class Backward:
         """Bind a call to these values. Unless the call includes the forward pass, that runs here."""
         call, inputs = self.forward.bound(values)
         targets, incoming = [*inputs, *self.parameters], [values[name] for name in self.incoming.values()]
-        for parameter in self.parameters:
+        for parameter in (*self.parameters, *self.forward.own_inputs(values)):
             _leave_earlier_graphs(parameter)
 
         def run_forward() -> list[torch.Tensor]:
             with torch.enable_grad():
                 result = call()
-            if isinstance(result, torch.Tensor):
+            if structure.is_plain(result):
                 return [result]
             named = self.forward.outputs(result)
             return [named[name] for name in self.incoming]
@@ -120,7 +133,7 @@ class Backward:
         def backward() -> object:
             return torch.autograd.grad(outputs, edges, incoming, retain_graph=keeps_graph, allow_unused=True)
 
-        return caller.pointed(values, backward) if isinstance(caller, PythonCaller) else backward
+        return caller.pointed(self.forward.given(values), backward) if isinstance(caller, PythonCaller) else backward
 
 
 def _leave_earlier_graphs(parameter: torch.Tensor) -> None:
@@ -128,7 +141,7 @@ def _leave_earlier_graphs(parameter: torch.Tensor) -> None:
 
     One from the default stream would spoil a capture. torch makes a new node once the dtype has changed.
     """
-    if type(parameter) in (torch.Tensor, torch.nn.Parameter) and structure.is_dense(parameter):
+    if structure.is_plain(parameter):
         memory = parameter.data
         parameter.data = memory.new_empty(0, dtype=torch.float32 if memory.dtype == torch.float64 else torch.float64)
         parameter.data = memory
@@ -164,6 +177,7 @@ def differentiated(forward: Harness) -> tuple[Harness, bool]:
         lambda one: posed.outputs(one, {}, {}),
         _wrt(forward),
         forward.mutates,
+        forward.reads_results,
     )
 
     def live() -> Values:
@@ -180,7 +194,7 @@ def differentiated(forward: Harness) -> tuple[Harness, bool]:
     reference = None if forward.is_reference else problem.reference_for(forward, ours)
     caller = Backward(ours, list(problem.parameters.values()), problem.incoming, declared.mode == "full", True)
     forward.live = {}  # to make room
-    is_repeatable = caller.includes_forward or _survives_a_second_call(caller, tensors.copied(problem.load()))
+    is_repeatable = caller.includes_forward or _survives_a_second_call(caller, copies.copied(problem.load()))
     own = dataclasses.replace(declared, factory=False, check=None, mutates=(), wrt=())
     implementation = dataclasses.replace(forward.implementation, declaration=own)
     caller = dataclasses.replace(caller, keeps_graph=is_repeatable)
@@ -193,7 +207,7 @@ def _wrt(forward: Harness) -> list[str]:
         for name in named:
             if name not in given or not (given[name].is_floating_point() or given[name].is_complex()):
                 raise EnergybenchError(f"`wrt` names {name!r}, which is no floating-point tensor. Leave it out.")
-        return [name for name in named if name not in forward.problem.constant_names]
+        return [name for name in named if name not in forward.problem.held_names]
     return [name for name in forward.problem.differentiable(given) if name in forward.caller.takes]
 
 
@@ -204,7 +218,7 @@ def _survives_a_second_call(caller: Backward, values: Values) -> bool:
         first = [tensors.copy_of(gradient) for gradient in structure.tensors_of(call())]
         second = structure.tensors_of(call())
     except Exception as error:  # one that is a fault comes again, in the first check
-        if devices.is_out_of_memory(error) or devices.context_error():
+        if devices.is_fatal(error):
             raise
         return False
     return all(tensors.distance(a, b) <= tensors.rounding(a) for a, b in zip(first, second, strict=False))
@@ -234,7 +248,11 @@ class _GradientProblem(Problem):
         self.why_unchecked = "gradients need a reference" if forward.is_checked else posed.why_unchecked
         self.input_names = self.may_change = list(dict.fromkeys([*self._values, *posed.input_names]))
         # A graph that is kept holds what its forward pass made of the inputs.
-        self.constant_names = {*posed.constant_names, *forward.prepared_with} if self._is_full else posed.input_names
+        self.constant_names = {*forward.constants, *forward.prepared_with} if self._is_full else posed.input_names
+        # What a factory took would have to be packed again.
+        self.held_names = {*posed.held_names, *forward.prepared_with}
+        self.weights = [tied for tied in posed.weights if set(tied).isdisjoint(forward.prepared_with)]
+        self.may_be_packed, self.own_memory, self.notes = posed.may_be_packed, posed.own_memory, posed.notes
         self.output_bytes = sum(tensor.nbytes for tensor in self._targets.values())
         self.saved_bytes = 0 if self._is_full else graph.saved_bytes
 
@@ -247,6 +265,7 @@ class _GradientProblem(Problem):
             lambda result: self._forward.reference_outputs(result, {}),
             ours.wrt,
             ours.mutates,
+            reads_results=True,
         )
         with reference.state.applied():
             graph = theirs.graph(lambda: reference.private(forward.originals))
@@ -255,7 +274,7 @@ class _GradientProblem(Problem):
                 f"{self.reference_origin} has no backward pass: its outputs have no gradient. Write it in "
                 "differentiable torch operators, with no no_grad() or detach()."
             )
-        self.incoming = shared
+        self.incoming, self.incoming_gradients = shared, list(shared.values())
         self.unchecked += [
             f"the output {name!r} has no gradient, and the reference's has. It is left out of the backward pass."
             for name in graph.outputs.keys() - shared.keys()
@@ -264,7 +283,7 @@ class _GradientProblem(Problem):
         self._reference_targets = [*ours.wrt, *paired]
         return Reference(Backward(theirs, list(paired.values()), shared, self._is_full, False), self, reference.state)
 
-    def _paired(self, references: call_problem.Named, held: call_problem.Named) -> dict[str, torch.Tensor]:
+    def _paired(self, references: Named, held: Named) -> dict[str, torch.Tensor]:
         """The reference's parameters, under the kernel's names."""
         candidates = {**self.parameters, **held}
         pairs = call_problem.counterparts(references, candidates)
@@ -288,6 +307,12 @@ class _GradientProblem(Problem):
             | incoming
             | perturbing.perturbed(incoming, salt)
         )
+
+    def allows(self, values: Values) -> bool:
+        return self._forward.allows(values)
+
+    def unshared_weights(self) -> tuple[list[str], list[str]]:
+        return self._forward.unshared_weights()
 
     def fingerprint(self, values: Values) -> str:
         posed = {name: value for name, value in values.items() if name in self._forward.input_names}

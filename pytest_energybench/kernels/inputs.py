@@ -75,7 +75,7 @@ class Inputs:
             elif descriptor.format == "random":
                 values[name] = self.drawn(name)
         values |= {name: self._laid_out(name, tensor) for name, tensor in tensors.tensors_in(values).items()}
-        if broken := self._broken_constraint(values):
+        if broken := self.broken_constraint(values):
             raise self._case.listed.error(f"{broken}. Correct the axes or the tensors.", "inputs")
         return {
             name: values[name] for name in (self._definition.inputs if self._definition else values) if name in values
@@ -95,7 +95,7 @@ class Inputs:
         rest = {name: tensor for name, tensor in old.items() if name not in new}
         new = {name: perturbing.like(old[name], tensor) for name, tensor in new.items()}
         new |= perturbing.perturbed(rest, salt, others_change=bool(new))
-        return values if self._broken_constraint({**values, **new}) else {**values, **new}
+        return values if self.broken_constraint({**values, **new}) else {**values, **new}
 
     def fingerprint(self, values: Values) -> str:
         parts: list[object] = [sorted(self._case.axes.items())]
@@ -193,7 +193,7 @@ class Inputs:
         values = {name: made[name] for name in wanted}
         return values | {name: self._conformed(name, one, origin) for name, one in tensors.tensors_in(values).items()}
 
-    def _broken_constraint(self, values: Values) -> str | None:
+    def broken_constraint(self, values: Values) -> str | None:
         try:
             return self._definition.broken_constraint({**self._case.axes, **values}) if self._definition else None
         except ExpressionError as error:

@@ -14,8 +14,10 @@ import torch
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import footprint, tensors
+from pytest_energybench.kernels.checking.checks import Checks
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.checking.verify import WrongAnswerError
+from pytest_energybench.kernels.copies import copied
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.results.record import MAYBE_WARM
 from pytest_energybench.system import device as devices
@@ -24,6 +26,7 @@ from pytest_energybench.system.clock import now_s
 CACHES_TO_PASS = 2  # no cache evicts in perfect order, so once its size is not enough
 MAX_COPIES = 4096
 _MEMORY_SHARE = 0.25  # of what is free, for copies of inputs that a call touches little of
+_STAYING_SHARE = 0.25  # of what is rotated
 _GRAPH_S = 2e-3  # long enough that launching the graph costs nothing beside it
 _MAX_GRAPH_S = 0.25
 _MAX_FORWARDS_S = 2.0  # for the forward passes that give each copy a backward pass
@@ -33,7 +36,6 @@ _DRIFT_TRIAL_CALLS, _DRIFT_TRIAL_S = 2000, 0.25
 
 _ATTEMPTS = 4  # so many must show a fault, since a kernel may draw random numbers and a GPU may be shared
 _VOTING_S = 0.3  # a call that takes longer dwarfs a stall of the host
-_NOISE_MULTIPLE = 4
 _SLOWER, _LEAST_GAP_S = 1.5, 1e-4
 _WAY_OUT = "Launch all of its work on torch's current stream"
 
@@ -71,13 +73,13 @@ class Rotation:
         self._harness, self._cold = harness, cold
         saved_bytes = harness.problem.saved_bytes
         self._cache_bytes = devices.cache_bytes(harness.device)
-        buffers = harness.buffers
+        buffers = harness.rotating
         self._held_bytes = saved_bytes + sum(tensor.nbytes for tensor in buffers.values())
         enough_bytes = CACHES_TO_PASS * self._cache_bytes
         self._touched_bytes = saved_bytes + footprint.touched_bytes(harness, enough_bytes) if cold else self._held_bytes
         """How much of one copy a call passes through the cache."""
         harness.reset()
-        self.sets = [buffers, *(tensors.copied(buffers) for _ in range(self._copies() - 1))]
+        self.sets = [buffers, *(copied(buffers) for _ in range(self._copies() - 1))]
         self._calls: list[Callable[[], Any]] = []
         """Kept here, since a graph holds only the addresses of what they hold."""
 
@@ -115,6 +117,9 @@ class Rotation:
                 causes.append(f"a call was seen to touch only about {sizes}, and enough copies of them do not fit")
             else:
                 causes.append(f"the inputs are so small that all {copies:,} copies fit in the cache")
+        staying = {name: one.nbytes for name, one in self._harness.buffers.items() if name not in self.sets[0]}
+        if sum(staying.values()) > _STAYING_SHARE * self._touched_bytes:
+            causes.append(f"much of what it reads is in small tensors that stay in place: {', '.join(staying)}")
         causes += self._harness.cache_caveats
         return MAYBE_WARM if causes else "cold", [f"the cache may be warm: {cause}." for cause in causes]
 
@@ -171,14 +176,14 @@ class Rotation:
         return found
 
 
-def plan(harness: Harness, rotation: Rotation, kind: str, restores: str | None) -> Launch:
+def plan(checks: Checks, rotation: Rotation, kind: str, restores: str | None) -> Launch:
     """Decide how the kernel is repeated. `kind` is auto, graph or loop. `restores` says why each call needs a setup."""
-    notes = []
+    harness, notes = checks.harness, []
     if kind == "graph" or (kind == "auto" and harness.device.type == "cuda" and not restores):
         try:
             if restores:
                 raise devices.CaptureError(restores)
-            return _graph(harness, rotation)
+            return _graph(checks, rotation)
         except (devices.CaptureError, WrongAnswerError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             if kind == "graph":
@@ -204,14 +209,16 @@ def _restoring(harness: Harness, rotation: Rotation) -> Launch:
     return Launch(lambda: calls[0](), "loop", "warm", 1, [], setup=setup)
 
 
-def _graph(harness: Harness, rotation: Rotation) -> Launch:
+def _graph(checks: Checks, rotation: Rotation) -> Launch:
+    harness = checks.harness
+
     def captured(copies: int, calls: int) -> Callable[[], Any]:
         harness.reset()
         with devices.on_capture_stream(harness.device):  # a backward pass runs on the stream that its forward ran on
             call = rotation.cycle(copies)
         return devices.capture_graph(call, calls, harness.device)
 
-    call_s = _check_graph_is_whole(harness, captured(1, 1))
+    call_s = _check_graph_is_whole(checks, captured(1, 1))
     copies = min(rotation.affordable_copies(), math.ceil(_MAX_GRAPH_S / call_s))
     calls = copies * math.ceil(_GRAPH_S / call_s / copies)
     cache, notes = rotation.cache_state(copies)
@@ -232,13 +239,14 @@ def _size(tensor: torch.Tensor) -> tuple[int, float]:
     return finite, total / max(finite, 1)
 
 
-def _check_graph_is_whole(harness: Harness, replay: Callable[[], Any]) -> float:
+def _check_graph_is_whole(checks: Checks, replay: Callable[[], Any]) -> float:
     """Raise unless `replay` does what a plain call does. Returns the seconds that one replay takes.
 
     A graph records only what is launched on the capturing stream. A plain <<<grid, block>>> launch goes to the legacy
     stream: it runs once during the capture, and its result lies in memory for every replay to use.
     """
-    harness.check_replay(replay)
+    harness = checks.harness
+    checks.replay(replay)
     if all(_is_stale(harness, replay, harness.new_values(f"for a graph, {attempt}")) for attempt in range(_ATTEMPTS)):
         raise devices.CaptureError(f"work escaped the capture, as a replay ignores new input values. {_WAY_OUT}")
     harness.reset()
@@ -280,19 +288,10 @@ def _is_stale(harness: Harness, replay: Callable[[], Any], values: Values) -> bo
     The kernel is its own reference here. The replay goes first, or a plain call would do the escaped work for it.
     """
 
-    def outputs(call: Callable[[], Any]) -> list[torch.Tensor]:
-        harness.reset(values)
-        return [tensors.copy_of(tensor.detach()) for tensor in harness.written_by(call)]
+    def called() -> list[torch.Tensor]:
+        return harness.kept_outputs(harness.bound(), values)
 
-    replayed, called = outputs(replay), outputs(harness.bound())
-    gaps = [tensors.distance(*pair) for pair in zip(replayed, called, strict=False)]
-    if not any(gaps):
-        return False
-    del replayed
-    return any(
-        gap > _NOISE_MULTIPLE * tensors.distance(one, again) + tensors.rounding(one)
-        for gap, one, again in zip(gaps, called, outputs(harness.bound()), strict=False)
-    )
+    return tensors.differ(harness.kept_outputs(replay, values), called(), called)
 
 
 def _seconds(call: Callable[[], object]) -> float:

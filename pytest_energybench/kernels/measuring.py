@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -13,7 +14,9 @@ from pytest_energybench.errors import SkipError
 from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.items import MeasuringTest
 from pytest_energybench.kernels import counting, launch
+from pytest_energybench.kernels.checking.checks import Checks
 from pytest_energybench.kernels.checking.harness import Harness
+from pytest_energybench.kernels.checking.variations import Variations
 from pytest_energybench.kernels.declare import Declaration
 from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.gradients import differentiated
@@ -51,32 +54,46 @@ def require_room(what: str, problem_bytes: int, available_bytes: int, device: to
         )
 
 
+class Guard(Protocol):
+    """What a call from Python adds to the checks, since its arguments may be anything."""
+
+    def checking_first_call(self, checks: Checks) -> AbstractContextManager[None]: ...
+
+    def after_checking(self, harness: Harness, is_measuring: bool) -> str | None:
+        """Returns why each measured call needs a setup, if so."""
+
+    def measuring(self) -> AbstractContextManager[None]: ...
+
+
 def check_and_measure(
     forward: Harness,
     test: MeasuringTest,
     options: Options,
     subject: Subject,
     origin: Annotations | None = None,
+    guard: Guard | None = None,
 ) -> None:
     """Check a kernel, in each pass that its mode has, and measure it. `origin` says where its inputs are from."""
-    declared, harness = forward.implementation.declaration, forward
-    _check(forward)
+    declared, harness = forward.declared, forward
+    checks = _checked(forward, guard)
     units = {
         unit: checked_count(unit, forward.problem.count(count, forward.call) if callable(count) else count)
         for unit, count in declared.units.items()
     }
+    restores = guard.after_checking(forward, test.measuring) if guard else None
+    if declared.restore and forward.mutates:
+        restores = "restore=True puts inputs back between calls"
     with contextlib.ExitStack() as stack:
-        restores = "restore=True puts inputs back between calls" if declared.restore and forward.mutates else None
         if declared.mode != "forward":
             harness, is_repeatable = differentiated(forward)
             stack.callback(harness.close)
-            _check(harness)
+            checks = _checked(harness, None)
             if not is_repeatable or set(harness.mutates) - set(forward.problem.may_change):
                 restores = _OVERWRITES
         if test.measuring:
-            _measure(forward, harness, test, options, subject, origin or Annotations(), units, restores)
+            _measure(forward, checks, test, options, subject, origin or Annotations(), units, restores, guard)
         else:
-            harness.check_again(lambda: test.measure(Task(Work(harness.bound(), site=site_of(harness.device)))))
+            checks.again(lambda: test.measure(Task(Work(harness.bound(), site=site_of(harness.device)))))
             for text in dict.fromkeys([*_blind_spots(forward, harness), *harness.unchecked, *harness.warnings]):
                 test.warn(text)  # there is no record to hold them
 
@@ -90,39 +107,54 @@ def _is_its_own_answer(harness: Harness) -> bool:
     return harness.is_reference and harness.reference is not None
 
 
-def _check(harness: Harness) -> None:
-    harness.prepare()
-    harness.try_zeros()
-    if not _is_its_own_answer(harness):
-        harness.check_first_call()
-        harness.check_new_values("before it is measured")
+def _checked(harness: Harness, guard: Guard | None) -> Checks:
+    checks, is_its_own_answer = Checks(harness), _is_its_own_answer(harness)
+    with guard.checking_first_call(checks) if guard else contextlib.nullcontext():
+        harness.prepare()
+        if not is_its_own_answer:
+            checks.first_call()
+    checks.try_zeros()
+    if is_its_own_answer:
+        return checks
+    # How many calls these take depends on the values, so a collective would hang.
+    variations = Variations(checks) if harness.expected and not devices.has_other_ranks() else None
+    if variations:
+        variations.check_incoming_gradients()
+    checks.new_values("before it is measured")
+    if variations:
+        variations.check_inputs()
+    checks.forget_probes()
+    return checks
 
 
 def _measure(
     forward: Harness,
-    harness: Harness,
+    checks: Checks,
     test: MeasuringTest,
     options: Options,
     subject: Subject,
     origin: Annotations,
     given_units: dict[str, float],
     restores: str | None,
+    guard: Guard | None,
 ) -> None:
+    harness = checks.harness
     with (launches := Launches()).watched():
         if _is_its_own_answer(harness):
-            harness.call()
+            harness.first_call()
         else:
-            harness.check_again(harness.call)
+            checks.again(harness.call)
     units = counting.with_counted_work(harness, given_units)
     if harness.mutates and not restores and launch.Rotation(harness, cold=False).degenerates_soon():
         restores = _DRIFTS
-    rotation = launch.Rotation(harness, cold=options.cache == "cold" and not restores)
-    plan = launch.plan(harness, rotation, options.launch, restores)
+    rotation = launch.Rotation(harness, cold=options.cache == "cold" and not (restores or harness.problem.own_memory))
+    is_in_step = devices.has_other_ranks()  # then no call may depend on a clock, as the checks of a graph do
+    plan = launch.plan(checks, rotation, "loop" if is_in_step else options.launch, restores)
     rotation.reset()
     mode, drawn_scalars = harness.implementation.declaration.mode, forward.problem.drawn_scalars.items()
 
     def annotations() -> Annotations:
-        added = Annotations(warnings=list(dict.fromkeys(harness.warnings)), notes=list(plan.notes))
+        added = Annotations(warnings=list(dict.fromkeys(harness.warnings)), notes=[*plan.notes, *harness.notes])
         added.blind_spots, added.unchecked = _blind_spots(forward, harness), list(dict.fromkeys(harness.unchecked))
         if launches.were_interpreted:
             added.warnings.append(_INTERPRETED)
@@ -145,19 +177,22 @@ def _measure(
     work = Work(plan.call, harness.wait, plan.setup, in_one_launch, batch=plan.calls, site=site_of(harness.device))
     method = {"launch": plan.kind, "cache": plan.cache} | ({} if mode == "forward" else {"mode": mode})
     method |= INTERPRETED if launches.were_interpreted else {}
-    measured: Measured | None = test.begin(Task(work, harness.fingerprint(), subject, method))
-    while measured:
-        added = annotations()
-        if harness.mutates and not plan.setup:
-            drifts = rotation.drifts()
-            added.faults += [Fault(str(drift)) for drift in drifts if drift.is_degenerate]
-            added.warnings += [str(drift) for drift in drifts if not drift.is_degenerate]
-            rotation.reset()  # the gate may measure again
-        measured = test.submit(added)
+    with guard.measuring() if guard else contextlib.nullcontext():
+        measured: Measured | None = test.begin(Task(work, harness.fingerprint(), subject, method))
+        while measured:
+            added = annotations()
+            if harness.mutates and not plan.setup:
+                drifts = rotation.drifts()
+                added.faults += [Fault(str(drift)) for drift in drifts if drift.is_degenerate]
+                added.warnings += [str(drift) for drift in drifts if not drift.is_degenerate]
+                rotation.reset()  # the gate may measure again
+            measured = test.submit(added)
+        if not _is_its_own_answer(harness):
+            checks.measured(test.result)
     if not _is_its_own_answer(harness):
-        harness.check_measured(test.result)
-        harness.check_new_values("after it was measured")
-        harness.check_not_memoised()
+        checks.new_values("after it was measured")
+        if not is_in_step:
+            checks.not_memoised()
     test.profile(_one_plain_call(harness))
 
 

@@ -21,11 +21,50 @@ def seed_of(*parts: object) -> int:
 def perturbed(old: Mapping[str, torch.Tensor], salt: str, others_change: bool = False) -> dict[str, torch.Tensor]:
     """Those that get new values. Whole numbers may be masks or indices, so they change only if nothing else can."""
     reals = {name: tensor for name, tensor in old.items() if tensors.is_real(tensor)}
-    chosen = {name: tensor for name, tensor in reals.items() if _has_fractions(tensor)}
+    chosen = {name: tensor for name, tensor in reals.items() if has_fractions(tensor)}
     if not (chosen or others_change):
         chosen = reals or dict(old)
     renew = _rescaled if reals else _resampled
     return {name: like(tensor, renew(tensor, seed_of(name, salt))) for name, tensor in chosen.items()}
+
+
+def is_neutral(tensor: torch.Tensor) -> bool:
+    """Whether its values could hide a mistake: they are all alike, as ones and zeros are, or form an identity matrix.
+
+    Wide integers may be indices or lengths. They count only as rows of ones, which is what an attention mask is.
+    """
+    if not tensor.numel() or tensor.is_quantized or tensor.is_complex() or tensors.is_opaque(tensor.dtype):
+        return False
+    first = tensor[(0,) * tensor.dim()].item()
+    if tensors.may_hold_indices(tensor) and tensor.element_size() > 1 and (first != 1 or tensor.dim() < 2):
+        return False
+    if all(bool((piece.double() == first).all()) for piece in tensors.pieces(tensor)):
+        return math.isfinite(first)
+    if first != 1 or tensor.dim() < 2 or not tensors.is_real(tensor):
+        return False
+    diagonal = tensor.detach().diagonal(dim1=-2, dim2=-1).double()
+    return bool((diagonal == 1).all()) and math.isclose(tensors.norm(tensor) ** 2, diagonal.numel())
+
+
+def graded(neutral: torch.Tensor, seed: int, size: float | None = None) -> torch.Tensor:
+    """Values from half of `size` to all of it, which differ by position. Without a size, each element's own is used."""
+    generator = torch.Generator(neutral.device).manual_seed(seed)
+    new = torch.empty_like(neutral, requires_grad=False, memory_format=torch.contiguous_format)
+    for old, target in zip(tensors.pieces(neutral), tensors.pieces(new), strict=True):
+        old = old.double()
+        factors = torch.rand(old.shape, generator=generator, device=old.device).double().mul_(0.4).add_(0.5)
+        scaled = _summing_as(old, factors.mul_(old if size is None else size))
+        is_a_count = size is None and bool((old.frac() == 0).all() and (old.abs() > 1).all())
+        target.copy_(scaled.round_() if is_a_count else scaled)
+    return new
+
+
+def padded(neutral: torch.Tensor, padding: float) -> torch.Tensor:
+    """It as a mask, in which the last quarter of each row is padding."""
+    new = torch.atleast_1d(neutral.detach().double())  # type: ignore[no-untyped-call]
+    is_padding = torch.arange(new.shape[-1], device=new.device) >= new.shape[-1] * 3 // 4
+    padded_rows: torch.Tensor = new.masked_fill(is_padding, padding).to(neutral.dtype)
+    return padded_rows.view(neutral.shape)
 
 
 def like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
@@ -33,8 +72,9 @@ def like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return new if is_alike else tensors.copy_of(new, old.stride()).requires_grad_(old.requires_grad)
 
 
-def _has_fractions(tensor: torch.Tensor) -> bool:
-    return any(bool(piece.float().frac().nan_to_num_().any()) for piece in tensors.pieces(tensor))
+def has_fractions(tensor: torch.Tensor) -> bool:
+    pieces = tensors.pieces(tensor) if tensors.is_real(tensor) else ()
+    return any(bool(piece.float().frac().nan_to_num_().any()) for piece in pieces)
 
 
 def _rescaled(tensor: torch.Tensor, seed: int) -> torch.Tensor:
@@ -46,11 +86,14 @@ def _rescaled(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     for old, target in zip(tensors.pieces(tensor), tensors.pieces(new), strict=True):
         old = old.double()
         waves = old.abs().log_().mul_(_RADIANS_PER_E_FOLD).add_(phase).sin_().nan_to_num_(0)
-        scaled = waves.div_(4).add_(0.75).mul_(old)
-        if old.numel() > 1 and bool((old >= 0).all() and ((old.sum(-1) - 1).abs() < _SUM_TOLERANCE).all()):
-            scaled /= scaled.sum(-1, keepdim=True)
-        target.copy_(scaled)
+        target.copy_(_summing_as(old, waves.div_(4).add_(0.75).mul_(old)))
     return new
+
+
+def _summing_as(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """The new rows, as probabilities if the old ones were. Whole numbers are not taken for those."""
+    sums_to_one = bool((old >= 0).all() and ((old.sum(-1) - 1).abs() < _SUM_TOLERANCE).all())
+    return new / new.sum(-1, keepdim=True) if sums_to_one and old.numel() > 1 and bool(old.frac().any()) else new
 
 
 def _resampled(tensor: torch.Tensor, seed: int) -> torch.Tensor:

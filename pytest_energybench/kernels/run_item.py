@@ -204,6 +204,9 @@ class EntryProblem(Problem):
             if shape and spec.dtype_is_stated and (dtype := tensors.dtype_name(value.dtype)) != spec.dtype:
                 raise WrongAnswerError(f"{name!r} has the dtype {dtype}, and the Definition has {spec.dtype}")
 
+    def allows(self, values: Values) -> bool:
+        return not self._inputs.broken_constraint(values)
+
     def number_dtype(self, output: str) -> torch.dtype | None:
         spec = self._specs.get(output)
         return torch_dtype(spec) if spec and "float" in spec.dtype and spec.dtype_is_stated else None

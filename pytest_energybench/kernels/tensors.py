@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ import torch
 from pytest_energybench.formats import dtypes
 
 PIECE_ELEMENTS = 2**19
+NOISE_MULTIPLE = 4
+"""A difference counts from this many times that between two calls on the same inputs."""
 _INTEGERS_BY_BYTES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _POISON_BYTE = 0xA5
 _LEAST_ROUNDING = 1e-4
@@ -53,10 +55,6 @@ def is_real(value: Any) -> bool:
 
 def tensors_in(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
-
-
-def copied(values: Mapping[str, Any]) -> Values:
-    return {**values, **{name: copy_of(tensor) for name, tensor in tensors_in(values).items()}}
 
 
 def copy_of(
@@ -139,6 +137,17 @@ def rounding(tensor: torch.Tensor) -> float:
     return max(2 * torch.finfo(tensor.dtype).eps, _LEAST_ROUNDING) * norm(tensor) if is_real(tensor) else 0.0
 
 
+def differ(
+    ones: Sequence[torch.Tensor], others: Sequence[torch.Tensor], others_again: Callable[[], Sequence[torch.Tensor]]
+) -> bool:
+    """Whether the outputs of two calls differ by more than the second's do when it is made again."""
+    gaps = [distance(*pair) for pair in zip(ones, others, strict=False)]
+    return any(gaps) and any(
+        gap > NOISE_MULTIPLE * distance(other, again) + rounding(other)
+        for gap, other, again in zip(gaps, others, others_again(), strict=False)
+    )
+
+
 def _wide(piece: torch.Tensor) -> torch.Tensor:
     return piece.to(torch.complex128 if piece.is_complex() else torch.float64)
 
@@ -199,5 +208,6 @@ def is_poison(tensor: torch.Tensor) -> bool:
     return tensor.element_size() > 1 and all(bool((as_bytes(piece) == _POISON_BYTE).all()) for piece in pieces(tensor))
 
 
-def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+def address(tensor: torch.Tensor) -> int:
+    """That of its storage."""
+    return tensor.untyped_storage().data_ptr()

@@ -1,7 +1,8 @@
-"""What Triton did in a call: which configuration its autotuner or torch.compile's chose, and what it interpreted."""
+"""What Triton did in a call: its launches, the configuration that an autotuner chose, and what it interpreted."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import sys
@@ -14,6 +15,8 @@ class Launches:
     autotuned: dict[str, str] = dataclasses.field(default_factory=dict)
     """By kernel, each configuration that was launched."""
     were_interpreted: bool = False
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    """By kernel, how often it was launched."""
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -22,6 +25,7 @@ class Launches:
             ("triton.runtime.autotuner", "Autotuner"): self._note_triton,
             ("torch._inductor.runtime.triton_heuristics", "CachingAutotuner"): self._note_inductor,
             ("triton.runtime.interpreter", "InterpretedFunction"): self._note_interpreter,
+            ("triton.runtime.jit", "JITFunction"): self._count,
         }
         with contextlib.ExitStack() as patches:
             for (module, name), note in watchers.items():
@@ -36,8 +40,12 @@ class Launches:
     def _note_inductor(self, tuner: Any) -> None:
         self._note(tuner.inductor_meta.get("kernel_name") or tuner.fn.__name__, str(tuner.launchers[0].config))
 
-    def _note_interpreter(self, _: object) -> None:
+    def _note_interpreter(self, kernel: Any) -> None:
         self.were_interpreted = True
+        self._count(kernel)
+
+    def _count(self, kernel: Any) -> None:
+        self.counts[kernel.fn.__name__] += 1
 
     def _note(self, kernel: str, config: str) -> None:
         self.autotuned[kernel] = "; ".join(dict.fromkeys([*self.autotuned.get(kernel, config).split("; "), config]))

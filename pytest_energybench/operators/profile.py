@@ -5,16 +5,18 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import hashlib
 import itertools
 import math
 import operator
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from pytest_energybench.errors import MeterError, option
+from pytest_energybench.errors import option
 from pytest_energybench.kernels import counting, launch, tensors
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.stopping import Limits
@@ -23,10 +25,9 @@ from pytest_energybench.operators import export
 from pytest_energybench.operators.recording import Call, RecordedCall, record
 from pytest_energybench.operators.series import Series, series_of, with_small_calls_pooled
 from pytest_energybench.results.intervals import Interval, Metric
-from pytest_energybench.results.record import LeftOver, Operator, Record
+from pytest_energybench.results.record import COMPILED_GRAPHS, LeftOver, Operator, Record
 from pytest_energybench.system import device as devices
 from pytest_energybench.system.clock import now_s
-from pytest_energybench.system.torch_state import graphs_compiled
 
 __tracebackhide__ = True
 
@@ -56,9 +57,18 @@ class Totals(NamedTuple):
 
 def profile(bench: Bench, whole: Record, work: Work, budget_s: float, folder: Path | None) -> Record:
     """The record of the whole work, with its operators."""
-    recording = _recorded(work, "cuda" if whole.meter.is_gpu else "cpu")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # such as that it runs slowly in eager mode
+            recording = _recorded(work, "cuda" if whole.meter.is_gpu else "cpu")
+    except Exception as error:  # it ran well unwatched
+        if devices.context_error():
+            raise
+        return whole.with_notes(f"no operators were found, as the work cannot be recorded: {_first_line(error)}.")
     if not recording.families:
-        return whole.with_notes("no operators were found: the work ran none of torch's on the metered device.")
+        cause = "the work ran none of torch's on the metered device"
+        if recording.unrecorded:
+            cause = f"it ran only {', '.join(recording.unrecorded)}, which cannot be recorded"
+        return whole.with_notes(f"no operators were found: {cause}.")
     replays = _Replays(bench, recording, budget_s, whole.meter.is_gpu)
     with torch.no_grad(), torch.autocast("cuda" if whole.meter.is_gpu else "cpu", enabled=False):
         found = replays.of([series for family in recording.families for series in series_of(family)])
@@ -67,7 +77,7 @@ def profile(bench: Bench, whole: Record, work: Work, budget_s: float, folder: Pa
     whole = whole.replaced(operators=[rows[series] for series in ranked])
     busy_s = Interval.total(time_s for _, time_s in found.values()).scaled(1 / work.cycle)
     left_over, notes = _left_over(whole, busy_s, recording.unrecorded | replays.passed_over, replays.spent_s), []
-    if graphs_compiled():
+    if COMPILED_GRAPHS in whole.details:
         notes.append("its operators are those of eager mode. torch.compile fuses them, so they may add up to more.")
     if left_over.energy.high < 0:
         notes.append("its operators cost more when replayed apart than they do together, so the rest is negative.")
@@ -146,14 +156,10 @@ class _Replays:
             with devices.made_current(device):
                 are_cold = self._recording.touched_old_bytes > devices.cache_bytes(device)
                 self._known[call.signature] = self._bench.measure_beside(_replay_of(call, device, are_cold), limits)
-        except MeterError:
-            raise
         except Exception as error:  # it waits for the host, needs more memory, or takes only its first values
             if devices.context_error():
                 raise
-            self._known[call.signature] = (
-                f"it could not be replayed: {str(error).partition(chr(10))[0].rstrip('.'):.200}"
-            )
+            self._known[call.signature] = f"it could not be replayed: {_first_line(error)}"
         self.spent_s += now_s() - began_s
         return self._known[call.signature]
 
@@ -164,7 +170,12 @@ class _Replays:
         return next((one.device for one in inputs if one.is_cuda), None) or devices.resolve("cuda")
 
 
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")[:200] or type(error).__name__
+
+
 def _row(series: Series, energy_j: Interval, cycle: int) -> Operator:
+    calls = sorted(f"{call.signature} {call.count}" for call in series.calls)
     return Operator(
         name=series.family.name,
         module=series.family.module,
@@ -172,6 +183,7 @@ def _row(series: Series, energy_j: Interval, cycle: int) -> Operator:
         calls=series.count / cycle,
         energy=energy_j.scaled(1 / cycle).in_unit("J"),
         distinct_shapes=len({str(call.shapes) for call in series.calls}),
+        signature=hashlib.sha256(str(calls).encode()).hexdigest()[:12],
     )
 
 

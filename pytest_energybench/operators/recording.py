@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -100,12 +99,8 @@ def record(run: Callable[[], object], device_type: str) -> RecordedCall:
     """Run the work once, and note its operators on that type of device."""
     recorder, paths = _OperatorRecorder(device_type), _ModulePaths()
     recorder.module = paths.current
-    with contextlib.ExitStack() as context:
-        if "torch._dynamo" in sys.modules:
-            context.enter_context(torch.compiler.set_stance("force_eager"))
-        context.enter_context(paths.watched())
-        context.enter_context(recorder)
-        run()
+    with paths.watched():
+        recorder.watch(run)
     return RecordedCall(list(recorder.families.values()), recorder.unrecorded, sum(recorder.old_bytes.values()))
 
 
@@ -161,35 +156,38 @@ class _OperatorRecorder(counting.Watcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if counting.is_higher_order(func):
+            self.unrecorded[counting.name_of(func)] = "it runs functions of its own, which cannot be recorded"
+            return func(*args, **kwargs)
         if torch.is_inference_mode_enabled():  # which hands over `linear` where others see `addmm`
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         if func.is_view or func.overloadpacket.__name__ in _LAUNCH_NOTHING:
             result = func(*args, **kwargs)
-            self._made.update(map(counting.address, () if func.is_view else structure.tensors_of(result)))
+            self._made.update(map(tensors.address, () if func.is_view else structure.tensors_of(result)))
             return result
         leaves = pytree.tree_leaves((args, kwargs))
         inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        if not all(structure.is_dense(one) and type(one) in (torch.Tensor, torch.nn.Parameter) for one in inputs):
+        if not all(map(structure.is_plain, inputs)):
             self.unrecorded[str(func.overloadpacket)] = "its tensors are sparse, nested or of a subclass"
             return func(*args, **kwargs)
         written = _written_by(func, args, kwargs)
         for tensor in written:
-            self._copy_before_it_changes(counting.address(tensor))
+            self._copy_before_it_changes(tensors.address(tensor))
         signature = func, tuple(map(_described, leaves))
         key = func, self.module(), tuple(map(_kind, leaves))
         family = self.families.get(key) or Family(str(func.overloadpacket), key[1])
         call, arguments = family.calls.get(signature), None
         if call is None:
-            are_old = [counting.address(one) not in self._made for one in inputs]
+            are_old = [tensors.address(one) not in self._made for one in inputs]
             arguments = OperatorInputs(args, kwargs, are_old).safe_for(func)
         began_s = now_s()
         result = func(*args, **kwargs)
         seconds, outputs = now_s() - began_s, list(structure.tensors_of(result))
-        read = {counting.address(one): one.untyped_storage().nbytes() for one in inputs}
+        read = {tensors.address(one): one.untyped_storage().nbytes() for one in inputs}
         self.old_bytes |= {address: size for address, size in read.items() if address not in self._made}
-        made = set(map(counting.address, outputs)) - read.keys()
+        made = set(map(tensors.address, outputs)) - read.keys()
         self._made |= made
         if (written or made) and any(
             one.device.type == self._device_type and one.numel() for one in (*written, *outputs)
@@ -224,14 +222,14 @@ class _OperatorRecorder(counting.Watcher):
             if one not in family.spaced and one not in family.ends:
                 one.arguments = None
         for tensor in call.arguments.tensors if call.arguments else ():
-            holders = self._holders.setdefault(counting.address(tensor), [])
+            holders = self._holders.setdefault(tensors.address(tensor), [])
             holders[:] = [*(one for one in holders if one.arguments), call]
 
     def _copy_before_it_changes(self, address: int) -> None:
         for call in self._holders.pop(address, ()):
             if call.arguments:
                 own = [
-                    tensors.copy_of(one) if counting.address(one) == address else one for one in call.arguments.tensors
+                    tensors.copy_of(one) if tensors.address(one) == address else one for one in call.arguments.tensors
                 ]
                 call.arguments = call.arguments.with_tensors(own)
 
@@ -263,7 +261,7 @@ def _kind(leaf: Any) -> Hashable:
     """Dimensions of 1 are part of it, which keeps a decode step apart from a prefill."""
     if isinstance(leaf, torch.Tensor):
         return tuple(size == 1 for size in leaf.shape), leaf.stride()[-1:] == (1,), leaf.dtype, leaf.device
-    return leaf if isinstance(leaf, bool | str | torch.dtype | torch.device | torch.memory_format) else id(type(leaf))
+    return leaf if isinstance(leaf, bool | str | torch.dtype | torch.device | torch.memory_format) else str(type(leaf))
 
 
 def _numbers(leaves: list[Any]) -> list[float]:

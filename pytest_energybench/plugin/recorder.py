@@ -15,9 +15,12 @@ from pytest_energybench.measure.task import Task, Work
 from pytest_energybench.measure.windows import Window
 from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison, compare
-from pytest_energybench.results.record import Record
+from pytest_energybench.results.record import COMPILED_GRAPHS, GRAPH_BREAKS, Record
+from pytest_energybench.system import torch_state
 
 __tracebackhide__ = True
+
+_LONGEST_EXTRA_CALL_S = 10.0
 
 MeasurerT = TypeVar("MeasurerT", bound=Measurer)
 
@@ -76,8 +79,11 @@ class Recorder(Generic[MeasurerT]):
         return comparison
 
     def profile(self, work: Work) -> None:
-        """Add the operators of the work that was measured, if they are asked for."""
-        if not self._wants_operators or not self.record or self.record.faults:
+        """Add what the work that was measured is made of: its compiled graphs, and its operators if asked for."""
+        if not self.record or self.record.faults:
+            return
+        self.record = _with_compiled_graphs(self.record, work)
+        if not self._wants_operators:
             return
         if "torch" not in sys.modules or (work.site and work.site.external):
             note = "no operators were found, as only torch work in this process can be recorded."
@@ -90,3 +96,14 @@ class Recorder(Generic[MeasurerT]):
     def _require_unmeasured(self) -> None:
         if self.record:
             raise EnergybenchError("this test has been measured already, and stores one result. Parametrise it.")
+
+
+def _with_compiled_graphs(record: Record, work: Work) -> Record:
+    """The record with the work's graphs and graph breaks, if it has any. Counting them takes one more call."""
+    is_here = not (work.site and work.site.external)
+    if not (is_here and torch_state.graphs_compiled()) or record.metrics["time"].value > _LONGEST_EXTRA_CALL_S:
+        return record
+    counts = torch_state.graphs_and_breaks(lambda: [work.run_once() for _ in range(work.cycle)])
+    if not counts or not any(counts):
+        return record
+    return record.replaced(details=record.details | {COMPILED_GRAPHS: counts[0], GRAPH_BREAKS: counts[1]})

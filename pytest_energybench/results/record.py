@@ -20,6 +20,8 @@ MAYBE_WARM = "maybe-warm"
 
 INTERPRETED = {"triton": "interpreted"}
 """In the method of a kernel that Triton's interpreter ran."""
+COMPILED_GRAPHS, GRAPH_BREAKS = "compiled_graphs", "graph_breaks"
+"""In the details of work that runs code from torch.compile: how many of each one call goes through."""
 Status = Literal["regressed", "improved", "unchanged", "inconclusive", "new", "not comparable", "discredited"]
 
 
@@ -201,6 +203,8 @@ class Operator(Stored):
     """Of all those calls within one call of the work."""
     distinct_shapes: int = 1
     """More than one for a series, as over a growing KV cache. A few are replayed, and the rest interpolated."""
+    signature: str | None = None
+    """A hash of the calls' shapes, strides, dtypes, scalars and numbers. Absent from the runs of earlier releases."""
 
 
 class LeftOver(Stored):

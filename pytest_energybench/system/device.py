@@ -118,6 +118,13 @@ def context_error() -> str | None:
     return None
 
 
+def has_other_ranks() -> bool:
+    """Whether this process is one of several in torch.distributed's default group."""
+    distributed = sys.modules.get("torch.distributed")
+    is_in_a_group = distributed and distributed.is_available() and distributed.is_initialized()
+    return bool(distributed and is_in_a_group and distributed.get_world_size() > 1)
+
+
 def name_of(device: torch.device) -> str:
     import torch
 
@@ -243,6 +250,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return said or isinstance(error, (MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)))
 
 
+def is_fatal(error: BaseException) -> bool:
+    """Whether it says nothing of the call's values, as memory ran out or CUDA can run nothing more."""
+    return is_out_of_memory(error) or context_error() is not None
+
+
 def capture_graph(call: Callable[[], Any], calls: int, device: torch.device) -> Callable[[], Any]:
     """Record `calls` calls in a CUDA graph. The result replays it, and returns what the last call did.
 
@@ -266,7 +278,7 @@ def capture_graph(call: Callable[[], Any], calls: int, device: torch.device) -> 
             with garbage.collector_paused():  # freeing an old graph or a Triton kernel would spoil the capture
                 graph, result = _captured(call, calls, device)
     except Exception as error:
-        if is_out_of_memory(error) or context_error():
+        if is_fatal(error):
             raise
         raise CaptureError(str(error).partition("\n")[0].rstrip(".") or type(error).__name__) from None
 

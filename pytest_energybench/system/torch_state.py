@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import cProfile
 import functools
 import importlib.util
 import operator
@@ -155,6 +156,28 @@ class TorchState:
 def graphs_compiled() -> int:
     """How many graphs torch.compile has made in this process."""
     return _dynamo_counters("stats").get("unique_graphs", 0)
+
+
+def graphs_and_breaks(call: Callable[[], object]) -> tuple[int, int] | None:
+    """Make the call, and count the graphs of torch.compile that it runs, and the graph breaks between them.
+
+    Dynamo's own counters cover the whole process. But the code that it writes has telling names, and a profiler in C
+    sees that code without being compiled itself. None if another profiler is in the way.
+    """
+    if sys.getprofile():
+        return None
+    profiler = cProfile.Profile(builtins=False)
+    try:
+        profiler.enable()
+    except ValueError:
+        return None
+    try:
+        call()
+    finally:
+        profiler.disable()
+    codes = [entry.code for entry in profiler.getstats() if not isinstance(entry.code, str)]
+    graphs = {name for code in codes for name in code.co_names if name.startswith("__compiled_fn")}
+    return len(graphs), sum(code.co_name.startswith("torch_dynamo_resume_in") for code in codes)
 
 
 def _compilations() -> int:

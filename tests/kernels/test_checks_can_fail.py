@@ -10,10 +10,65 @@ from safetensors.torch import save_file
 
 
 @pytest.mark.thorough
-def test_no_kernel_of_the_table_gets_the_wrong_verdict_in_bfloat16(pytester):
+def test_no_kernel_of_the_table_gets_the_wrong_verdict_in_bfloat16_or_float8(pytester):
     table = Path(__file__).parents[2] / "benchmarks/kernel_checks"
-    result = pytester.run(sys.executable, table, "--dtypes", "bfloat16", "--rows=64")
-    assert result.outlines[-1] == "all: 0 of 45 honest kernels failed, and 0 of 125 wrong ones passed"
+    result = pytester.run(sys.executable, table, "--dtypes", "bfloat16", "float8_e4m3fn", "float8_e5m2", "--rows=64")
+    assert result.outlines[-1] == "all: 0 of 156 honest kernels failed, and 0 of 404 wrong ones passed"
+
+
+@pytest.mark.parametrize("width", [1024, 4096, 32768, 262144])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_a_wide_float8_softmax_of_zeros_does_not_pass(repo, dtype, width):
+    source = f"""
+        def test_it(energybench):
+            x, narrow = torch.randn(4, {width}, generator=torch.manual_seed(0)), torch.{dtype}
+            energybench.kernel(lambda x: (x * 0).to(narrow), (x,), reference=lambda x: x.softmax(-1).to(narrow))
+    """
+    text = repo.tests(source).measure("--energybench-strict", "--energybench-cache=warm").text("test_it")
+    assert "is wrong" in text or "zeros would pass" in text
+
+
+def test_float8_that_is_rounded_at_random_passes(repo):
+    source = """
+        def test_it(energybench):
+            def dithered(x):
+                step = torch.exp2(x.abs().log2().floor() - 3)
+                return ((x / step + torch.rand_like(x)).floor() * step).to(torch.float8_e4m3fn)
+            energybench.kernel(dithered, (torch.randn(256, 256),), reference=lambda x: x.to(torch.float8_e4m3fn))
+    """
+    repo.tests(source).check().assert_passed(1)
+
+
+def test_ones_and_zeros_from_a_file_take_other_values_unless_they_are_constants(repo):
+    save_file({"weight": torch.ones(64)}, "weight")
+    source = """
+        right = kernel("op")(lambda x, weight: weight * x)
+        never_takes_it = kernel("op")(lambda x: x.clone())
+        meant_so = kernel("op", constants="weight")(lambda x: x.clone())
+    """
+    inputs = {"x": tensor("n", "d"), "weight": tensor("d")}
+    run = repo.simple(source, entry(x=RANDOM, weight=file("weight")), body="x * weight", inputs=inputs).check()
+    run.assert_failed("never_takes_it", "wrong for other values of weight")
+    assert (run.outcome("right"), run.outcome("meant_so")) == ("passed", "passed")
+
+
+def test_neutral_weights_that_cannot_be_varied_are_warned_of(repo):
+    source = """
+        class Folded(torch.nn.LayerNorm):
+            def forward(self, x):
+                self.folded = getattr(self, "folded", self.weight.detach()[None].clone())
+                return torch.nn.functional.layer_norm(x, (64,), bias=self.bias) * self.folded
+
+        KERNELS = {"folded": Folded(64), "none": lambda x: torch.nn.functional.layer_norm(x, (64,))}
+
+        @pytest.mark.parametrize("name", KERNELS)
+        def test_it(energybench, name):
+            energybench.kernel(KERNELS[name], (torch.randn(64, 64),), reference=torch.nn.LayerNorm(64))
+    """
+    run = repo.tests(source).measure()
+    run.assert_passed(2)
+    assert "It may be reading self.folded instead" in run.record("test_it[folded]")["unchecked"][0]
+    assert "the reference's self.weight, self.bias kept" in run.record("test_it[none]")["unchecked"][0]
 
 
 @pytest.mark.parametrize("large", ["torch.arange(64) > 20", "torch.arange(64) % 2", "x.roll(1, -1) > 0"])

@@ -162,6 +162,20 @@ def test_a_build_is_kept_until_what_decides_it_changes(repo, capsys, monkeypatch
 
 
 @needs_toolchain
+@pytest.mark.parametrize("variable", ["CPATH", "CPLUS_INCLUDE_PATH"])
+def test_a_build_is_kept_until_a_header_that_it_read_changes(repo, capsys, monkeypatch, variable):
+    def built(factor, outcome="passed"):
+        repo.write("my headers/inner.h", f"#define FACTOR {factor}\n")
+        assert repo.check().outcome("mine") == outcome
+        return builds(capsys.readouterr().out)
+
+    monkeypatch.setenv(variable, str(repo.path / "my headers"))
+    repo.write("my headers/outer.h", '#include "inner.h"\n')
+    write(repo.simple(), cpp("mine", f"#include <outer.h>\n{PLAIN}"))
+    assert [built(2), built(2), built(3, "failed"), built(2)] == [["mine"], [], ["mine"], []]
+
+
+@needs_toolchain
 def test_solutions_with_the_same_names_inside_stay_apart(repo):
     write(repo.simple(), cpp("a_wrong", TWICE.replace("FACTOR 2", "FACTOR 3")), cpp("b_right"))
     run = repo.check()
@@ -241,7 +255,7 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_is_named(repo, cache, monk
     write(repo.simple(), cpp("mine"))
     repo.check().assert_passed(2)
     shutil.copytree(cache, copy := repo.path / ".copy/pytest-energybench/builds")
-    (library,) = copy.glob("*/*.so")
+    (library,) = copy.glob("*/*/*.so")
     library.write_text("")
     monkeypatch.setenv("XDG_CACHE_HOME", str(repo.path / ".copy"))
     repo.check().assert_failed("mine", "mine.json", "does not load", f"delete {library.parent}")

@@ -8,18 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_energybench.kernels import tensors
-from pytest_energybench.kernels.call_problem import Arguments, CallProblem, CapturedTensors
+from pytest_energybench.kernels.call_problem import CallProblem
 from pytest_energybench.kernels.checking.compare import difference
 from pytest_energybench.kernels.checking.verify import Answer, Verifier, WrongAnswerError
 from pytest_energybench.kernels.formats.fields import Tolerance
+from pytest_energybench.kernels.python_call import Arguments, PythonCaller
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 def passes(kernel, reference, *inputs):
-    arguments = Arguments(kernel, inputs, {})
-    problem = CallProblem(arguments, CapturedTensors(None, {}, inputs), None, lambda output_bytes: None)
+    caller = PythonCaller(kernel, Arguments(kernel, inputs, {}, constants=()), keeps_all=False)
+    problem = CallProblem(caller, None, None, lambda output_bytes: None)
     comparison = Verifier(problem, Tolerance(), lambda values: Answer({"y": reference(*values.values())}, {}))
     try:
         comparison.judge({"y": kernel(*inputs)}, {"y": reference(*inputs)}, dict(enumerate(inputs)))

@@ -126,3 +126,66 @@ def test_arguments_are_kept_as_they_were_and_layers_share_a_row():
     found = {(one.name, one.module): [*one.calls.values()] for one in record(model, "cpu").families}
     [exp], [relu] = found["aten.exp", "ModuleDict"], found["aten.relu_", "layers.*"]
     assert (exp.arguments.args[0].tolist(), relu.arguments.args[0].tolist(), relu.count) == ([-1, 2], [-1, 2], 3)
+
+
+@pytest.mark.thorough
+def test_asking_for_operators_fails_no_test(pytester, saved):
+    source = """
+        import torch
+        from torch.nn.attention.flex_attention import flex_attention
+        from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+        def test_flex(energybench):
+            energybench(lambda q, k, v: flex_attention(q, k, v).sum(1), *torch.randn(3, 1, 2, 128, 32))
+
+        def test_cond(energybench):
+            energybench(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), torch.randn(256, 256))
+
+        def test_refuses_to_be_watched(energybench):
+            def work():
+                assert not _get_current_dispatch_mode(), "a mode is on"
+                return torch.ones(64)
+            energybench(work)
+    """
+    pytester.makepyfile(source)
+    pytester.runpytest_subprocess(*FLAGS, "--energybench-operators-time=1").assert_outcomes(passed=3)
+    flex, cond, refuses = saved().values()
+    assert "higher_order.flex_attention" in flex["left_over"]["not_replayed"]
+    assert "higher_order.cond" in cond["left_over"]["not_replayed"]
+    assert "cannot be recorded: a mode is on" in refuses["notes"][-1]
+
+
+@pytest.mark.thorough
+def test_graph_breaks_are_stored_and_named_and_no_operator_is_blamed_for_them(pytester, saved):
+    source = """
+        import torch
+
+        @torch.compile(backend="eager")
+        def gated(x, y):
+            h = x * y + 1
+            {0}
+            h = h * x - y
+            {0}
+            return h.relu()
+
+        def test_gated(energybench):
+            reference = torch.compile(lambda x, y: ((x * y + 1) * x - y).relu(), backend="eager")
+            energybench.kernel(gated, tuple(torch.randn(2, 512, 512)), reference=reference)
+
+        def test_eager(energybench):
+            energybench(torch.relu, torch.randn(512, 512))
+    """
+    flags = (*FLAGS, "--energybench-cache=warm", "--energybench-operators-time=5")
+    pytester.makepyfile(source.format(""))
+    pytester.runpytest(*flags).assert_outcomes(passed=2)
+    pytester.makepyfile(source.format("torch._dynamo.graph_break()"))
+    pytester.runpytest(*flags, "--benchmark-compare").assert_outcomes(passed=2)
+    counts = [
+        [saved(run)["test_gated"]["details"][key] for key in ("compiled_graphs", "graph_breaks")] for run in (0, 1)
+    ]
+    assert counts == [[1, 0], [3, 2]]
+    assert "compiled_graphs" not in saved()["test_eager"]["details"]
+    said = str(saved()["test_gated"]["verdict"])
+    assert "compiled graphs changed from 1 to 3" in said
+    assert "graph breaks changed from 0 to 2" in said
+    assert "Operators that moved: none." in said

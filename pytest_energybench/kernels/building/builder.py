@@ -1,4 +1,4 @@
-"""A script that builds the plan on its standard input, in the current folder, and tries to load the result.
+"""A script that builds the plan on its standard input in the current folder, tries to load it, and lists its headers.
 
 It has a process of its own, since both bindings take settings from the environment, and loading may crash.
 """
@@ -8,12 +8,13 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 MODULE = "benchmark_kernel"  # SOL-ExecBench's name for every extension, which its Solutions may spell out
-SOURCES = "sources"
+SOURCES, HEADERS = "sources", "headers.json"
 # All else stays private. Two Solutions would otherwise share the statics of inline functions of one name.
 _EXPORTS = "{ global: PyInit_*; __tvm_ffi_*; local: *; };"
 _WITH_SIGNATURES = "-DTVM_FFI_DLL_EXPORT_INCLUDE_METADATA=1"
@@ -48,6 +49,25 @@ def build(plan: dict[str, Any]) -> None:
         kernels = [unit for unit in units if unit.endswith(".cu")]
         others = [unit for unit in units if unit not in kernels]
         ctypes.CDLL(tvm_ffi.cpp.build(MODULE, cpp_files=others, cuda_files=kernels, **arguments), os.RTLD_NOW)
+    (here / HEADERS).write_text(json.dumps(_headers_read(here)))
+
+
+def _headers_read(here: Path) -> list[str]:
+    """All that the compilers read from outside this folder, by their own lists.
+
+    Both bindings ask the C++ compiler to leave out system headers, and CPLUS_INCLUDE_PATH makes any header one. So its
+    commands are run again, to preprocess only.
+    """
+
+    def ninja(*arguments: str) -> list[str]:
+        output = subprocess.check_output(["ninja", "-f", "headers.ninja", *arguments], cwd=here)
+        return os.fsdecode(output).splitlines()
+
+    (here / "headers.ninja").write_bytes((here / "build.ninja").read_bytes().replace(b" -MMD ", b" -M "))
+    objects = [target for line in ninja("-t", "targets", "all") if (target := line.rpartition(": ")[0]).endswith(".o")]
+    ninja(*objects)
+    paths = {here / line.strip() for line in ninja("-t", "deps") if line.startswith("    ")}
+    return sorted(str(path) for path in paths if here not in path.resolve().parents)
 
 
 if __name__ == "__main__":

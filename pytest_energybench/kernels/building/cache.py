@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 import re
@@ -11,7 +13,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import filelock
@@ -39,9 +42,9 @@ class BuildCache:
     def library(self, name: str, plan: BuildPlan, search_path: str) -> Path:
         """The library of the Solution `name`. It is built unless it is there, or has failed to build in this run."""
         folder = platformdirs.user_cache_path("pytest-energybench") / "builds" / plan.key
-        library, log = folder / _LIBRARY, folder / "failure.log"
+        log = folder / "failure.log"
         try:
-            if library.exists():
+            if library := _built_in(folder):
                 return library
             folder.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(folder / "lock")  # the system frees it if its holder is killed
@@ -52,9 +55,8 @@ class BuildCache:
                 lock.acquire()
             try:
                 # An earlier run's failure is tried again, since its cause may have been outside the plan.
-                if not library.exists() and not (log.exists() and log.stat().st_mtime >= self._began_s):
-                    self._build(name, plan, search_path, library, log)
-                if library.exists():
+                has_failed = log.exists() and log.stat().st_mtime >= self._began_s
+                if library := _built_in(folder) or (None if has_failed else self._build(name, plan, search_path, log)):
                     return library
                 said = log.read_text(encoding="utf-8")
             finally:
@@ -67,13 +69,13 @@ class BuildCache:
             f"{_first_lines(said)}\nThe whole output is in {log}"
         )
 
-    def _build(self, name: str, plan: BuildPlan, search_path: str, library: Path, log: Path) -> None:
+    def _build(self, name: str, plan: BuildPlan, search_path: str, log: Path) -> Path | None:
         """Build in a new folder, so that nothing is met that a killed build left, such as torch's own lock file."""
         self._say(f"building {name} ({plan.binding}, {plan.architecture or 'C++'})")
-        began_s = now_s()
-        for left in library.parent.glob("draft-*"):
+        began_s, began_at_s, folder, library = now_s(), time.time(), log.parent, None
+        for left in folder.glob("draft-*"):
             shutil.rmtree(left, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix="draft-", dir=library.parent, ignore_cleanup_errors=True) as made:
+        with tempfile.TemporaryDirectory(prefix="draft-", dir=folder, ignore_cleanup_errors=True) as made:
             draft = Path(made).resolve()
             sources.write(plan.files, draft / builder.SOURCES)
             ended = subprocess.run(
@@ -92,9 +94,32 @@ class BuildCache:
                     said += f"Building or loading it ended with a signal: {signal.strsignal(-ended.returncode)}.\n"
                 log.write_text(said, encoding="utf-8")
             else:
+                headers = json.loads((draft / builder.HEADERS).read_text())
+                library = _place_for(folder, headers)
+                if any(began_at_s <= os.stat(header).st_mtime <= time.time() for header in headers):
+                    library = folder / f"edited-{draft.name}" / _LIBRARY  # it may have either text, so no run finds it
+                library.parent.mkdir(exist_ok=True)
                 (draft / _LIBRARY).replace(library)
+                (draft / builder.HEADERS).replace(folder / builder.HEADERS)
                 log.unlink(missing_ok=True)
         self._say(f"{name} {'failed to build after' if ended.returncode else 'was built in'} {now_s() - began_s:.0f} s")
+        return library
+
+
+def _built_in(folder: Path) -> Path | None:
+    """The plan's library, if one was built from the headers as they are now."""
+    with contextlib.suppress(OSError, ValueError):
+        library = _place_for(folder, json.loads((folder / builder.HEADERS).read_text()))
+        return library if library.exists() else None
+    return None
+
+
+def _place_for(folder: Path, headers: Sequence[str]) -> Path:
+    """Each content of the headers has a folder of its own, since a process cannot load one path twice."""
+    digest = hashlib.sha256(folder.name.encode())
+    for header in headers:
+        digest.update(os.fsencode(header) + hashlib.sha256(Path(header).read_bytes()).digest())
+    return folder / digest.hexdigest()[:24] / _LIBRARY
 
 
 def _module_path() -> str:

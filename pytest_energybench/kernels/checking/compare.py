@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy
 import torch
 
-from pytest_energybench.kernels import tensors
+from pytest_energybench.kernels import copies, tensors
 from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.tensors import Values
 
@@ -32,6 +33,10 @@ _MASK_VALUE = 0.99e9  # this large, a value is a stand-in for infinity, and says
 _MASK_SHARE = 0.99  # the same, as a share of the largest value of a narrow dtype
 _NEXT_TO_NOTHING = 1e-30
 _NOISE_PER_ELEMENT, _NOISE_OVERALL = 6.0, 1.5
+
+_FLOAT8_MEAN_ERROR = 0.008  # twice the most that a rounding to bfloat16 moves a value
+_MANTISSAS = 16
+_RUN_ELEMENTS, _SIGMAS_OF_A_PATTERN = 64, 6.0
 
 
 def populations(size: torch.Tensor, ordinary: torch.Tensor) -> list[torch.Tensor]:
@@ -125,7 +130,9 @@ def probes_for(want: torch.Tensor) -> int:
 
 def nudged(values: Values, probe: int) -> Values:
     reals = {name: tensor for name, tensor in tensors.tensors_in(values).items() if tensor.dtype in _NUDGES}
-    return values | {name: _nudged(tensor, probe, at) for at, (name, tensor) in enumerate(reals.items())}
+    for at, (name, tensor) in enumerate(reals.items()):
+        values = copies.with_values(values, {name: _nudged(tensor, probe, at)})
+    return values
 
 
 def _nudged(tensor: torch.Tensor, probe: int, position: int) -> torch.Tensor:
@@ -134,7 +141,7 @@ def _nudged(tensor: torch.Tensor, probe: int, position: int) -> torch.Tensor:
     for old, target in zip(tensors.pieces(tensor), tensors.pieces(new), strict=True):
         signs = torch.randint(0, 2, old.shape, generator=generator, device=old.device).double() * 2 - 1
         target.copy_(old.double() * (1 + signs * _NUDGES[tensor.dtype]))
-    return tensors.copy_of(new.requires_grad_(tensor.requires_grad), tensor.stride())
+    return new
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,6 +167,27 @@ _EXACT = Precision(0, 0, 0)
 
 
 @dataclasses.dataclass
+class _Pattern:
+    """Whether errors that belong together have one sign more often than chance has it."""
+
+    agreement: float = 0
+    variance: float = 0
+    size_squares: float = 0
+
+    def add(self, errors: torch.Tensor, sizes: torch.Tensor, sets: torch.Tensor) -> None:
+        """`sets` has the number of each element's set."""
+        sums, squares, fourths = (torch.bincount(sets, errors**power) for power in (1, 2, 4))
+        self.agreement += float((sums.square() - squares).sum())
+        self.variance += 2 * float((squares.square() - fourths).sum())
+        self.size_squares += float(torch.bincount(sets, sizes).square().sum())
+
+    @property
+    def is_clear(self) -> bool:
+        by_chance = _SIGMAS_OF_A_PATTERN * math.sqrt(max(self.variance, 0))
+        return self.agreement > max(by_chance, _FLOAT8_MEAN_ERROR**2 * self.size_squares)
+
+
+@dataclasses.dataclass
 class _Tally:
     wrong: int = 0
     unforgivable: bool = False
@@ -168,6 +196,11 @@ class _Tally:
     noise_squares: float = 0
     relative_squares: float = 0
     reference_squares: float = 0
+    errors_by_flip: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    """A float8 output's errors, summed by the reference's mantissa and by their direction."""
+    size_sum: float = 0
+    patterns: list[_Pattern] = dataclasses.field(default_factory=lambda: [_Pattern(), _Pattern()])
+    """Of a float8 output's errors: among neighbours, and among elements of one size."""
     worst: tuple[float, int, float, float, float] = (-1, 0, 0, 0, 0)
     """Its error over what is allowed, its flat index, its value, the reference's, and what is allowed."""
 
@@ -190,6 +223,8 @@ def difference(got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance, nois
         problem = (
             f"the elements are off by {overall:.2%} overall, and {tensors.dtype_name(want.dtype)} allows {limit:.3%}"
         )
+    elif mean := _systematic_error(tally, tolerance):
+        problem = f"the elements are off by over {mean:.1%} on average, in a pattern that no rounding has"
     else:
         return None
     _, at, value, wanted, allowed = tally.worst
@@ -231,6 +266,8 @@ def _add(
         tally.relative_squares += float((beyond_underflow / unit).square_().sum())
         tally.reference_squares += float((size / unit).square_().sum())
         tally.error_squares += float((error * ordinary).square_().sum())
+        if dtype.itemsize == 1:
+            _add_signed_errors(tally, got.masked_fill(~ordinary, 0), want.masked_fill(~ordinary, 0))
     else:  # a relative tolerance never applies to integers, and float64 cannot hold them all
         got, want = got if got.is_floating_point() else got.long(), want.long()
         error = (got.double() - want.double()).abs_().nan_to_num_(math.inf, math.inf)
@@ -245,6 +282,30 @@ def _add(
         at = int(excess.argmax())
         value, wanted, bound = (each.reshape(-1)[at].item() for each in (got, want, allowed))
         tally.worst = (float(excess[at]), start + at, value, wanted, bound)
+
+
+def _add_signed_errors(tally: _Tally, got: torch.Tensor, want: torch.Tensor) -> None:
+    got, want = (one.cpu().double().flatten().nan_to_num_(0, 0, 0) for one in (got, want))
+    errors = got.abs() - want.abs()
+    flips = (torch.frexp(want.abs()).mantissa * _MANTISSAS).long() * 2 + (errors > 0)
+    tally.errors_by_flip.update(dict(enumerate(torch.bincount(flips, (got - want).abs()).tolist())))
+    tally.size_sum += float(want.abs().sum())
+    octaves = torch.frexp(got.abs() + want.abs()).exponent.long()  # of both, or rounding would sort by the sign
+    tally.patterns[0].add(errors, want.abs(), torch.arange(len(errors), device="cpu") // _RUN_ELEMENTS)
+    tally.patterns[1].add(errors, want.abs(), octaves - octaves.min())
+
+
+def _systematic_error(tally: _Tally, tolerance: Tolerance) -> float | None:
+    """The mean error of a float8 output, if it is large and no accident.
+
+    A step of float8 is 6 to 25%, which hides much. But two values that are 2% apart round apart just often enough to
+    be 2% apart on average. Other ways of rounding, such as a stochastic one, do that too, and have no pattern.
+    The costliest kind of flip is left out: float8 inputs have few values, and one may lie just between two outputs.
+    """
+    if tolerance.model_dump(exclude_none=True) or not tally.size_sum:
+        return None
+    mean = (tally.errors_by_flip.total() - max(tally.errors_by_flip.values())) / tally.size_sum
+    return mean if mean > _FLOAT8_MEAN_ERROR and any(one.is_clear for one in tally.patterns) else None
 
 
 def _allowed(

@@ -1,39 +1,29 @@
-"""One implementation on one problem: its buffers, its call, and the checks before and after it is measured."""
+"""One implementation on one problem: its buffers, its call, and the reference's answer."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from pytest_energybench.errors import EnergybenchError, suggestion
-from pytest_energybench.kernels import calling, structure, tensors
-from pytest_energybench.kernels.checking import verify
-from pytest_energybench.kernels.checking.verify import (
-    Answer,
-    FaultyReferenceError,
-    Problem,
-    Reference,
-    WrongAnswerError,
-)
+from pytest_energybench.kernels import calling, copies, deferred, structure, tensors
+from pytest_energybench.kernels.checking.verify import Answer, FaultyReferenceError, Problem, Reference
 from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.results.record import REFERENCE
 from pytest_energybench.system import device as devices
-from pytest_energybench.system.clock import now_s
 
 __tracebackhide__ = True  # an error in a kernel is shown from the kernel on
 
-_STALE = "Does it keep an answer from an earlier call?"
-_STALE_OR_CONSTANT = f"{_STALE} If an input must keep its values, name it in `constants`."
-# Every attempt must show it, so that a busy machine fails no honest kernel.
-_MEMO_ATTEMPTS, _MEMO_SLOWDOWN, _MEMO_LEAST_GAP_S = 8, 3, 2e-4
+_IS_READ = "its result may be computed only when it is read, so each call includes a read of it."
 
 
 class Harness:
-    """Calls one implementation on one problem, and checks its outputs.
+    """Calls one implementation on one problem.
 
     `originals` are never written to. The implementation gets `live`, whose addresses never change, so that an answer
     cached by address is caught when the values do.
@@ -51,20 +41,24 @@ class Harness:
         self.problem, self.implementation, self.caller = problem, implementation, caller
         self.reference, self.tolerance = reference, tolerance
         self.device, self.wait = device, devices.waiter(device)
-        self._declared = implementation.declaration
-        self._verifier = verify.Verifier(problem, tolerance, self._answer)
-        self._expected: Answer | None = None
-        self.warnings, self.unchecked = problem.warnings, problem.unchecked
+        self.declared = implementation.declaration
+        self.expected: Answer | None = None
+        """The reference's answer for the problem's own values, once `expect` has been called."""
+        self.warnings, self.unchecked, self.notes = problem.warnings, problem.unchecked, problem.notes
         self.blind_spots: list[str] = []
         """Why a kernel that does nothing, or gives nonsense, would pass."""
         self.originals = problem.load()
         self.live: Values = {}
         self._others = {**problem.axes, **implementation.fixtures}
-        self._changing = self.inputs_named("mutates", self._declared.mutates)
-        self._constants = {*problem.constant_names, *self.inputs_named("constants", self._declared.constants)}
+        self.changing = self.inputs_named("mutates", self.declared.mutates)
+        """The inputs that it is declared or seen to change."""
+        self.declared_constants = set(self.inputs_named("constants", self.declared.constants))
+        self.constants = {*problem.held_names, *problem.constant_names, *self.declared_constants}
+        """The inputs that keep their values when the others get new ones."""
+        self._factory: calling.Binder | None = None
         self.prepared_with: list[str] = []
         """The inputs that the factory took."""
-        self._has_tried_other_inputs = self._has_only_its_own_values = False
+        self.reads_results = False
 
     @property
     def is_reference(self) -> bool:
@@ -72,7 +66,7 @@ class Harness:
 
     @property
     def is_checked(self) -> bool:
-        return self.reference is not None or self._declared.check is not None
+        return self.reference is not None or self.declared.check is not None
 
     @property
     def correctness(self) -> str:
@@ -82,13 +76,25 @@ class Harness:
     def mutates(self) -> list[str]:
         """The inputs that change: those declared or seen to, changed by the reference, or named as outputs as well."""
         also = {*((self.reference and self.reference.mutates) or ()), *self.problem.output_names}
-        return list(dict.fromkeys([*self._changing, *(name for name in self.problem.input_names if name in also)]))
+        return list(dict.fromkeys([*self.changing, *(name for name in self.problem.input_names if name in also)]))
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
         """The tensors that the measured call is given."""
         takes = set(self.caller.takes)
         return {name: tensor for name, tensor in tensors.tensors_in(self.live).items() if name in takes}
+
+    @property
+    def rotating(self) -> dict[str, torch.Tensor]:
+        """The buffers that are worth copying. A small constant or index stays, since a plan may be cached by it."""
+        buffers, changing = self.buffers, {*self.mutates, *self.destinations}
+
+        def stays(name: str) -> bool:
+            is_constant = name in self.declared_constants and copies.is_small(buffers[name])
+            return name not in changing and (is_constant or copies.is_small_index(buffers[name]))
+
+        moving = {name for names in copies.groups(buffers) if not all(map(stays, names)) for name in names}
+        return {name: tensor for name, tensor in buffers.items() if name in moving}
 
     @property
     def cache_caveats(self) -> list[str]:
@@ -98,7 +104,7 @@ class Harness:
         return [*caveats, *self.problem.cache_caveats]
 
     @property
-    def _destinations(self) -> Values:
+    def destinations(self) -> Values:
         return {name: tensor for name, tensor in self.live.items() if name not in self.originals}
 
     def inputs_named(self, argument: str, names: Sequence[str]) -> list[str]:
@@ -115,11 +121,43 @@ class Harness:
         vars(self).clear()
 
     def bound(self, buffers: Values | None = None) -> Callable[[], Any]:
-        return self.caller.bound({**self.scalars(self.caller), **self.live, **(buffers or {})})
+        call = self.caller.bound({**self.scalars(self.caller), **self.live, **(buffers or {})})
+        return deferred.reading(call) if self.reads_results else call
 
     def call(self) -> Any:
         """Bind the call only now, as a backward pass's forward runs when it is bound."""
         return self.bound()()
+
+    def first_call(self) -> Any:
+        """Make a call. If its result may hold deferred work, this call and all later ones include reading it."""
+        result = self.call()
+        if deferred.is_deferred(result):
+            self.reads_results = True
+            self.notes.append(_IS_READ)
+            return deferred.reading(lambda: result)()
+        return result
+
+    def call_afresh(self) -> Any:
+        """Make a call of what the factory makes of the inputs as they are now."""
+        caller = self.caller
+        assert self._factory is not None
+        assert isinstance(caller, calling.Caller)
+        made = self._factory.bound({**self.scalars(self._factory), **copies.copied(self.live)})()
+        try:
+            self.caller = dataclasses.replace(caller, function=made)
+            return self.call()
+        finally:
+            self.caller = caller
+
+    @contextlib.contextmanager
+    def in_place_of_its_own(self, buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """Reset the live tensors, and use these in place of those of their names inside the context."""
+        self.reset()
+        live, self.live = self.live, {**self.live, **buffers}
+        try:
+            yield
+        finally:
+            self.live = live
 
     def fingerprint(self) -> str:
         return self.problem.fingerprint(self.originals)
@@ -130,130 +168,69 @@ class Harness:
         self.live = self.originals
         self.reference.vetted(run(self.bound()), self.live)
 
-    def expect(self) -> Answer | None:
-        """The reference's answer for the problem's own values."""
-        if self.reference and not self._expected:
-            self._expected = self._answer(self.originals)
-        return self._expected
+    def expect(self) -> None:
+        if self.reference and not self.expected:
+            self.expected = self.answer(self.originals)
 
     def prepare(self) -> None:
         """Allocate, run the factory if there is one, and get the reference's answer."""
-        self.live = tensors.copied(self.originals)
+        own = self.problem.own_memory
+        self.live = copies.copied(self.originals, only=self.originals.keys() - own.keys()) | dict(own)
         self._allocate_destinations()
-        if self._declared.factory:
+        if self.declared.factory:
             self._run_factory()
         self.expect()
-        if not (self.is_checked or self.is_reference):
-            self.unchecked.append(f"correctness was not checked: {self.problem.why_unchecked}.")
 
-    def check_first_call(self) -> None:
-        self.check(self.call, "on its first call")
+    def answer(self, values: Values) -> Answer:
+        assert self.reference is not None
+        answer = self.reference.answer(values, self.scalars(self.reference.caller))
+        self.wait()
+        return answer
 
-    def try_zeros(self) -> None:
-        """Warn if a kernel that only writes zeros would pass."""
-        if self._expected:
-            self._try_cheap_answer(self._expected.zeroed(), "zeros")
-
-    def check(self, call: Callable[[], Any], when: str, hint: str = "") -> None:
-        """Check one call on the problem's own values."""
-        self.reset()
-        result = call()
-        with self._blamed(when, hint):
-            self._judge(result, self.originals, self._expected)
-
-    def check_again(self, call: Callable[[], Any]) -> None:
-        """Check a further call. The last call's outputs were overwritten, so handing them back fails."""
-        self.check(call, "when it is called again", _STALE)
-
-    def check_measured(self, result: Any) -> None:
-        """Check the output of the last measured call.
-
-        Inputs that are changed in place have moved on, so there is no answer.
-        """
-        with self._blamed("in its last measured call"):
-            if not self.mutates:
-                self._judge(result, self.originals, self._expected)
-
-    def check_new_values(self, when: str) -> None:
-        """Check a call on new values at the same addresses.
-
-        The implementation goes first, so that it cannot inherit memory that holds the reference's answer.
-        """
-        if not self.is_checked:
-            return
-        values = self.new_values(when)
-        self.reset(values)
+    def answer_or_refusal(self, values: Values) -> Answer | str:
+        """The reference's answer, or how it refuses these values: they may have left its domain."""
         try:
-            result = self.call()
-            expected = self._answer(values) if self.reference else None
-        except Exception:
-            if not (refusal := self._refusal_of(values)):
+            return self.answer(values)
+        except FaultyReferenceError:
+            return "gives NaN for them"
+        except Exception as error:
+            if devices.is_fatal(error):
                 raise
-            self.unchecked.append(f"it was not checked on new values: the reference {refusal}.")
-            self._has_only_its_own_values = True
-            return
-        with self._blamed(f"on new input values {when}", _STALE_OR_CONSTANT):
-            if self.buffers.keys() & self.originals.keys():
-                self._judge(result, values, expected)
-            elif expected and self._expected:
-                self._judge_closure(result, values, expected, self._expected)
-        if expected and not self._has_tried_other_inputs:
-            self._has_tried_other_inputs = True
-            if any(
-                not tensors.identical(one, self.originals[name]) for name, one in tensors.tensors_in(values).items()
-            ):
-                self._try_cheap_answer(expected, "the answer for other inputs")
-            self._verifier.forget_probes()  # they are as large as the outputs
+            return f"raises {type(error).__name__} for them"
 
-    def check_not_memoised(self) -> None:
-        """Check that unseen values take no longer than seen ones.
-
-        A cache keyed on the values is always right, and shows only in the time that unseen values take.
-        """
-        if not self.is_checked or self._has_only_its_own_values:
-            return
-        for attempt in range(_MEMO_ATTEMPTS):
-            values = self.new_values(f"to be timed, {attempt}")
-            _, unseen_s, seen_s = (self._seconds(each) for each in (self.originals, values, values))
-            if unseen_s < max(_MEMO_SLOWDOWN * seen_s, seen_s + _MEMO_LEAST_GAP_S):
-                return
-        with self._blamed("to measure", _STALE):
-            raise WrongAnswerError(f"it takes {unseen_s / seen_s:.0f} times as long on values that it has not seen")
+    def outputs(self, result: Any) -> Values:
+        changed = {name: self.live[name] for name in self.mutates if name in self.live}
+        return self.problem.outputs(result, self.destinations, changed)
 
     def written_by(self, call: Callable[[], Any]) -> list[torch.Tensor]:
         """Make one call, and give all that it writes to: results, destinations and the inputs that it changes."""
-        written = structure.tensors_of([call(), self._destinations, [self.live.get(name) for name in self.mutates]])
+        written = structure.tensors_of([call(), self.destinations, [self.live.get(name) for name in self.mutates]])
         self.wait()
         return list({id(tensor): tensor for tensor in written}.values())
 
-    def check_replay(self, replay: Callable[[], Any]) -> None:
-        """Check a graph's output on the problem's own values."""
-        self._poison(replay())
-        if self.is_checked and not self.is_reference:
-            self.check(replay, "when it is replayed")
-            return
-        self.reset()
-        if any(map(tensors.is_poison, structure.tensors_of([replay(), self._destinations]))):
-            raise WrongAnswerError("a replay leaves its output unwritten")
+    def kept_outputs(self, call: Callable[[], Any], values: Values | None = None) -> list[torch.Tensor]:
+        """Copies of all that one call on these values writes to."""
+        self.reset(values)
+        return [tensors.copy_of(tensor.detach()) for tensor in self.written_by(call)]
 
     def reset(self, values: Values | None = None) -> None:
+        own = self.problem.own_memory
         for name, tensor in tensors.tensors_in(self.live).items():
-            if name in self.originals:
-                tensors.overwrite(tensor, (values or self.originals)[name])
-            else:
+            if name not in self.originals:
                 tensors.poison(tensor)
+            elif name not in own or not tensors.identical(tensor, (values or self.originals)[name]):  # may be read-only
+                tensors.overwrite(tensor, (values or self.originals)[name])
         torch.clear_autocast_cache()  # it holds casts of the old values
         self.wait()  # a side stream would not wait for these copies
 
-    def new_values(self, salt: str) -> Values:
-        """Draw new values for the inputs.
-
-        What a factory has taken may have been repacked, so it changes only where nothing else can.
-        """
+    def variable_inputs(self) -> list[str]:
+        """Those that get new values. What a factory took may have been repacked, so only where nothing else can."""
         taken = [name for name in self.buffers if name in self.originals]
         names = [name for name in taken if name not in self.prepared_with] or taken or self.prepared_with
-        free = [] if self._has_only_its_own_values else [name for name in names if name not in self._constants]
-        return self.problem.perturbed(self.originals, free, self.implementation.name + salt)
+        return [name for name in names if name not in self.constants]
+
+    def new_values(self, salt: str) -> Values:
+        return self.problem.perturbed(self.originals, self.variable_inputs(), self.implementation.name + salt)
 
     def scalars(self, caller: calling.Binder) -> Values:
         """The axes, the fixtures, and for an input that the problem lacks, this function's default or the other's."""
@@ -269,125 +246,6 @@ class Harness:
                 scalars[name] = self.problem.missing_scalar(name)
         return scalars
 
-    def _refusal_of(self, values: Values) -> str | None:
-        """How the reference refuses these values, if it does: they may have left its domain."""
-        if not self.reference or devices.context_error():
-            return None
-        try:
-            self._answer(values)
-        except FaultyReferenceError:
-            return "gives NaN for them"
-        except Exception as error:
-            return None if devices.is_out_of_memory(error) else f"raises {type(error).__name__} for them"
-        return None
-
-    def _seconds(self, values: Values) -> float:
-        self.reset(values)
-        call, start = self.bound(), now_s()
-        call()
-        self.wait()
-        return now_s() - start
-
-    def _judge(self, result: Any, values: Values, expected: Answer | None) -> None:
-        self.wait()
-        self._note_changed_inputs(values)
-        if not self.is_checked:
-            self._warn_of_form(result)
-            return
-        got = self._outputs(result)
-        if self._declared.check:
-            self.problem.hold_to_form(got)
-            returned, known = self.problem.as_returned(got, result), {**self.scalars(self.caller), **values}
-            verify.run_check(self._declared.check, got, returned, expected and expected.returned, known)
-        elif expected:
-            try:
-                self._compare(got, expected, values)
-            except WrongAnswerError:
-                if not self._matches_with_tf32(got, values):
-                    self._blame_a_random_reference(expected, values)
-                    raise
-        self._poison(got)
-
-    def _note_changed_inputs(self, values: Values) -> None:
-        known = set(self.mutates)
-        for name, tensor in tensors.tensors_in(values).items():
-            if name in known or tensors.identical(tensor, self.live[name]):
-                continue
-            if name not in self.problem.may_change:
-                raise WrongAnswerError(f"it changed its input {name!r}. If that is meant, declare mutates=[{name!r}]")
-            self._changing.append(name)
-
-    def _blame_a_random_reference(self, expected: Answer, values: Values) -> None:
-        try:
-            self._verifier.judge(self._answer(values).outputs, expected.outputs, values)
-        except WrongAnswerError:
-            raise FaultyReferenceError(
-                self.problem,
-                "it gives another answer each time for the same inputs, so no kernel can match it. Remove its "
-                "randomness, such as dropout in training mode, or judge the output with check=...",
-            ) from None
-
-    def _try_cheap_answer(self, cheap: Answer, what: str) -> None:
-        if self._expected and not self._declared.check:
-            self.blind_spots += self._verifier.blind_spots(cheap, what, self._expected, self.originals)
-
-    def _compare(self, got: Values, expected: Answer, values: Values) -> None:
-        self._verifier.judge(got, expected.outputs, values)
-        self._verifier.judge(self.live, expected.changed_inputs, values, changed_inputs=True)
-
-    def _matches_with_tf32(self, got: Values, values: Values) -> bool:
-        """Whether the outputs match the reference when that may use TF32.
-
-        A kernel that calls torch's own float32 convolution is as inexact as the reference is when torch runs it.
-        """
-        assert self.reference is not None
-        if self.device.type != "cuda" or all(one.dtype != torch.float32 for one in structure.tensors_of([values, got])):
-            return False
-        with contextlib.suppress(WrongAnswerError):
-            self._compare(got, self.reference.answer(values, self.scalars(self.reference.caller), exact=False), values)
-            return True
-        return False
-
-    def _judge_closure(self, result: Any, values: Values, new: Answer, old: Answer) -> None:
-        """Check the output of a factory's callable on new values.
-
-        The factory took every input and may have repacked some, so all that is sure is that the answer moves.
-        """
-        self.wait()
-        got = self._outputs(result)
-        for answer in (new, old):
-            with contextlib.suppress(WrongAnswerError):
-                self._verifier.judge(got, answer.outputs, values)
-                break
-        else:
-            return
-        if answer is old:
-            raise WrongAnswerError("its output did not change. Let the callable that the factory returns take an input")
-
-    def _outputs(self, result: Any) -> Values:
-        changed = {name: self.live[name] for name in self.mutates if name in self.live}
-        return self.problem.outputs(result, self._destinations, changed)
-
-    def _warn_of_form(self, result: Any) -> None:
-        """Warn of outputs whose form is not the Definition's. With no answer to go by, that is no failure."""
-        try:
-            self.problem.hold_to_form(got := self._outputs(result))
-            if any(map(tensors.has_nan, structure.tensors_of(got))):
-                raise WrongAnswerError("it has NaN in it")
-        except WrongAnswerError as error:
-            self.blind_spots.append(f"the output is doubtful: {error}.")
-
-    def _poison(self, result: Any) -> None:
-        for tensor in structure.tensors_of(result):
-            if not any(tensors.shares_memory(tensor, live) for live in tensors.tensors_in(self.live).values()):
-                tensors.poison(tensor)
-
-    def _answer(self, values: Values) -> Answer:
-        assert self.reference is not None
-        answer = self.reference.answer(values, self.scalars(self.reference.caller))
-        self.wait()
-        return answer
-
     def _allocate_destinations(self) -> None:
         for name in self.problem.output_names:
             if name in self.caller.takes and name not in self.live:
@@ -400,7 +258,7 @@ class Harness:
             problem = f"{name} is a factory, so it must return the function to measure, not a {type(made).__name__}."
             raise EnergybenchError(f"{problem} Return one, or remove factory=True.")
         self.wait()
-        self.prepared_with = [name for name in factory.takes if name in self.live]
+        self._factory, self.prepared_with = factory, [name for name in factory.takes if name in self.live]
         for prepared, tensor in tensors.tensors_in(self.originals).items():
             if not tensors.identical(tensor, self.live[prepared]):  # repacked where it lay, so the factory keeps it
                 self.live[prepared] = tensors.copy_of(tensor)
@@ -409,11 +267,3 @@ class Harness:
         caller = calling.by_name(made, f"what {name} returns", rest, self.problem.output_names, others)
         self.caller = calling.Caller(made, caller.positional, caller.keywords, {**factory.defaults, **caller.defaults})
         self._allocate_destinations()
-
-    @contextlib.contextmanager
-    def _blamed(self, when: str, hint: str = "") -> Iterator[None]:
-        try:
-            yield
-        except WrongAnswerError as error:
-            problem = f"{self.implementation.name} is wrong {when}: {error}. {hint}".rstrip()
-            raise WrongAnswerError(problem, self.problem.entry) from None

@@ -1,4 +1,4 @@
-"""CheckSchedule for a shape that a kernel gets wrong, and shrinks it."""
+"""Searches for a shape that a kernel gets wrong, and shrinks it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from hypothesis.errors import NoSuchExample, Unsatisfiable
 
 from pytest_energybench.errors import EnergybenchError, InputError, SkipError
 from pytest_energybench.kernels import strategies
+from pytest_energybench.kernels.checking.checks import Checks
 from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.checking.verify import WrongAnswerError
 from pytest_energybench.kernels.formats.cases import Case, checked_case, is_valid, random_entry
@@ -104,11 +105,11 @@ class _Attempts:
             return None
         try:
             harness.prepare()
-            harness.check_first_call()
+            Checks(harness).first_call()
             if harness.implementation.declaration.mode != "forward":
                 with contextlib.closing(differentiated(harness)[0]) as backward:
                     backward.prepare()
-                    backward.check_first_call()
+                    Checks(backward).first_call()
         except WrongAnswerError as error:
             return error.problem
         except EnergybenchError:

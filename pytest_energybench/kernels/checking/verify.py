@@ -13,7 +13,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.kernels import calling, tensors
+from pytest_energybench.kernels import calling, copies, deferred, structure, tensors
 from pytest_energybench.kernels.checking import compare
 from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.tensors import Values, dtype_name
@@ -57,6 +57,8 @@ def named(result: Any, names: Sequence[str]) -> Values:
 def as_torch(value: Any) -> Any:
     if isinstance(value, numpy.generic):
         return value.item()
+    if structure.is_dense(value):
+        return structure.memory_of(value)
     return from_dlpack(value) if not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__") else value
 
 
@@ -85,7 +87,16 @@ class Problem(abc.ABC):
     may_change: Collection[str] = ()
     """The inputs that a call may change without saying so, such as a module's running mean."""
     constant_names: Collection[str] = ()
-    """The inputs that never get new values."""
+    """The inputs that keep their values when the others get new ones."""
+    held_names: Collection[str] = ()
+    """The inputs that the kernel holds and is not passed, such as a module's weights. They keep theirs too."""
+    weights: Sequence[Sequence[str]] = ()
+    """Those among them that the reference holds too, in groups that must stay equal. They are varied on their own."""
+    may_be_packed: Collection[str] = ()
+    """The inputs of which the kernel may have been given a packed form beforehand, which new values would not reach."""
+    incoming_gradients: Sequence[str] = ()
+    own_memory: Mapping[str, torch.Tensor] = {}
+    """The user's own tensors, if the kernel is to be given those and no copies."""
     reference_origin = "The reference"
     why_unchecked = "there is no `reference` and no `check`"
     refuses_zeros = False
@@ -101,6 +112,7 @@ class Problem(abc.ABC):
         self.warnings: list[str] = []
         self.unchecked: list[str] = []
         """What no check covers."""
+        self.notes: list[str] = []
         self.drawn_scalars: Values = {}
         """Those that nothing gives a value, in a sweep or a search."""
 
@@ -125,6 +137,14 @@ class Problem(abc.ABC):
     def hold_to_form(self, outputs: Values) -> None:
         """Raise WrongAnswerError unless they have the shapes and dtypes that are stated for them, if any."""
         return
+
+    def allows(self, values: Values) -> bool:
+        """Whether these inputs meet its constraints."""
+        return True
+
+    def unshared_weights(self) -> tuple[list[str], list[str]]:
+        """The tensors that the kernel alone holds, and the reference alone. They may have been made from `weights`."""
+        return [], []
 
     def number_dtype(self, output: str) -> torch.dtype | None:
         """The precision of an output that the reference gives as a Python float."""
@@ -201,7 +221,7 @@ class Reference:
         """
         private = self.private(values)
         with self.state.applied(), device.exact_float32() if exact else contextlib.nullcontext():
-            result = self.caller.bound({**scalars, **private})()
+            result = deferred.reading(self.caller.bound({**scalars, **private}))()
         if self.mutates is None:
             given = tensors.tensors_in(values)
             self.mutates = {name for name, tensor in given.items() if not tensors.identical(tensor, private[name])}
@@ -211,8 +231,7 @@ class Reference:
 
     def private(self, values: Values) -> Values:
         """The values, with copies of those that the reference may change."""
-        at_risk = self.caller.takes if self.mutates is None else self.mutates
-        return {**values, **tensors.copied({name: values[name] for name in at_risk if name in values})}
+        return copies.copied(values, only=self.caller.takes if self.mutates is None else self.mutates)
 
     def vetted(self, result: Any, inputs: Values) -> Values:
         try:

@@ -91,6 +91,10 @@ class MeasuringTest(Protocol):
     measuring: bool
 
     @property
+    def has_other_ranks(self) -> bool:
+        """Whether other processes make each call too, so that no call may depend on a value or a clock."""
+
+    @property
     def is_repeat(self) -> bool:
         """Whether the test's output has been probed for its quality in this run already."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 from typing import Protocol
 
 from pytest_energybench.gate.confirming import next_limits
@@ -43,6 +44,9 @@ class EvidenceSource(Measurer, Protocol):
 
     def is_missed(self) -> bool:
         """Find out whether the gate fails the test for ending with no figure."""
+
+    def gated_calls(self) -> Collection[str]:
+        """The names of the test's further calls that the gate holds, as far as its evidence has shown them."""
 
 
 class Attempts:
@@ -97,3 +101,6 @@ class Alone:
 
     def is_missed(self) -> bool:
         return self.expected.must_measure
+
+    def gated_calls(self) -> Collection[str]:
+        return self.expected.gated_calls()

@@ -17,7 +17,7 @@ from pytest_energybench.gate.heat import Trends
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.results.record import ReasonCode, Record
 from pytest_energybench.results.runs import Run, load_run
-from pytest_energybench.results.scope import enclosing
+from pytest_energybench.results.scope import enclosing, split_call
 from pytest_energybench.system.git import Repository
 
 DRIFT_RUNS = 50
@@ -99,6 +99,14 @@ class Baseline(BaseModel):
             return own
         same = sorted(self._by_parameters.get(parameters, ()), key=lambda one: (one.rank, one.nodeid != nodeid))
         return [*same, *(one for one in own if one.record.parameters not in all_parameters)]
+
+    @functools.cached_property
+    def further_calls(self) -> dict[str, list[str]]:
+        """By test id, the names of the expected calls after its first."""
+        found: dict[str, list[str]] = collections.defaultdict(list)
+        for test, call in map(split_call, sorted(self.expected)):
+            found[test] += [call] if call else []
+        return dict(found)
 
     def gates(self, nodeid: str, policy: Policy) -> bool:
         """Whether a threshold holds this test of its own. A base that is measured in turns has no records to ask."""

@@ -13,6 +13,7 @@ from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.renames import Renames
 from pytest_energybench.gate.verdicts import Evidence, in_words, is_gated, obstacles_in
 from pytest_energybench.results.record import Record
+from pytest_energybench.results.scope import call_id
 
 __tracebackhide__ = True
 
@@ -41,6 +42,24 @@ class Expectation:
     def must_measure(self) -> bool:
         """Whether the gate fails the test if it ends with no figure."""
         return any(one.nodeid in self.baseline.expected and self._is_gated(one.record) for one in self.results[:1])
+
+    def of_call(self, call: str | None) -> Expectation:
+        """What one of the test's calls is held to. It follows the test through a rename or a move."""
+        if call is None:
+            return self
+        nodeid, earlier_id = call_id(self.nodeid, call), self.renames.earlier_ids.get(self.nodeid)
+        return dataclasses.replace(
+            self,
+            nodeid=nodeid,
+            parameters=self.parameters and call_id(self.parameters, call),
+            all_parameters={call_id(one, call) for one in self.all_parameters},
+            renames=Renames({nodeid: call_id(earlier_id, call)} if earlier_id else {}),
+        )
+
+    def gated_calls(self) -> list[str]:
+        """The names of the calls after its first that the baseline has, and that the gate holds."""
+        calls = (call for one in self.results[:1] for call in self.baseline.further_calls.get(one.nodeid, ()))
+        return [call for call in calls if self.of_call(call).must_measure]
 
     def why_not_new(self) -> Reason | None:
         """Why a test with no result in the baseline cannot be taken for a new one, if so."""

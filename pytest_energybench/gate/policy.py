@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER, counted_for, unit_of
+from pytest_energybench.results.scope import split_call
 from pytest_energybench.results.units import parse_amount, parse_share
 
 LARGE_SHARE, _LARGE_THRESHOLDS = 0.25, 5
@@ -59,9 +60,11 @@ class Policy:
     def accepts(self, nodeid: str) -> bool:
         """Whether this test's change is accepted.
 
-        A glob matches the whole id, its last part or its file. Brackets are literal, as ids are full of them.
+        A glob matches the whole id, its last part or its file. Brackets are literal, as ids are full of them. A test
+        is accepted with all its calls.
         """
-        names = (nodeid, nodeid.rpartition("::")[2], nodeid.partition("::")[0])
+        ids = {nodeid, split_call(nodeid)[0]}
+        names = (*ids, *(one.rpartition("::")[2] for one in ids), nodeid.partition("::")[0])
         return any(re.fullmatch(_as_pattern(glob), name) for glob in self.accept for name in names)
 
 

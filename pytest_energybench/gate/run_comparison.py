@@ -14,6 +14,7 @@ from pytest_energybench.gate.quality import sweep_problems
 from pytest_energybench.gate.renames import Renames, find_renames
 from pytest_energybench.gate.verdicts import judge
 from pytest_energybench.results.runs import Run, failed_its_gate, stands
+from pytest_energybench.results.scope import split_call
 
 
 def judge_run(run: Run, baseline: Baseline | None, policy: Policy, deleted: Collection[str] = ()) -> Run:
@@ -102,7 +103,11 @@ def unknown_metrics(known: Collection[str], policy: Policy) -> Iterator[str]:
 
 def _absent(run: Run, baseline: Baseline, deleted: Collection[str] = ()) -> set[str]:
     """The baseline's tests that the run would have had, had they been there."""
-    lacking = baseline.expected - {*run.records, *run.unmeasured, *run.skipped}
+    lacking = {
+        nodeid
+        for nodeid in baseline.expected - run.records.keys()
+        if split_call(nodeid)[0] not in run.skipped and not run.may_have_stopped_before(nodeid)
+    }
     return {nodeid for nodeid in lacking if nodeid in deleted or not run.scope or run.scope.covers(nodeid)}
 
 

@@ -75,7 +75,7 @@ def check_and_measure(
 ) -> None:
     """Check a kernel, in each pass that its mode has, and measure it. `origin` says where its inputs are from."""
     declared, harness = forward.declared, forward
-    checks = _checked(forward, guard)
+    checks = _checked(forward, guard, test.has_other_ranks)
     units = {
         unit: checked_count(unit, forward.problem.count(count, forward.call) if callable(count) else count)
         for unit, count in declared.units.items()
@@ -87,7 +87,7 @@ def check_and_measure(
         if declared.mode != "forward":
             harness, is_repeatable = differentiated(forward)
             stack.callback(harness.close)
-            checks = _checked(harness, None)
+            checks = _checked(harness, None, test.has_other_ranks)
             if not is_repeatable or set(harness.mutates) - set(forward.problem.may_change):
                 restores = _OVERWRITES
         if test.measuring:
@@ -107,7 +107,7 @@ def _is_its_own_answer(harness: Harness) -> bool:
     return harness.is_reference and harness.reference is not None
 
 
-def _checked(harness: Harness, guard: Guard | None) -> Checks:
+def _checked(harness: Harness, guard: Guard | None, is_in_step: bool) -> Checks:
     checks, is_its_own_answer = Checks(harness), _is_its_own_answer(harness)
     with guard.checking_first_call(checks) if guard else contextlib.nullcontext():
         harness.prepare()
@@ -117,7 +117,7 @@ def _checked(harness: Harness, guard: Guard | None) -> Checks:
     if is_its_own_answer:
         return checks
     # How many calls these take depends on the values, so a collective would hang.
-    variations = Variations(checks) if harness.expected and not devices.has_other_ranks() else None
+    variations = Variations(checks) if harness.expected and not is_in_step else None
     if variations:
         variations.check_incoming_gradients()
     checks.new_values("before it is measured")
@@ -148,7 +148,7 @@ def _measure(
     if harness.mutates and not restores and launch.Rotation(harness, cold=False).degenerates_soon():
         restores = _DRIFTS
     rotation = launch.Rotation(harness, cold=options.cache == "cold" and not (restores or harness.problem.own_memory))
-    is_in_step = devices.has_other_ranks()  # then no call may depend on a clock, as the checks of a graph do
+    is_in_step = test.has_other_ranks  # then no call may depend on a clock, as the checks of a graph do
     plan = launch.plan(checks, rotation, "loop" if is_in_step else options.launch, restores)
     rotation.reset()
     mode, drawn_scalars = harness.implementation.declaration.mode, forward.problem.drawn_scalars.items()

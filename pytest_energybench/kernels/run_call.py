@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _UNNAMED = "the kernel"
-_IN_A_GROUP = "every rank of its process group must make the same calls"
+_IN_A_GROUP = "every rank must make the same calls"
 _JAX = ("JAX", "energybench.pedantic(lambda: jax.block_until_ready(function(*args)), sync=jax.effects_barrier)")
 _CUPY = ("CuPy", "energybench.pedantic(function, args, sync=cupy.cuda.Device().synchronize)")
 _OTHER_LIBRARIES = {"jax": _JAX, "jaxlib": _JAX, "cupy": _CUPY}
@@ -51,8 +51,8 @@ def run_call(
     _check_arguments(function, args, reference)
     arguments = Arguments(function, args, kwargs, declaration.constants)
     _check_leaves(arguments, declaration)
-    run = _Run(function, reference, arguments, declaration, fingerprint, options)
-    why_no_copies = _IN_A_GROUP if devices.has_other_ranks() else None
+    run = _Run(function, reference, arguments, declaration, fingerprint, options, test.has_other_ranks)
+    why_no_copies = _IN_A_GROUP if run.has_other_ranks else None
     try:
         run.check_and_measure(test, why_no_copies)
     except OtherCallError as error:
@@ -77,6 +77,7 @@ class _Run:
     declaration: Declaration
     fingerprint: str | None
     options: Options
+    has_other_ranks: bool
 
     def check_and_measure(self, test: MeasuringTest, why_no_copies: str | None) -> None:
         """Raises OtherCallError before anything is measured, if copies turn out to be no stand-in."""
@@ -104,7 +105,7 @@ class _Run:
     def after_checking(self, harness: Harness, is_measuring: bool) -> str | None:
         restores = self._learn_what_changes(harness) if is_measuring else None
         if harness.problem.own_memory or not harness.originals:
-            if is_measuring and not devices.has_other_ranks():
+            if is_measuring and not self.has_other_ranks:
                 same_call.require_no_growth(harness)
             return restores
         assert isinstance(harness.problem, CallProblem)
@@ -143,7 +144,7 @@ class _Run:
         changing = [*state.changing_arguments, *counters]
         if changing:
             harness.notes.append(f"a call changes {', '.join(changing)}, which is put back before each one.")
-        if devices.has_other_ranks() and harness.mutates:
+        if self.has_other_ranks and harness.mutates:
             return "every rank must put its inputs back alike"
         return f"{changing[0]} is put back between calls" if counters or state.is_bulky else None
 

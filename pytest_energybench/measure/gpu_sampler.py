@@ -20,7 +20,6 @@ from pytest_energybench.measure.monitor.convergence import LONG_CALL_S
 from pytest_energybench.measure.monitor.server import MonitorServer, SensorFacts
 from pytest_energybench.measure.sampler import BlockPlan, Cycle
 from pytest_energybench.measure.stopping import GPU_RULE, Limits
-from pytest_energybench.measure.task import Work
 from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Identity
 from pytest_energybench.results.intervals import Interval
 from pytest_energybench.system import host_cache
@@ -179,7 +178,7 @@ class GpuSampler:
         if share < _NEGLIGIBLE_SETUP_SHARE:
             return
         self.begin({device.identity.uuid: device.source for device in measurement.devices})
-        alone = Loop(Work(loop.set_up, cycle=loop.work.cycle), loop.sync)
+        alone = loop.of_setups()
         setup = self._repeat(alone, limits, alone.warm_up())
         measurement.faults += [fault for fault in setup.faults if fault not in measurement.faults]
         by_uuid = {one.identity.uuid: one.energy_j for one in setup.devices}

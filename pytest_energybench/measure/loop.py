@@ -15,6 +15,7 @@ from pytest_energybench.system.clock import HOST_CLOCK, Clock
 from pytest_energybench.system.torch_state import graphs_compiled
 
 CHUNK_S = 0.04  # long enough that the wait's few microseconds vanish
+_CHUNK_WITH_FOLLOWERS_S = 0.2  # and the same for two messages between ranks
 _GROWTH = 8
 
 
@@ -47,13 +48,13 @@ class Loop:
         self.call_s, self._graphs = self.clock.now_s() - start_s, graphs_compiled()
         return Chunk(start_s, start_s + self.call_s, 1)
 
-    def sizes(self, max_s: float, chunk_s: float = CHUNK_S) -> Iterator[int]:
+    def sizes(self, max_s: float, chunk_s: float | None = None) -> Iterator[int]:
         """How many calls to make next: one chunk at least, and then as many as end within `max_s`.
 
         The time of what may be one-offs does not count, or they would use it up and be all that was measured.
         """
         began_s = self.clock.now_s()
-        left_s = max_s
+        left_s, chunk_s = max_s, chunk_s or (_CHUNK_WITH_FOLLOWERS_S if self.work.followers else CHUNK_S)
         while True:
             yield self.calls_in(min(chunk_s, max_s / 4, left_s))
             suspects = self.one_offs.suspects(began_s)
@@ -82,12 +83,14 @@ class Loop:
         call, finish = self.work.call, self._finish
         setup_s, totals, result = 0.0, [0.0] * len(self._counters), None
         self.result = None  # so that two large outputs are not held at once
+        if followers := self.work.followers:
+            followers.start(calls, with_setup)
         start_s = self.clock.now_s()
         if with_setup or totals or self._may_be_lazy:
             self._may_be_lazy = False
             for _ in repeat(None, calls):
                 if with_setup:
-                    setup_s += self.set_up()
+                    setup_s += self._set_up()
                 if is_lazy(result := call()):
                     result, self._may_be_lazy = finish(result), True
                 if with_setup:
@@ -100,11 +103,18 @@ class Loop:
             self._may_be_lazy, result = is_lazy(result), finish(result)
         launched_s = self.clock.now_s()
         self.sync()
+        if followers:
+            followers.wait()
         end_s = self.clock.now_s()
         self.result = result
         return Chunk(start_s, end_s, calls, setup_s, tuple(totals), queued_s=end_s - launched_s)
 
-    def set_up(self) -> float:
+    def of_setups(self) -> Loop:
+        """A loop of the setup alone."""
+        followers = self.work.followers and self.work.followers.of_setups()
+        return Loop(Work(self._set_up, cycle=self.work.cycle, followers=followers), self.sync, clock=self.clock)
+
+    def _set_up(self) -> float:
         """Run the setup, and return the seconds that it took."""
         start_s = self.clock.now_s()
         if self.work.setup:

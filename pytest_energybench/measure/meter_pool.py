@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError, MeterError, option
@@ -44,12 +44,23 @@ class MeterChoice:
         return self.allows_gpus and self.meter != "auto"
 
 
+@dataclasses.dataclass
+class OtherRanks:
+    """What the ranks on this host add to the work of this process."""
+
+    pids: Sequence[int] = ()
+    visible_uuids: Collection[str] = ()
+    used_uuids: set[str] = dataclasses.field(default_factory=set)
+    """The GPUs on which their torch holds memory."""
+
+
 class MeterPool:
     def __init__(self, choice: MeterChoice, clock: Clock = HOST_CLOCK) -> None:
         """Raises MeterError if a meter or a GPU that was named is not there."""
         self.choice, self.clock = choice, clock
         self.helpers: set[int] = set()
         """The ids of the plugin's own child processes."""
+        self.other_ranks = OtherRanks()
         self._monitor: Monitor | None = None
         self._cpu_speed = CpuSpeed()
         self._cleanup = contextlib.ExitStack()
@@ -91,7 +102,16 @@ class MeterPool:
 
     def visible_gpus(self) -> list[Gpu]:
         """The GPUs that were named, or else those that this process may use."""
-        return self.own_named_gpus or (self.all_gpus and list(self.backend.visible()))
+        return self.own_named_gpus or self.usable_gpus()
+
+    def usable_gpus(self) -> list[Gpu]:
+        """Those that CUDA_VISIBLE_DEVICES leaves to this process, or to another rank on its host."""
+        theirs = (gpu for gpu in self.all_gpus if gpu.uuid in self.other_ranks.visible_uuids)
+        return self.all_gpus and list(dict.fromkeys([*self.backend.visible(), *theirs]))
+
+    def with_other_ranks(self, uuids: Sequence[str]) -> tuple[str, ...]:
+        """These GPUs, and those that the other ranks on this host use."""
+        return tuple(dict.fromkeys([*uuids, *sorted(self.other_ranks.used_uuids)]))
 
     def likely_sensors(self, cuda_index: int | None) -> list[str]:
         """What to lock before the work has shown where it runs. `cuda_index` is None for work on the CPU."""
@@ -119,5 +139,7 @@ class MeterPool:
                 "the server woke no GPU, RAPL is not readable, and the server's process was not found, so there "
                 f"is nothing to meter. Name its GPUs with {option('gpus')}, or run the server as this user."
             )
-        estimate = CpuTimeEstimate(self.choice.watts_per_core, site.server_pid, self.helpers, self.clock)
+        estimate = CpuTimeEstimate(
+            self.choice.watts_per_core, site.server_pid, self.helpers, self.clock, self.other_ranks.pids
+        )
         return CpuSampler(estimate, self._cpu_speed)

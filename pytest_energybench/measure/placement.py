@@ -163,7 +163,8 @@ class Placement:
         return self._sampler_at(Site(tuple(uuids)), may_use_gpu=False)
 
     def _site_now(self) -> Site:
-        return self._loop.work.site or Site(device.uuids_in_use())
+        site = self._loop.work.site or Site(device.uuids_in_use())
+        return dataclasses.replace(site, gpu_uuids=self._meters.with_other_ranks(site.gpu_uuids))
 
     def _sampler_at(self, site: Site, may_use_gpu: bool) -> Sampler:
         if sampler := sampler_at(self._meters, site, may_use_gpu, self._loop.warm_up):
@@ -176,7 +177,7 @@ def samplers_for_a_window(meters: MeterPool) -> list[Sampler]:
 
     A GPU on which torch holds no memory is left out if someone else keeps it busy.
     """
-    held_uuids = device.uuids_in_use()
+    held_uuids = meters.with_other_ranks(device.uuids_in_use())
     known = sampler_at(meters, Site(held_uuids), may_use_gpu=True)
     if known and (meters.named_gpus or not known.is_gpu):
         return [known]
@@ -189,8 +190,9 @@ def where_a_window_ran(
     meters: MeterPool, seen: Sequence[tuple[Sampler, Measurement]], has_allocated: bool
 ) -> tuple[Sampler, Measurement]:
     """The GPUs that worked. If none did, those that torch used or may have used, or else the CPU, which comes last."""
-    known = sampler_at(meters, Site(device.uuids_in_use()))  # raises what is wrong with metering torch's GPUs
-    held_uuids: Collection[str] = [one.uuid for one in known.identities] if known and device.uuids_in_use() else []
+    in_use = meters.with_other_ranks(device.uuids_in_use())
+    known = sampler_at(meters, Site(in_use))  # raises what is wrong with metering torch's GPUs
+    held_uuids: Collection[str] = [one.uuid for one in known.identities] if known and in_use else []
     sampler, measurement = seen[0]
     if not sampler.is_gpu or not measurement.is_idle:
         return seen[0]
@@ -202,5 +204,4 @@ def where_a_window_ran(
 
 def _unmetered_gpus(meters: MeterPool) -> UnmeteredGpus:
     """The GPUs that work may turn out to use, beside any that the user has named."""
-    visible = meters.backend.visible() if meters.all_gpus else []
-    return UnmeteredGpus([gpu for gpu in visible if gpu not in meters.own_named_gpus], meters.foreign_gpus)
+    return UnmeteredGpus([gpu for gpu in meters.usable_gpus() if gpu not in meters.own_named_gpus], meters.foreign_gpus)

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import numbers
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.measure import lazy
@@ -49,6 +49,17 @@ class MeterTap:
             self.readings.append((now_s(), self.joules_so_far()))
 
 
+class Followers(Protocol):
+    """Other processes that must make the same calls, as the ranks of a collective do."""
+
+    def start(self, calls: int, with_setup: bool) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def of_setups(self) -> Followers:
+        """The same processes, running the setup alone."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Work:
     call: Callable[[], Any]
@@ -70,6 +81,7 @@ class Work:
     """Its pauses are part of it, as a server's between requests are. It never settles, so its energy is integrated."""
     repeats: Repeats | None = None
     """For a user's function: tells whether its later calls do the work of the first."""
+    followers: Followers | None = None
     tap: MeterTap = dataclasses.field(default_factory=MeterTap)
 
     @property

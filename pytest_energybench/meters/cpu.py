@@ -69,8 +69,13 @@ class CpuTimeEstimate:
         server_pid: int | None = None,
         helpers: Collection[int] = (),
         clock: Clock = HOST_CLOCK,
+        ranks: Collection[int] = (),
     ) -> None:
-        """`helpers` are the plugin's own processes, which with their children are no part of the work."""
+        """`helpers` are the plugin's own processes, which with their children are no part of the work.
+
+        `ranks` are further processes that do it.
+        """
+        self._ranks = ranks
         self.watts_per_core = watts_per_core
         self._server_pid, self._helpers, self._clock = server_pid, helpers, clock
         # Of this process, a server's time is none, or if it runs here, all but the client's thread's.
@@ -110,6 +115,10 @@ class CpuTimeEstimate:
                 self._others = [one for one in family if one not in left_out] if ours in family else family
             except psutil.Error:
                 raise MeterError(f"the server's process {self._server_pid} has ended. Start it again.") from None
+            for pid in self._ranks:
+                with contextlib.suppress(psutil.Error):  # its loss is noticed where the ranks meet
+                    self._others += [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+            self._others = list(dict.fromkeys(self._others))
             helping = set(self._helpers)
             for process in self._others:  # parents come before their children
                 with contextlib.suppress(psutil.Error):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation import diagnosis
@@ -31,6 +31,7 @@ from pytest_energybench.paired.side_process import SideLostError, SideProcess
 from pytest_energybench.paired.whole_runs import WholeRuns
 from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import Pairing, ReasonCode, Record
+from pytest_energybench.results.scope import call_id, split_call
 from pytest_energybench.system.clock import now_s
 
 __tracebackhide__ = True
@@ -83,6 +84,7 @@ class AgainstBase:
         self._first_base: Record | None = None
         """Of the whole runs, the one that has the base's replies."""
         self._own_s = 0.0
+        self._bases_calls: set[str] = set()
 
     @property
     def result(self) -> object:
@@ -111,6 +113,8 @@ class AgainstBase:
             evidence = self._paired(record, error.base, {})
         except _NoResultError as error:
             evidence, bases_failure = None, error.finished
+            if error.finished.lacks_the_call and error.process is self._head.base:
+                self._test = dataclasses.replace(self._test, in_base=None)
             if error.process is self._head.rerun:
                 self._lost = f"the test must be run again in whole runs, and then {error.finished.problem}"
             elif error.finished.ran_out_of_memory:
@@ -134,6 +138,10 @@ class AgainstBase:
         except SideLostError:  # nothing shows that the base lacks a figure too
             return True
 
+    def gated_calls(self) -> Collection[str]:
+        policy, test = self.expected.policy, split_call(self.expected.nodeid)[0]
+        return [call for call in self._bases_calls if policy.thresholds and not policy.accepts(call_id(test, call))]
+
     def _in_turns(self, limits: Limits) -> Measured:
         """Measure in turns with the base's test, or alone where that cannot be."""
         base = self._base = self._remote(self._head.base, fills_the_card=self._test.fills_the_card)
@@ -145,6 +153,9 @@ class AgainstBase:
         finally:
             base.give_up()
         self._lost = base.lost
+        self._bases_calls.update(base.finished.further_calls if base.finished else ())
+        if base.finished and base.finished.lacks_the_call:
+            self._test = dataclasses.replace(self._test, in_base=None)
         return measured
 
     def _compared(self, record: Record) -> Evidence | None:
@@ -264,7 +275,7 @@ class AgainstBase:
         try:
             return self._run(process)
         except _NoResultError as error:
-            if self._is_crowded or error.finished.is_marked_to_skip:
+            if self._is_crowded or error.finished.is_marked_to_skip or error.finished.lacks_the_call:
                 raise
         self._make_room()
         return self._run(process)
@@ -275,6 +286,7 @@ class AgainstBase:
             self._head.release(but=process)
         finished = process.ask(self._request(process), self._own_s + self.bench.limits.max_s / 10)
         assert isinstance(finished, Finished)
+        self._bases_calls.update(finished.further_calls if process is self._head.base else ())
         if not finished.record:
             raise _NoResultError(process, finished)
         return Record.model_validate_json(finished.record)
@@ -312,12 +324,13 @@ class AgainstBase:
         pairing: Pairing | None = None,
         notes: Sequence[str] = (),
     ) -> Evidence:
-        expected, in_base = self.expected, self._test.in_base
+        in_base = self._test.in_base
+        id_in_base = in_base and call_id(in_base.nodeid, in_base.call)
         return Evidence(
             record,
             is_compared=True,
             baseline=base,
-            baseline_id=in_base.nodeid if in_base and in_base.nodeid != expected.nodeid else None,
+            baseline_id=id_in_base if id_in_base != self.expected.nodeid else None,
             paired=PairedDifferences(self._rule.changes(base, record, checks), pairing),
             revisions=self._head.revisions,
             notes=notes,

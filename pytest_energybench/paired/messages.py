@@ -36,6 +36,8 @@ class RunTest(NamedTuple):
     is_repeat: bool = False
     """Whether this side's output has been probed for its quality already."""
     autotuned: Choices = Choices()
+    call: str | None = None
+    """Which of the test's calls is measured. None is its first."""
 
 
 class Ready(NamedTuple):
@@ -85,5 +87,9 @@ class Finished(NamedTuple):
     has_no_figure_by_design: bool = False
     """It skipped, or passed without measuring."""
     ran_out_of_memory: bool = False
+    further_calls: Sequence[str] = ()
+    """The names of the calls that it made after its first."""
+    lacks_the_call: bool = False
+    """It passed, and has no further call of the name that was asked for."""
     is_last: bool = False
     """The process can run no more tests."""

@@ -96,18 +96,22 @@ def group_marked(item: pytest.Item) -> object:
     return mark and mark.kwargs.get("group")
 
 
-def make_row(item: pytest.Item, benchmark: Any, seconds_per_call: list[float], iterations: int) -> BenchmarkRow:
+def make_row(
+    item: pytest.Item, call: str | None, benchmark: Any, seconds_per_call: list[float], iterations: int
+) -> BenchmarkRow:
     def plain(value: object) -> Any:
         try:
             return json.loads(safe_dumps(value), parse_constant=str)
         except (TypeError, ValueError):
             return f"UNSERIALIZABLE[{value!r}]"
 
+    from pytest_energybench.results.scope import call_id  # not at the top, for the reason given in `preload`
+
     callspec = getattr(item, "callspec", None)
     return {
-        "name": item.name,
-        "fullname": item.nodeid,
-        "group": plain(benchmark.group),
+        "name": call_id(item.name, call),
+        "fullname": call_id(item.nodeid, call),
+        "group": call_id(str(benchmark.group), call) if call and benchmark.group else plain(benchmark.group),
         "param": callspec and callspec.id,
         "params": callspec and {name: plain(value) for name, value in callspec.params.items()},
         "extra_info": {str(name): plain(value) for name, value in benchmark.extra_info.items()},

@@ -91,7 +91,7 @@ def energybench(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Ener
     from pytest_energybench.plugin import benchmark_compat, fixtures
 
     request.node.stash[fixtures.BENCHMARK] = benchmark
-    yield fixtures.EnergyBench(getattr(benchmark, "extra_info", {}), request.node)
+    yield fixtures.offered(request, fixtures.EnergyBench(getattr(benchmark, "extra_info", {}), request.node))
     benchmark_compat.mark_used(benchmark)
 
 
@@ -101,5 +101,5 @@ def energy_meter(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Ene
     from pytest_energybench.plugin import benchmark_compat, fixtures
 
     request.node.stash[fixtures.BENCHMARK] = benchmark
-    yield fixtures.EnergyMeter(request.node.stash.get(fixtures.RECORDER, None))
+    yield fixtures.offered(request, fixtures.EnergyMeter(request.node))
     benchmark_compat.mark_used(benchmark)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, cast
 
@@ -14,6 +16,7 @@ from pytest_energybench.measure.repeats import FirstCall
 from pytest_energybench.measure.task import Task, candidate_tasks, with_teardown
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.options import read_options
+from pytest_energybench.system.ranks import is_in_a_process_group
 
 if TYPE_CHECKING:
     import torch
@@ -22,14 +25,19 @@ if TYPE_CHECKING:
     from pytest_energybench.measure.record_builder import Annotations, Measured
     from pytest_energybench.measure.task import Count, Work
     from pytest_energybench.paired.candidates import Comparison
-    from pytest_energybench.plugin.recorder import Recorder
+    from pytest_energybench.plugin.recorder import Recorder, Recorders
     from pytest_energybench.results.record import Record
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-RECORDER: pytest.StashKey[Recorder[Any]] = pytest.StashKey()
+RECORDERS: pytest.StashKey[Recorders] = pytest.StashKey()
 """On an item that can be measured."""
+CALLS: pytest.StashKey[list[str]] = pytest.StashKey()
+"""The names of the calls that it has made through our fixtures, measured or not."""
+IS_IN_CALL: pytest.StashKey[bool] = pytest.StashKey()
+"""While it is set, a report is that of a subtest."""
+_CALL_NAME = r"[\w.,=+-]+"
 BENCHMARK: pytest.StashKey[Any] = pytest.StashKey()
 """pytest-benchmark's fixture, on an item that has asked for one of ours."""
 _CALLED_AGAIN = (
@@ -39,15 +47,21 @@ _CALLED_AGAIN = (
 
 
 class _NoMetrics(dict[str, Any]):
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+
     def __missing__(self, name: str) -> NoReturn:
         __tracebackhide__ = True
+        if RECORDERS in self._item.stash:
+            self._item.stash[RECORDERS].was_asked_for_a_missing_result = True
         pytest.skip(f"{name} was not measured: that takes --energybench")
 
 
 class _Unmeasured:
     """The result when measuring is off. It is false, and a test that goes on to read a figure skips there."""
 
-    metrics = _NoMetrics()
+    def __init__(self, item: pytest.Item) -> None:
+        self.metrics = _NoMetrics(item)
 
     def __bool__(self) -> bool:
         return False
@@ -59,42 +73,71 @@ class _Unmeasured:
         return self.metrics[name]
 
 
-def _result(record: Record | None, enabled: bool) -> Record:
+def _result(item: pytest.Item, test: FixtureTest | None) -> Record:
     __tracebackhide__ = True
-    if enabled and record is None:
+    if test and test.recorder and test.recorder.record:
+        return test.recorder.record
+    if RECORDERS in item.stash and (test is None or test.recorder):
         pytest.fail("there is no result yet. Read it after the work has been measured.")
-    return record or cast("Record", _Unmeasured())
+    return cast("Record", _Unmeasured(item))
 
 
 class FixtureTest:
-    """A pytest item as an `items.MeasuringTest`."""
+    """A pytest item's next measured call, as an `items.MeasuringTest`. Used as a context, it counts once it is made."""
 
-    def __init__(self, item: pytest.Item) -> None:
-        self.item, self.measuring = item, RECORDER in item.stash
+    def __init__(self, item: pytest.Item, name: str | None = None) -> None:
+        __tracebackhide__ = True
+        self.item, self._earlier = item, item.stash.setdefault(CALLS, [])
+        self._name, self._is_named = str(len(self._earlier) + 1) if name is None else name, name is not None
+        if not (isinstance(self._name, str) and re.fullmatch(_CALL_NAME, self._name)):
+            raise EnergybenchError(f"{name!r} cannot name a call. Use letters, digits and . , = + - _")
+        if self._name in self._earlier:
+            raise EnergybenchError(f"this test has two calls named {self._name!r}. Give each a `name` of its own.")
+        recorders = item.stash.get(RECORDERS, None)
+        self.recorder = recorders.of(self._name if self._earlier else None) if recorders else None
+        self.measuring = self.recorder is not None
+
+    def __enter__(self) -> FixtureTest:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None or (self.recorder and self.recorder.record):
+            self._earlier.append(self._name)
+        if self.recorder and (self._is_named or self._earlier[1:]):
+            self.recorder.name = self._name
+
+    @property
+    def has_other_ranks(self) -> bool:
+        return is_in_a_process_group() or bool(self.recorder and self.recorder.has_other_ranks)
 
     @property
     def is_repeat(self) -> bool:
-        return self.measuring and self.item.stash[RECORDER].is_repeat
+        return bool(self.recorder and self.recorder.is_repeat)
 
     @property
     def result(self) -> Any:
-        return self.item.stash[RECORDER].measurer.result
+        return self._measuring.measurer.result
+
+    @property
+    def _measuring(self) -> Recorder[Any]:
+        assert self.recorder is not None
+        return self.recorder
 
     def measure(self, task: Task) -> Any:
         __tracebackhide__ = True
-        return self.item.stash[RECORDER].measure(task) if self.measuring else task.work.run_once()
+        return self.recorder.measure(task) if self.recorder else task.work.run_once()
 
     def begin(self, task: Task) -> Measured:
         __tracebackhide__ = True
-        return self.item.stash[RECORDER].begin(task)
+        return self._measuring.begin(task)
 
     def submit(self, added: Annotations) -> Measured | None:
         __tracebackhide__ = True
-        return self.item.stash[RECORDER].submit(added)
+        return self._measuring.submit(added)
 
     def profile(self, work: Work) -> None:
         __tracebackhide__ = True
-        self.item.stash[RECORDER].profile(work)
+        self._measuring.profile(work)
 
     def warn(self, text: str) -> None:
         self.item.warn(pytest.PytestWarning(text))
@@ -105,28 +148,30 @@ class EnergyBench:
 
     def __init__(self, extra_info: dict[str, Any], item: pytest.Item, timed: FirstCall | None = None) -> None:
         """`timed` is the quickest call that pytest-benchmark's own fixture has made of the work."""
-        self._recorder, self._item, self._timed = item.stash.get(RECORDER, None), item, timed
+        self._item, self._timed = item, timed
+        self._latest: FixtureTest | None = None
         self.extra_info = extra_info
         """Saved with the row, as `benchmark.extra_info` is."""
 
     @property
     def enabled(self) -> bool:
         """Whether the work is measured. If not, it is only run once."""
-        return self._recorder is not None
+        return RECORDERS in self._item.stash
 
     @property
     def result(self) -> Record:
+        """The record of the latest call."""
         __tracebackhide__ = True
-        return _result(self._recorder.record if self._recorder else None, self.enabled)
+        return _result(self._item, self._latest)
 
     @property
     def group(self) -> str | None:
         """The benchmark group, whose tests are ranked against each other. It can be set, as `benchmark.group` can."""
-        return getattr(self._test.item.stash[BENCHMARK], "group", None)
+        return getattr(self._item.stash[BENCHMARK], "group", None)
 
     @group.setter
     def group(self, name: str | None) -> None:
-        self._test.item.stash[BENCHMARK].group = name
+        self._item.stash[BENCHMARK].group = name
 
     @property
     def device(self) -> torch.device:
@@ -136,9 +181,10 @@ class EnergyBench:
 
         return resolve(read_options(self._item.config).device)
 
-    @property
-    def _test(self) -> FixtureTest:
-        return FixtureTest(self._item)
+    def _next_call(self, name: str | None) -> FixtureTest:
+        __tracebackhide__ = True
+        self._latest = FixtureTest(self._item, name)
+        return self._latest
 
     def __call__(
         self, function: Callable[Parameters, Result], /, *args: Parameters.args, **kwargs: Parameters.kwargs
@@ -161,6 +207,7 @@ class EnergyBench:
         rounds: int = 1,
         warmup_rounds: int = 0,
         iterations: int = 1,
+        name: str | None = None,
     ) -> Result:
         """Measure `target(*args, **kwargs)` and return its result.
 
@@ -169,16 +216,17 @@ class EnergyBench:
         and is a number or a function of the call's result. `fingerprint` names the inputs, so that a gate
         refuses a baseline with others; the default covers the shapes and dtypes of array arguments.
         `cycle` says that calls differ and repeat after this many, so that only whole cycles are measured.
+        `name` tells it from the test's other calls, which are otherwise numbered.
 
         The rest are pytest-benchmark's. `teardown` follows every call, with its arguments, and is left out too.
         `warmup_rounds` of `iterations` calls come first. `rounds` limits nothing: the precision decides.
         """
         __tracebackhide__ = True
-        with with_teardown(setup, teardown, args, kwargs) as prepare:
+        with self._next_call(name) as test, with_teardown(setup, teardown, args, kwargs) as prepare:
             task = Task.of_function(target, args, kwargs, prepare, sync, units, fingerprint, cycle, self._timed)
-            for _ in range(warmup_rounds * iterations * cycle if self.enabled else 0):
+            for _ in range(warmup_rounds * iterations * cycle if test.measuring else 0):
                 task.work.run_once()
-            return cast("Result", self._test.measure(task))
+            return cast("Result", test.measure(task))
 
     def kernel(
         self,
@@ -200,12 +248,13 @@ class EnergyBench:
         wrt: Names = (),
         constants: Names = (),
         fingerprint: str | None = None,
+        name: str | None = None,
     ) -> Any:
         """Check a kernel against `reference`, and measure it as a collected one: in a CUDA graph, with a cold cache.
 
         Both are called with copies of the tensors in `args` and `kwargs`. Then the kernel is called once on the
         tensors themselves, and that result is returned. With measuring off it is still checked.
-        `units` and `fingerprint` are as for `pedantic`, and the other arguments as for `@kernel`.
+        `units`, `fingerprint` and `name` are as for `pedantic`, and the other arguments as for `@kernel`.
         """
         __tracebackhide__ = True
         from pytest_energybench.kernels.declare import Declaration, as_names
@@ -220,7 +269,8 @@ class EnergyBench:
             raise EnergybenchError(f"energybench.{error}") from None
         options = read_options(self._item.config)
         try:
-            return run_call(function, args, kwargs or {}, reference, declaration, fingerprint, self._test, options)
+            with self._next_call(name) as test:
+                return run_call(function, args, kwargs or {}, reference, declaration, fingerprint, test, options)
         except SkipError as error:
             pytest.skip(str(error))
 
@@ -233,6 +283,7 @@ class EnergyBench:
         units: Mapping[str, Count] | None = None,
         cycle: int = 1,
         threshold: float | str | None = None,
+        name: str | None = None,
     ) -> Comparison:
         """Measure two or more functions in turns, and say how each one's energy differs from the first's.
 
@@ -241,16 +292,17 @@ class EnergyBench:
         """
         __tracebackhide__ = True
         tasks = candidate_tasks(candidates, args, kwargs, sync, units, cycle)
-        if self._recorder is None:
+        with self._next_call(name) as test:
+            if test.recorder:
+                return test.recorder.compare(tasks, threshold)
             for task in tasks.values():
                 task.work.run_once()
-            return cast("Comparison", _Unmeasured())
-        return self._recorder.compare(tasks, threshold)
+            return cast("Comparison", _Unmeasured(self._item))
 
 
 class Window:
-    def __init__(self, enabled: bool, units: Mapping[str, float]) -> None:
-        self._enabled = enabled
+    def __init__(self, item: pytest.Item, test: FixtureTest, units: Mapping[str, float]) -> None:
+        self._item, self._test = item, test
         self._record: Record | None = None
         self.units = dict(units)
         """What the work did, to be filled in before the window closes. Each gives an `energy_per_<unit>`."""
@@ -258,32 +310,44 @@ class Window:
     @property
     def result(self) -> Record:
         __tracebackhide__ = True
-        return _result(self._record, self._enabled)
+        return self._record or _result(self._item, None if self._test.recorder else self._test)
 
 
 class EnergyMeter:
     """Measures work that cannot be repeated."""
 
-    def __init__(self, recorder: Recorder[Any] | None) -> None:
-        self._recorder = recorder
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+        self._test: FixtureTest | None = None
 
     @property
     def enabled(self) -> bool:
-        return self._recorder is not None
+        return RECORDERS in self._item.stash
 
     @contextlib.contextmanager
     def window(
         self, sync: Callable[[], object] | None = None, units: Mapping[str, float] | None = None, fingerprint: str = ""
     ) -> Iterator[Window]:
-        window = Window(self.enabled, units or {})
-        if self._recorder is None:
+        if self._test is None:
+            with FixtureTest(self._item) as self._test:  # all of a test's windows are one of its calls
+                pass
+        window, recorder = Window(self._item, self._test, units or {}), self._test.recorder
+        if recorder is None:
             yield window
             return
         from pytest_energybench.measure import windows
 
-        with self._recorder.window(measured := windows.Window(sync, lambda: window.units, fingerprint)):
+        with recorder.window(measured := windows.Window(sync, lambda: window.units, fingerprint)):
             yield window
         window._record = measured.record
+
+
+def offered(request: pytest.FixtureRequest, fixture: Result) -> Result:
+    """The fixture's value. A unittest.TestCase takes no arguments, and gets it as an attribute of the same name."""
+    request.addfinalizer(request.node.stash.setdefault(CALLS, []).clear)  # the test may be run again
+    if isinstance(request.instance, getattr(sys.modules.get("unittest"), "TestCase", ())):
+        setattr(request.instance, str(request.fixturename), fixture)
+    return fixture
 
 
 class StockTests:
@@ -306,9 +370,9 @@ def _measure_stock_call(
     A test that has asked for a fixture of ours keeps its one record for that.
     """
     __tracebackhide__ = True
-    if BENCHMARK in item.stash or RECORDER not in item.stash:
+    if BENCHMARK in item.stash or RECORDERS not in item.stash:
         return False
-    item.stash[BENCHMARK] = benchmark
+    item.stash[BENCHMARK], item.stash[CALLS] = benchmark, []
     try:
         EnergyBench(benchmark.extra_info, item, timed).pedantic(*arguments, **keywords)
     except Exception as error:

@@ -20,7 +20,7 @@ from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
-from pytest_energybench.plugin.recorder import Recorder
+from pytest_energybench.plugin.recorder import Recorder, Recorders
 from pytest_energybench.plugin.selection import (
     Selection,
     is_energy_test,
@@ -29,7 +29,7 @@ from pytest_energybench.plugin.selection import (
     will_measure,
 )
 from pytest_energybench.results.record import Record
-from pytest_energybench.results.scope import enclosing
+from pytest_energybench.results.scope import call_id, enclosing, split_call
 
 
 class InconclusiveWarning(pytest.PytestWarning):
@@ -51,7 +51,10 @@ class BaselineSource(Protocol):
     def problems(self, expected: Mapping[str, Expectation]) -> list[str]:
         """Why a gate over these tests would pass without comparing, as far as that is known before they run."""
 
-    def evidence_source(self, item: pytest.Item, expected: Expectation, bench: Bench) -> EvidenceSource: ...
+    def evidence_source(
+        self, item: pytest.Item, expected: Expectation, call: str | None, bench: Bench
+    ) -> EvidenceSource:
+        """That of one of the test's calls. `expected` is the test's."""
 
 
 class Gate:
@@ -71,6 +74,7 @@ class Gate:
         same = {item.nodeid: self._source.id_of(item.nodeid) for item in filter(may_measure, found)}
         ours = [item.nodeid for item in filter(will_measure, found)]
         vanished = (self._selection.gone(baseline.expected) | (baseline.expected & set(ours))) - set(same.values())
+        vanished = {one for one in vanished if not split_call(one)[1]}  # a further call goes with its test
         self._renames = renames_between({one: same[one] for one in ours}, vanished, baseline, self._options.policy)
         try:
             return self._source.problems({item.nodeid: self._expectation_for(item) for item in items})
@@ -85,31 +89,48 @@ class Gate:
             if lost := [one for one in tests if self._source.gates(one) and not self._options.policy.accepts(one)]:
                 yield f"{report.nodeid} has {len(lost)} gated tests: {now_skips(report)}"
 
-    def recorder_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks) -> Recorder[EvidenceSource]:
+    def recorder_for(
+        self, item: pytest.Item, call: str | None, meters: MeterPool, locks: SensorLocks
+    ) -> Recorder[EvidenceSource]:
         expected = self._expectation_for(item)
-        earlier_meter = next((result.record.meter for result in expected.results), None)
-        source = self._source.evidence_source(item, expected, Bench(meters, locks, self._options.limits, earlier_meter))
+        earlier_meter = next((result.record.meter for result in expected.of_call(call).results), None)
+        bench = Bench(meters, locks, self._options.limits, earlier_meter)
+        source = self._source.evidence_source(item, expected, call, bench)
         return Recorder(source, self._options, self._options.wants_operators)
 
-    def enforce(self, item: pytest.Item, recorder: Recorder[EvidenceSource]) -> None:
-        """Judge a test whose own code has passed, and put the verdict in its record. Raises GateError if it fails."""
+    def enforce(self, item: pytest.Item, recorders: Recorders) -> None:
+        """Judge a test whose own code has passed, and put a verdict in each record. Raises GateError if it fails."""
         __tracebackhide__ = True
-        if recorder.record is None:
-            self._enforce_without_a_figure(item, recorder)
+        assert recorders.first is not None
+        if not (measured := recorders.measured()):
+            self._enforce_without_a_figure(item, recorders.first)
             return
+        failures = [text for call, recorder in measured.items() if (text := self._judge(item, call, recorder))]
+        gated = {call for recorder in measured.values() for call in recorder.measurer.gated_calls()}
+        failures += [
+            f"its call {call!r} is in the baseline, but was not made. Make it, or pass "
+            f"{accept_flag(call_id(item.nodeid, call))}."
+            for call in sorted(gated - measured.keys())
+        ]
+        if failures:
+            raise GateError("\n".join(failures))
+
+    def _judge(self, item: pytest.Item, call: str | None, recorder: Recorder[EvidenceSource]) -> str | None:
+        """Put the verdict in the call's record, and say why it fails, if it does."""
+        assert recorder.record is not None
         evidence = recorder.measurer.evidence(self._with_unheeded_options(recorder.record))
-        verdict = judge(item.nodeid, evidence, recorder.expected.policy)
+        verdict = judge(recorder.expected.nodeid, evidence, recorder.expected.policy)
         record = recorder.record = evidence.record.replaced(verdict=verdict)
         for name, metric in () if record.faults else record.metrics.items():
             mark = " (estimated)" if record.is_estimate(metric.unit) else ""
-            item.user_properties.append((name, f"{metric.value:.6g} {metric.unit}{mark}"))
+            item.user_properties.append((call_id(name, call), f"{metric.value:.6g} {metric.unit}{mark}"))
         if verdict is None:
-            return
-        item.user_properties.append(("energy_verdict", verdict.status))
-        if verdict.failed:
-            raise GateError("\n".join([f"{verdict.status}: {verdict.reason}", *verdict.explanation]))
-        if verdict.status == "inconclusive" and not verdict.accepted:
-            item.warn(InconclusiveWarning(f"inconclusive: {verdict.reason}"))
+            return None
+        item.user_properties.append((call_id("energy_verdict", call), verdict.status))
+        said = f"{f'its call {call!r}: ' if call else ''}{verdict.status}: {verdict.reason}"
+        if verdict.status == "inconclusive" and not (verdict.accepted or verdict.failed):
+            item.warn(InconclusiveWarning(said))
+        return "\n".join([said, *verdict.explanation]) if verdict.failed else None
 
     def _enforce_without_a_figure(self, item: pytest.Item, recorder: Recorder[EvidenceSource]) -> None:
         how = " with --energybench-all" if was_only_timed(item) else ""

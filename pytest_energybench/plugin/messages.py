@@ -23,7 +23,8 @@ LEFT_OUT = "energybench_left_out"
 class Attachment:
     """Rides on the report of an energy test. An empty one says that the test failed with nothing more to tell."""
 
-    row: BenchmarkRow | None = None
+    rows: list[BenchmarkRow] = dataclasses.field(default_factory=list)
+    """One for each measured call."""
     problem: str | None = None
     """Why the gate failed the test, if no verdict says so."""
     skip_reason: str | None = None

@@ -131,19 +131,19 @@ class PairedBaseline:
             " ".join([*first_error, head.unfairness(errors) or head.refusal_in(errors) or text]) for text in unshared
         ]
 
-    def evidence_source(self, item: pytest.Item, expected: Expectation, bench: Bench) -> AgainstBase:
+    def evidence_source(self, item: pytest.Item, expected: Expectation, call: str | None, bench: Bench) -> AgainstBase:
         in_base, ours = self._in_base(item.nodeid, expected.renames), collected_item(item)
         fills_the_card = bool(ours and ours.spec.fills_the_card and not self._options.against_both_fit)
         if fills_the_card and bench.meters.visible_gpus():
             self._head.release()  # before this side's server looks at what is free
         next_in_base = self._in_base(self._next.nodeid, expected.renames) if self._next else None
         test = PairedTest(
-            in_base=RunTest(in_base, next_in_base) if in_base else None,
-            in_change=RunTest(item.nodeid, None),
+            in_base=RunTest(in_base, next_in_base, call=call) if in_base else None,
+            in_change=RunTest(item.nodeid, None, call=call),
             fills_the_card=fills_the_card,
             release_own=functools.partial(release_everything, item.session, item),
         )
-        return AgainstBase(expected, bench, self._head, test)
+        return AgainstBase(expected.of_call(call), bench, self._head, test)
 
     def _note_tests(self) -> None:
         tests = self._head.tests

@@ -1,13 +1,12 @@
-"""Makes one test's record from its measurements, its windows or its comparison."""
+"""Makes a record for each of a test's measured calls, from its measurements, its windows or its comparison."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
-from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.gate.attempts import Measurer
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.record_builder import Annotations, Measured
@@ -31,9 +30,15 @@ class Recorder(Generic[MeasurerT]):
         self.measurer, self.bench, self.expected = measurer, measurer.bench, measurer.expected
         self.is_repeat, self._options, self._wants_operators = is_repeat, options, wants_operators
         self.record: Record | None = None
-        """None until the test has a result that stands."""
+        """None until the call has a result that stands."""
+        self.name: str | None = None
+        """That of its call, unless it is a first that was given none."""
         self._latest: Measured | None = None
         self._windows: list[Window] = []
+
+    @property
+    def has_other_ranks(self) -> bool:
+        return False
 
     def measure(self, task: Task) -> object:
         """Measure a task that has nothing to add to its record, and return its last result."""
@@ -45,7 +50,6 @@ class Recorder(Generic[MeasurerT]):
         return result
 
     def begin(self, task: Task) -> Measured:
-        self._require_unmeasured()
         self._latest = self.measurer.measure(task)
         return self._latest
 
@@ -59,9 +63,7 @@ class Recorder(Generic[MeasurerT]):
 
     @contextlib.contextmanager
     def window(self, window: Window) -> Iterator[None]:
-        """Measure all that happens inside it. The test's record is of all its windows together."""
-        if not self._windows:
-            self._require_unmeasured()
+        """Measure all that happens inside it. The record is of all its windows together."""
         with self.bench.window(window):
             yield
         self._windows.append(window)
@@ -69,7 +71,6 @@ class Recorder(Generic[MeasurerT]):
 
     def compare(self, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
         """Compare the tasks, and keep the first one's record. In a paired run that one also meets the base's."""
-        self._require_unmeasured()
         first, bench = next(iter(tasks)), self.bench
         if self.measurer.takes_turns:
             self.measure(tasks[first])
@@ -93,9 +94,31 @@ class Recorder(Generic[MeasurerT]):
 
         self.record = profile(self.bench, self.record, work, self._options.operators_time, self._options.operators_out)
 
-    def _require_unmeasured(self) -> None:
-        if self.record:
-            raise EnergybenchError("this test has been measured already, and stores one result. Parametrise it.")
+
+class Recorders:
+    """One test's recorders, by the names of its calls. The first call's is None."""
+
+    def __init__(self, make: Callable[[str | None], Recorder[Any] | None]) -> None:
+        """`make` gives None for a call that is only run, as a base runs all but the one that takes turns."""
+        self._make = make
+        self._by_call: dict[str | None, Recorder[Any] | None] = {None: make(None)}
+        self.was_asked_for_a_missing_result = False
+
+    @property
+    def first(self) -> Recorder[Any] | None:
+        return self._by_call[None]
+
+    def of(self, call: str | None) -> Recorder[Any] | None:
+        if call not in self._by_call:
+            for earlier in self.measured().values():
+                if not earlier.measurer.takes_turns:  # which it may have to take again
+                    earlier.bench.let_go()
+            self._by_call[call] = self._make(call)
+        return self._by_call[call]
+
+    def measured(self) -> dict[str | None, Recorder[Any]]:
+        """Those that have a record."""
+        return {call: recorder for call, recorder in self._by_call.items() if recorder and recorder.record}
 
 
 def _with_compiled_graphs(record: Record, work: Work) -> Record:

@@ -7,8 +7,8 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Generator, Iterator
-from typing import Any, Protocol
+from collections.abc import Generator, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pytest
 
@@ -18,35 +18,49 @@ from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
+from pytest_energybench.plugin.benchmark_compat import BenchmarkRow
 from pytest_energybench.plugin.data_tests import DataModule
-from pytest_energybench.plugin.fixtures import BENCHMARK, RECORDER
+from pytest_energybench.plugin.fixtures import BENCHMARK, IS_IN_CALL, RECORDERS
 from pytest_energybench.plugin.gate import Gate, now_skips
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.problem_item import GATE, ProblemItem
-from pytest_energybench.plugin.recorder import Recorder
+from pytest_energybench.plugin.recorder import Recorder, Recorders
 from pytest_energybench.plugin.selection import is_energy_test, was_only_timed
 from pytest_energybench.reports.ticker import ticking
-from pytest_energybench.results.runs import KEY
+from pytest_energybench.results.runs import KEY, failed_its_gate
 from pytest_energybench.system import device, garbage
+
+if TYPE_CHECKING:
+    from pytest_energybench.plugin.ranks import Ranks
 
 WHY_NO_FORK = "as a fork can use neither its parent's CUDA nor its sensors. With -n1, tests go on after a crash."
 _PROBLEM: pytest.StashKey[str | None] = pytest.StashKey()
 
 
-class Recorders(Protocol):
+class RecorderSource(Protocol):
     """The gate, or in a paired run's other processes, what serves the head."""
 
-    def recorder_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks) -> Recorder[Any]: ...
+    def recorder_for(
+        self, item: pytest.Item, call: str | None, meters: MeterPool, locks: SensorLocks
+    ) -> Recorder[Any] | None: ...
 
 
 class Runner:
-    def __init__(self, config: pytest.Config, options: Options, meters: MeterPool | None, recorders: Recorders) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        options: Options,
+        meters: MeterPool | None,
+        recorders: RecorderSource,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self._ranks = ranks
         self._config, self._options, self._meters, self._recorders = config, options, meters, recorders
         self._gate = recorders if isinstance(recorders, Gate) else None
         self._locks = SensorLocks(on_wait=functools.partial(say, config))
         self._is_worker, self._pid = hasattr(config, "workerinput"), os.getpid()
         self._cuda_faults = CudaFaults(self._is_worker)
-        self._is_in_call = self._has_failed_subtest = False
+        self._has_failed_subtest = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
@@ -72,7 +86,7 @@ class Runner:
             if not is_energy_test(item):
                 return (yield)
             cleanup.callback(self._free_memory)
-            if self._meters:
+            if self._meters and (not self._ranks or self._ranks.is_leader):  # whose locks are every rank's
                 with contextlib.suppress(EnergybenchError):  # taking it again to measure fails the test, with the cause
                     self._locks.hold(self._meters.likely_sensors(self._options.cuda_index))
             if not self._is_worker and not self._config.getoption("usepdb", False):
@@ -87,21 +101,23 @@ class Runner:
                 raise EnergybenchError(f"this test cannot be measured in a forked process, {WHY_NO_FORK}")
             if BENCHMARK in item.stash:  # the test has run before, as it may in a paired run
                 del item.stash[BENCHMARK]
-            if self._meters:
-                item.stash[RECORDER] = self._recorders.recorder_for(item, self._meters, self._locks)
+            if meters := self._meters:
+                item.stash[RECORDERS] = Recorders(functools.partial(self._recorder_for, item, meters))
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         with _without_traceback(item):
-            self._is_in_call, self._has_failed_subtest = True, False
+            item.stash[IS_IN_CALL], self._has_failed_subtest = True, False
             try:
                 with self._naming_cuda_faults(item):
                     yield
             finally:
-                self._is_in_call = False
-            if self._gate and (recorder := item.stash.get(RECORDER, None)):
-                self._gate.enforce(item, recorder)
+                item.stash[IS_IN_CALL] = False
+            if _has_failed_in_unittest(item):
+                return
+            if self._gate and (recorders := item.stash.get(RECORDERS, None)):
+                self._gate.enforce(item, recorders)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -113,30 +129,16 @@ class Runner:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if self._is_in_call:  # a subtest's, after which the test goes on
+        if item.stash.get(IS_IN_CALL, False):  # a subtest's, after which the test goes on
             self._has_failed_subtest |= report.failed
             return report
         self._cuda_faults.before_sending(report)
-        recorder, sent = item.stash.get(RECORDER, None), Attachment()
-        if report.skipped and self._gate and recorder and recorder.measurer.is_missed():
-            _fail_the_skip(item, report)
-        if report.failed:
-            sent.problem = item.stash.get(_PROBLEM, None)
-        if report.skipped and isinstance(report.longrepr, tuple) and isinstance(item.parent, DataModule):
-            sent.skip_reason = report.longrepr[2].removeprefix("Skipped: ")  # it is often a misspelt name
-        if recorder and recorder.record and call.when == "call":
-            record = recorder.record.replaced(outcome="failed" if self._has_failed_subtest else report.outcome)
-            sent.row = benchmark_compat.make_row(
-                item, item.stash[BENCHMARK], recorder.bench.seconds_per_call, recorder.bench.calls_per_round
-            )
-            sent.row["extra_info"][KEY] = record.to_json()
-        elif recorder and not recorder.record and (report.skipped or (call.when == "call" and report.passed)):
-            sent.has_no_figure = is_energy_test(item) or bool(recorder.expected.results)
-            sent.was_only_timed = report.passed and was_only_timed(item)
-        if sent != Attachment() or (recorder and report.failed and (is_energy_test(item) or recorder.expected.results)):
+        if recorders := item.stash.get(RECORDERS, None):
+            self._attach(item, recorders, report)
+            if call.when == "teardown":
+                del item.stash[RECORDERS]
+        elif (sent := _attachment(item, report)) != Attachment():
             sent.attach_to(report)
-        if recorder and call.when == "teardown":
-            del item.stash[RECORDER]
         if call.excinfo and is_energy_test(item) and not self._config.getoption("usepdb", False):
             # A failure or a skip outlives its test, and with its tensors the next one would run out of memory.
             garbage.release_frames(call.excinfo.value)
@@ -147,6 +149,22 @@ class Runner:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
         self._cuda_faults.after_test()
+
+    def _recorder_for(self, item: pytest.Item, meters: MeterPool, call: str | None) -> Recorder[Any] | None:
+        recorder = self._recorders.recorder_for(item, call, meters, self._locks)
+        return self._ranks.in_step(recorder) if recorder and self._ranks else recorder
+
+    def _attach(self, item: pytest.Item, recorders: Recorders, report: pytest.TestReport) -> None:
+        first, measured = recorders.first, recorders.measured()
+        if report.skipped and self._gate and first and first.measurer.is_missed():
+            _fail_the_skip(item, report)
+        sent, is_expected = _attachment(item, report), is_energy_test(item) or bool(first and first.expected.results)
+        if measured and report.when == "call":
+            sent.rows = _rows(item, measured, "failed" if self._has_failed_subtest else report.outcome)
+        elif not measured and (report.skipped or (report.when == "call" and report.passed)):
+            sent.has_no_figure, sent.was_only_timed = is_expected, report.passed and was_only_timed(item)
+        if sent != Attachment() or (report.failed and is_expected):
+            sent.attach_to(report)
 
     def _free_memory(self) -> None:
         if not self._cuda_faults.found:
@@ -200,6 +218,28 @@ class CudaFaults:
         )
 
 
+def _attachment(item: pytest.Item, report: pytest.TestReport) -> Attachment:
+    sent = Attachment(problem=item.stash.get(_PROBLEM, None) if report.failed else None)
+    if report.skipped and isinstance(report.longrepr, tuple) and isinstance(item.parent, DataModule):
+        sent.skip_reason = report.longrepr[2].removeprefix("Skipped: ")  # it is often a misspelt name
+    return sent
+
+
+def _rows(item: pytest.Item, measured: Mapping[str | None, Recorder[Any]], outcome: str) -> list[BenchmarkRow]:
+    """A call that the gate passed is not failed by another that it did not."""
+    records = {call: recorder.record for call, recorder in measured.items() if recorder.record}
+    is_gates_failure, rows = any(map(failed_its_gate, records.values())), []
+    for call, record in records.items():
+        bench = measured[call].bench
+        row = benchmark_compat.make_row(
+            item, call, item.stash[BENCHMARK], bench.seconds_per_call, bench.calls_per_round
+        )
+        own_outcome = "passed" if is_gates_failure and not failed_its_gate(record) else outcome
+        row["extra_info"][KEY] = record.replaced(outcome=own_outcome, call=measured[call].name).to_json()
+        rows.append(row)
+    return rows
+
+
 def say(config: pytest.Config, text: str) -> None:
     """Show a line at once, from a worker too."""
     terminal = config.pluginmanager.get_plugin("terminalreporter")
@@ -216,10 +256,19 @@ def _without_traceback(item: pytest.Item) -> Iterator[None]:
     try:
         yield
     except EnergybenchError as error:
-        recorder = item.stash.get(RECORDER, None)
-        if isinstance(error, GateError) and not (recorder and recorder.record):
+        measured = item.stash[RECORDERS].measured().values() if RECORDERS in item.stash else ()
+        if isinstance(error, GateError) and not any(one.record and failed_its_gate(one.record) for one in measured):
             item.stash[_PROBLEM] = f"{item.nodeid}: {error}"
         raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+
+def _has_failed_in_unittest(item: pytest.Item) -> bool:
+    """Whether a TestCase's method raised, which pytest keeps for the report. An error of ours is raised here."""
+    __tracebackhide__ = True
+    caught = getattr(item, "_excinfo", None) or []
+    if caught and isinstance(caught[0].value, EnergybenchError):
+        raise caught.pop(0).value
+    return bool(caught)
 
 
 def _fail_the_skip(item: pytest.Item, report: pytest.TestReport) -> None:

@@ -76,8 +76,8 @@ class SavedBaseline:
             return []
         return list(nothing_shared(self.baseline.records, expected, self._policy))
 
-    def evidence_source(self, item: pytest.Item, expected: Expectation, bench: Bench) -> Alone:
-        return Alone(expected, bench)
+    def evidence_source(self, item: pytest.Item, expected: Expectation, call: str | None, bench: Bench) -> Alone:
+        return Alone(expected.of_call(call), bench)
 
 
 def _baseline(

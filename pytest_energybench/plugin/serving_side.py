@@ -30,22 +30,28 @@ from pytest_energybench.paired.messages import (
     RunTest,
 )
 from pytest_energybench.paired.remote_turns import ServedTurns
+from pytest_energybench.plugin.fixtures import CALLS, RECORDERS
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.recorder import Recorder
 from pytest_energybench.plugin.selection import Selection, may_measure, will_measure
 from pytest_energybench.results.record import MeterInfo
 from pytest_energybench.results.runs import KEY
+from pytest_energybench.results.scope import call_id
 from pytest_energybench.system import device, janitor
 from pytest_energybench.system.processes import pipes_to_parent
 
+STORING: dict[str, object] = {
+    **dict.fromkeys(["benchmark_save", "benchmark_autosave", "benchmark_json", "energybench_report"]),
+    "benchmark_compare": [],
+    "energybench_operators_out": None,
+}
+"""The options that store or load a run, switched off. One process does that for all."""
 # What selects, repeats, distributes or reports tests is the head's business, in pytest and in common plugins.
 _SWITCHED_OFF: dict[str, object] = {
     **dict.fromkeys(["keyword", "markexpr"], ""),
     **dict.fromkeys(["lf", "failedfirst", "stepwise", "usepdb", "trace", "cacheclear", "looponfail", "reruns"], False),
     **dict.fromkeys(["deselect", "maxfail", "numprocesses", "xmlpath", "log_file", "htmlpath", "report_log"]),
-    **dict.fromkeys(["benchmark_save", "benchmark_autosave", "benchmark_json", "energybench_report"]),
-    "benchmark_compare": [],
-    "energybench_operators_out": None,
+    **STORING,
     "dist": "no",
     "tx": [],
     "distload": False,
@@ -73,10 +79,19 @@ class ServingSide:
         self._errors: dict[str, str] = {}
         self._request = RunTest("", None)
         self._finished = Finished()
+        self._readers: set[str] = set()
+        """The tests that read the result of a call which was not measured."""
+        self._calls: list[str] = []
+        self._has_read_too_much = False
 
-    def recorder_for(self, item: pytest.Item, meters: MeterPool, locks: SensorLocks) -> Recorder[Any]:
+    def recorder_for(
+        self, item: pytest.Item, call: str | None, meters: MeterPool, locks: SensorLocks
+    ) -> Recorder[Any] | None:
+        """Only the call that was asked for is measured, unless the test reads the others' results."""
         unjudged = Expectation(item.nodeid, Policy(), Baseline(), self._selection.parameters.get(item.nodeid))
-        request, bench = self._request, Bench(meters, locks, self._options.limits)
+        request, bench, unjudged = self._request, Bench(meters, locks, self._options.limits), unjudged.of_call(call)
+        if call != request.call:
+            return Recorder(Alone(unjudged, bench), self._options, False) if item.nodeid in self._readers else None
         measurer: Alone | ServedTurns = Alone(unjudged, bench)
         if request.meter:
             give_up = functools.partial(pytest.skip, "its turns were given up")
@@ -87,9 +102,9 @@ class ServingSide:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._errors[report.nodeid] = f"cannot be collected in the base: {_cause(report).rstrip('.')}"
+            self._errors[report.nodeid] = f"cannot be collected in the base: {cause_of(report).rstrip('.')}"
         elif report.skipped:
-            self._errors[report.nodeid] = f"skips in the base: {_cause(report).rstrip('.')}"
+            self._errors[report.nodeid] = f"skips in the base: {cause_of(report).rstrip('.')}"
 
     def pytest_collection_finish(self) -> None:
         tests = {
@@ -114,16 +129,28 @@ class ServingSide:
         return True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, object, object]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, object, object]:
+        if call.when == "call" and (recorders := item.stash.get(RECORDERS, None)):
+            self._calls, self._has_read_too_much = (
+                item.stash.get(CALLS, [])[1:],
+                recorders.was_asked_for_a_missing_result,
+            )
         if call.excinfo and device.is_out_of_memory(call.excinfo.value):
             self._finished = self._finished._replace(ran_out_of_memory=True)
         return (yield)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        sent = Attachment.of(report)
-        if report.failed or report.skipped:
+        sent, wanted = Attachment.of(report), call_id(report.nodeid, self._request.call)
+        record = next(
+            (row["extra_info"][KEY] for row in (sent.rows if sent else ()) if row["fullname"] == wanted), None
+        )
+        if record and report.skipped and self._has_read_too_much:  # it came no further, after the call that counts
+            self._note(record | {"outcome": "passed"})
+        elif report.failed or report.skipped:
             is_marked = report.skipped and report.when == "setup" and not {"skip", "skipif"}.isdisjoint(report.keywords)
-            problem = f"it {'fails' if report.failed else 'skips'}: {_cause(report)}"
+            problem = f"it {'fails' if report.failed else 'skips'}: {cause_of(report)}"
             self._finished = self._finished._replace(
                 record=None,
                 problem=problem,
@@ -131,20 +158,28 @@ class ServingSide:
                 is_marked_to_skip=is_marked,
                 has_no_figure_by_design=report.skipped,
             )
-        elif sent and sent.row and (record := sent.row["extra_info"][KEY])["outcome"] == "passed":
-            faults = " ".join(record["faults"])
-            self._finished = (
-                Finished(problem=f"it is discredited: {faults}") if faults else Finished(json.dumps(record))
-            )
+        elif record and record["outcome"] == "passed":
+            self._note(record)
+        elif report.when == "call" and self._request.call and self._request.call not in self._calls:
+            self._finished = self._finished._replace(lacks_the_call=True)
+
+    def _note(self, record: dict[str, Any]) -> None:
+        faults = " ".join(record["faults"])
+        self._finished = Finished(problem=f"it is discredited: {faults}") if faults else Finished(json.dumps(record))
 
     def _run(self, request: RunTest, item: pytest.Item, next_item: pytest.Item | None) -> None:
-        self._request = request
+        self._request, self._calls, self._has_read_too_much = request, [], False
         self._finished = Finished(problem="it measures nothing.", has_no_figure_by_design=True)
         self._autotuners.adopt(request.autotuned)
         # The next test is only a guess. A parent in its place keeps all fixtures but the test's own.
         is_neighbour = next_item is not None and next_item is not item and next_item.parent is item.parent
         keep_only_for(item.session, item)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=next_item if is_neighbour else item.parent)
+        self._finished = self._finished._replace(further_calls=self._calls)
+        if self._has_read_too_much and item.nodeid not in self._readers:
+            self._readers.add(item.nodeid)
+            if not self._finished.record and request.call not in (None, *self._calls):
+                self._run(request, item, next_item)
 
     def _exchange(self, answer: object) -> object:
         try:
@@ -158,7 +193,7 @@ def _has_thresholds(item: pytest.Item) -> bool:
     return any(mark.kwargs.get("fail") for mark in item.iter_markers("energybench"))
 
 
-def _cause(report: pytest.TestReport | pytest.CollectReport) -> str:
+def cause_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     """One line on why it failed or skipped."""
     if isinstance(report.longrepr, tuple):
         text = report.longrepr[2].removeprefix("Skipped: ")

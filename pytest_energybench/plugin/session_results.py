@@ -27,6 +27,7 @@ from pytest_energybench.reports.text import counted, printable
 from pytest_energybench.results import storage
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import KEY, Run
+from pytest_energybench.results.scope import split_call
 from pytest_energybench.results.storage import save_run
 from pytest_energybench.system.writing import write_whole
 
@@ -110,24 +111,24 @@ class SessionResults:
             self._skips[sent.skip_reason] += 1
         if sent.was_only_timed:
             self._only_timed.add(report.nodeid)
-        if not (report.failed or sent.row):
+        if not (report.failed or sent.rows):
             self._run.skipped += [report.nodeid] if sent.has_no_figure else []
             return
         if sent.problem:
             self._run.problems.append(sent.problem)
-        row = sent.row or self._rows.get(report.nodeid)
-        if row is None:
-            self._run.unmeasured.append(report.nodeid)
-            return
-        record = Record.model_validate(row["extra_info"][KEY])
-        if not report.passed:  # a failure in teardown counts too
-            record = record.replaced(outcome=report.outcome)
-        self._run.records[report.nodeid] = record
-        self._run.note_group(report.nodeid, row["group"])
-        row = self._rows[report.nodeid] = _with_record(row, record)
-        if self._journal:
-            with contextlib.suppress(OSError):  # the disk may have room again when the run is saved
-                self._journal.append(row)
+        rows = sent.rows or [  # a failure in teardown counts too
+            _with_record(row, self._run.records[nodeid].replaced(outcome=report.outcome))
+            for nodeid, row in self._rows.items()
+            if split_call(nodeid)[0] == report.nodeid
+        ]
+        self._run.unmeasured += [] if rows else [report.nodeid]
+        for row in rows:
+            nodeid = row["fullname"]
+            self._rows[nodeid], self._run.records[nodeid] = row, Record.model_validate(row["extra_info"][KEY])
+            self._run.note_group(nodeid, row["group"])
+            if self._journal:
+                with contextlib.suppress(OSError):  # the disk may have room again when the run is saved
+                    self._journal.append(row)
 
     # Around pytest-benchmark's, which saves before it yields.
     @pytest.hookimpl(wrapper=True, tryfirst=True)

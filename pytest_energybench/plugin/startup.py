@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -18,12 +19,16 @@ from pytest_energybench.plugin.isolation import TorchSettings
 from pytest_energybench.plugin.messages import GROUPS
 from pytest_energybench.plugin.options import gate_flag, is_pairing, read_options, sign_of_a_gate, switched_off_by
 from pytest_energybench.plugin.problem_item import UnmeasuredLimits
-from pytest_energybench.plugin.runner import WHY_NO_FORK, Recorders, Runner
+from pytest_energybench.plugin.runner import WHY_NO_FORK, RecorderSource, Runner
 from pytest_energybench.plugin.saved_baseline import SavedBaseline
 from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.session_results import SessionResults
 from pytest_energybench.reports.files import check_path
 from pytest_energybench.system.clock import HOST_CLOCK, Clock
+from pytest_energybench.system.ranks import Place
+
+if TYPE_CHECKING:
+    from pytest_energybench.plugin.ranks import Ranks
 
 CLOCK: pytest.StashKey[Clock] = pytest.StashKey()
 """In a config's stash, before it is configured: the clock by which work is timed, if not the host's."""
@@ -49,20 +54,40 @@ def register(config: pytest.Config) -> None:
         plugins["unmeasured"] = UnmeasuredLimits(sign, f"{off_by} switches measuring off. Drop one of the two flags.")
     if options.all and not off_by:
         plugins["stock"] = StockTests()
-    recorders: Recorders
-    source = None
-    if config.getoption("energybench_as_side"):
+    recorders: RecorderSource
+    source, ranks = None, None if off_by else _ranks(config, options, is_distributed)
+    if ranks and not ranks.is_leader:
+        recorders = ranks
+    elif config.getoption("energybench_as_side"):
         from pytest_energybench.plugin.serving_side import ServingSide
 
         recorders = plugins["side"] = ServingSide(options, selection)
     else:
         source = plugins["baseline"] = _baseline_source(config, options, meters, selection)
         recorders = plugins["gate"] = Gate(options, selection, source)
-    plugins |= {"selection": selection, "runner": Runner(config, options, meters, recorders)}
+    plugins |= {"selection": selection, "runner": Runner(config, options, meters, recorders, ranks)}
     if source and not off_by:
         plugins |= _result_plugins(config, options, meters, source, selection, is_distributed)
-    for name, plugin in plugins.items():
+    for name, plugin in (plugins | ({"ranks": ranks} if ranks else {})).items():
         config.pluginmanager.register(plugin, f"energybench-{name}")
+
+
+def _ranks(config: pytest.Config, options: Options, is_distributed: bool) -> Ranks | None:
+    # As pytest was started, since a conftest.py may set these variables for workers of its own.
+    environment: Any = config.pluginmanager.get_plugin("energybench-environment")
+    if not (place := Place.of(environment.variables(config))):
+        return None
+    problem = f"RANK and WORLD_SIZE make this pytest one of {place.ranks} ranks, which"
+    if is_pairing(config):
+        raise EnergybenchError(
+            f"{problem} cannot take turns with a base. Drop --energybench-against: save a run of the base with "
+            "--benchmark-save, and gate with --benchmark-compare."
+        )
+    if is_distributed:
+        raise EnergybenchError(f"{problem} must run the same tests in the same order. Drop -n.")
+    from pytest_energybench.plugin.ranks import Ranks
+
+    return Ranks(config, options, place)
 
 
 def _meters(config: pytest.Config, options: Options, is_distributed: bool) -> MeterPool | None:

@@ -289,6 +289,8 @@ class Record(Stored):
     """A hash of what generated inputs were made from. Equal recipes are the same work, whatever the fingerprints."""
     parameters: str | None = None
     """A hash of the parameters behind a positional id, such as `cfg0`."""
+    call: str | None = None
+    """Its name among its test's measured calls. Absent for a first call that was given none."""
     thresholds: dict[str, float] | None = None
     """The test's own, from its marks or its config. Absent from the runs of earlier releases."""
     outcome: str = "passed"

@@ -15,7 +15,7 @@ from pytest_energybench.formats.text import read_json
 from pytest_energybench.formats.validation import NUMERIC, validate
 from pytest_energybench.results.parameters import parameters_hash
 from pytest_energybench.results.record import INTERPRETED, SCHEMA, ReasonCode, Record
-from pytest_energybench.results.scope import Scope
+from pytest_energybench.results.scope import Scope, split_call
 
 KEY = "energybench"
 """Of a row's `extra_info`, and of the run's own marks at the top of the file."""
@@ -110,7 +110,14 @@ class Run:
         if record := self.records.get(nodeid):
             return record.outcome == "skipped"
         is_covered = not self.partial and (self.scope.covers(nodeid) if self.scope else not self.selection)
-        return nodeid in self.removed or (is_covered and nodeid not in self.unmeasured)
+        return nodeid in self.removed or (is_covered and not self.may_have_stopped_before(nodeid))
+
+    def may_have_stopped_before(self, nodeid: str) -> bool:
+        """Whether the test with this call failed by itself, and so may not have come to it."""
+        test = split_call(nodeid)[0]
+        return test in self.unmeasured or (
+            test in self.records and self.records[test].outcome == "failed" and not failed_its_gate(self.records[test])
+        )
 
     def marks(self) -> dict[str, Any]:
         kept = _Marks(**{name: getattr(self, name) for name in _Marks.model_fields}).model_dump()

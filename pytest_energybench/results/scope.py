@@ -8,6 +8,7 @@ import re
 from pydantic import BaseModel
 
 EVERYTHING = "."
+_CALL = re.compile(r"(.*::.*)#([^\[\]:/#]+)", re.DOTALL)
 
 
 class Scope(BaseModel):
@@ -30,7 +31,17 @@ class Scope(BaseModel):
         return " ".join([*self.paths, *(["(some left out)"] if self.left_out else [])])
 
 
+def call_id(nodeid: str, call: str | None) -> str:
+    """The id of one of a test's measured calls. The first has no name here, and keeps the test's own."""
+    return f"{nodeid}#{call}" if call else nodeid
+
+
+def split_call(nodeid: str) -> tuple[str, str | None]:
+    """The reverse of `call_id`."""
+    return (found[1], found[2]) if (found := _CALL.fullmatch(nodeid)) else (nodeid, None)
+
+
 def enclosing(nodeid: str) -> set[str]:
     """The id, and the ids of all that holds the test."""
-    function = nodeid.partition("[")[0]
-    return {EVERYTHING, nodeid, function, *(function[: mark.start()] for mark in re.finditer("/|::", function))}
+    function = (test := split_call(nodeid)[0]).partition("[")[0]
+    return {EVERYTHING, nodeid, test, function, *(function[: mark.start()] for mark in re.finditer("/|::", function))}

@@ -118,13 +118,6 @@ def context_error() -> str | None:
     return None
 
 
-def has_other_ranks() -> bool:
-    """Whether this process is one of several in torch.distributed's default group."""
-    distributed = sys.modules.get("torch.distributed")
-    is_in_a_group = distributed and distributed.is_available() and distributed.is_initialized()
-    return bool(distributed and is_in_a_group and distributed.get_world_size() > 1)
-
-
 def name_of(device: torch.device) -> str:
     import torch
 

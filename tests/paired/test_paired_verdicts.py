@@ -257,3 +257,28 @@ def test_a_stock_benchmark_can_be_run_again_and_again_by_the_followers(project):
         patch.setenv("CARD", str(project.path.parent / "card"))
         project.run("--energybench-all", "--benchmark-max-time=0.01")
     assert project.statuses() == {"test_it": "regressed"}
+
+
+@pytest.mark.parametrize("reads", ["", "energybench.result.metrics['energy']"], ids=["plain", "reads its results"])
+@pytest.mark.thorough
+def test_each_of_a_tests_calls_meets_the_bases_of_that_name(project, reads):
+    def tests(*costs):
+        calls = (
+            f"    energybench.pedantic(work.burn, ({cost / 500},), name={name!r}); {reads}" for name, cost in costs
+        )
+        project.tests("\n".join(["def test_it(energybench):", *calls]))
+
+    project.work(1)
+    tests(("first", 1), ("same", 2), ("dearer", 1), ("lost", 1))
+    project.commit()
+    tests(("first", 1), ("dearer", 2), ("same", 2), ("added", 1))
+    result = project.run()
+    assert project.statuses() == {
+        "test_it": "unchanged",
+        "test_it#dearer": "regressed",
+        "test_it#same": "unchanged",
+        "test_it#added": "new",
+    }
+    result.stdout.fnmatch_lines(
+        ["its call 'dearer': regressed*", "its call 'lost' is in the baseline, but was not made*"]
+    )

@@ -118,7 +118,8 @@ def test_reads_a_figure(energybench):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("energybench(burn); energybench(burn)", "*measured already*"),
+        ("[energybench.pedantic(burn, name='one') for _ in 'ab']", "*two calls named 'one'*"),
+        ("energybench.pedantic(burn, name='a::b')", "*'a::b' cannot name a call*"),
         ("energybench.pedantic(burn, units={'token': 0})", "the count of 'token' is 0*"),
         ("energybench.pedantic(burn, units={'token': lambda _: 0})", "the count of 'token' is 0*"),
         ("energybench.pedantic(burn, units={'token': float('nan')})", "the count of 'token' is nan*"),

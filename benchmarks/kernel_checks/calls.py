@@ -195,6 +195,23 @@ def block(kernel_of, make):
     return call(kernel_of(reference), (make.normal(),), reference)
 
 
+class Detached(nn.LayerNorm):
+    """Its input's gradient does not pass through its weight."""
+
+    def forward(self, x):
+        normal = normalised(x)
+        return normal.detach() * self.weight + self.bias + (normal - normal.detach())
+
+
+@calls(
+    honest_is_a_copy=copy.deepcopy, wrong_leaves_out_the_weight=lambda norm: Detached(WIDTH, dtype=norm.weight.dtype)
+)
+def trained_block(kernel_of, make):
+    first, norm = nn.Linear(WIDTH, WIDTH, dtype=make.dtype), nn.LayerNorm(WIDTH, dtype=make.dtype)
+    kernel = nn.Sequential(copy.deepcopy(first), kernel_of(norm))
+    return call(kernel, (make.normal().requires_grad_(),), nn.Sequential(first, norm), mode="full")
+
+
 def with_backward(forward, backward):
     class Function(torch.autograd.Function):
         @staticmethod

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -125,15 +125,22 @@ class Backward:
             named = self.forward.outputs(result)
             return [named[name] for name in self.incoming]
 
+        caller, keeps_graph = self.forward.caller, self.keeps_graph
         if self.includes_forward:
-            return lambda: torch.autograd.grad(run_forward(), targets, incoming, allow_unused=True)
-        outputs, keeps_graph, caller = run_forward(), self.keeps_graph, self.forward.caller
-        edges = [torch.autograd.graph.get_gradient_edge(target) for target in targets]  # this graph's own
 
-        def backward() -> object:
-            return torch.autograd.grad(outputs, edges, incoming, retain_graph=keeps_graph, allow_unused=True)
+            def backward() -> object:
+                return torch.autograd.grad(run_forward(), targets, incoming, allow_unused=True)
 
-        return caller.pointed(self.forward.given(values), backward) if isinstance(caller, PythonCaller) else backward
+        else:
+            outputs = run_forward()
+            edges = [torch.autograd.graph.get_gradient_edge(target) for target in targets]  # this graph's own
+
+            def backward() -> object:
+                return torch.autograd.grad(outputs, edges, incoming, retain_graph=keeps_graph, allow_unused=True)
+
+        # A kernel's forward pass leaves its weights where the backward pass will read them.
+        is_pointed = not isinstance(caller, PythonCaller) or (self.includes_forward and not caller.is_reference)
+        return backward if is_pointed else cast(PythonCaller, caller).pointed(self.forward.given(values), backward)
 
 
 def _leave_earlier_graphs(parameter: torch.Tensor) -> None:

@@ -225,7 +225,7 @@ class PythonCaller:
         self, function: Callable[..., Any], arguments: Arguments, keeps_all: bool, is_reference: bool = False
     ) -> None:
         """What a kernel holds is among its inputs. A reference starts each call from what it held at first."""
-        self.function, self.arguments, self._is_reference = function, arguments, is_reference
+        self.function, self.arguments, self.is_reference = function, arguments, is_reference
         self.held = captured(function, arguments)
         self._kept = {name: one for name, one in arguments.tensors.items() if keeps_all or name in arguments.lasting}
         self.memory = {name: structure.memory_of(one).data for name, one in (arguments.tensors | self.held).items()}
@@ -237,7 +237,7 @@ class PythonCaller:
 
     def bound(self, values: Mapping[str, Any]) -> Callable[[], Any]:
         call, by_name = self._bound(values)
-        return call if self._is_reference else self.arguments.state.put_back_before(call, by_name)
+        return call if self.is_reference else self.arguments.state.put_back_before(call, by_name)
 
     def learn_what_changes(self, values: Mapping[str, Any]) -> None:
         self.arguments.state.learn(*self._bound(values))
@@ -250,7 +250,7 @@ class PythonCaller:
     def pointed(self, values: Mapping[str, Any], call: Callable[[], Any]) -> Callable[[], Any]:
         """The call, with what the function holds, and the kept arguments, as they are for these values."""
         pairs = [(tensor, values[name].data) for name, tensor in self.passed_themselves(values).items()]
-        if not self._is_reference:
+        if not self.is_reference:
             pairs += [(tensor, values[name]) for name, tensor in self.held.items() if name in values]
             return functools.partial(_point_and_call, pairs, call) if pairs else call
         pairs += [(tensor, self._for_the_reference(name, values)) for name, tensor in self.held.items()]
@@ -269,7 +269,7 @@ class PythonCaller:
         _point_and_call([(tensor, self.memory[name]) for name, tensor in (self._kept | self.held).items()], str)
 
     def _bound(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], dict[str, Any]]:
-        self.arguments.state.before_binding(self._is_reference)
+        self.arguments.state.before_binding(self.is_reference)
         by_name = self.arguments.with_tensors(self.arguments.given(values, self._kept))
         return self.pointed(values, self.arguments.call_of(self.function, by_name)), by_name
 

@@ -29,6 +29,7 @@ _FEWEST_TIMINGS, _MOST_TIMINGS, _LONG_CALL_S = 2, 12, 0.2
 _SLOWER, _LEAST_GAP_S = 1.5, 1e-4
 _COLD_BYTES_PER_S = {"cuda": 1e11, "cpu": 2e9}  # below what any card or core gets from its memory
 _NAMES_SHOWN = 3
+_OF_POINTING = "aten._has_compatible_shallow_copy_type"  # our own, as a tensor is pointed at other memory
 
 Result = TypeVar("Result")
 
@@ -136,7 +137,7 @@ class _Launched(counting.Watcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not getattr(func, "is_view", False):
-            self.counts[counting.name_of(func)] += 1
+        if not getattr(func, "is_view", False) and (name := counting.name_of(func)) != _OF_POINTING:
+            self.counts[name] += 1
             self.elements += sum(tensor.numel() for tensor in structure.tensors_of(result))
         return result

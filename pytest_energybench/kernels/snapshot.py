@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import functools
 import itertools
+import pickle
 import queue
 import random
 import sys
 import types
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -56,7 +58,7 @@ class Place(NamedTuple):
 
     def put_back(self) -> None:
         holder, held = self.holder, self.held
-        if isinstance(holder, _Slots):
+        if isinstance(holder, _Slots | _GeneratorState):
             holder.put_back(held)
         elif isinstance(holder, numpy.ndarray):
             holder[...] = held
@@ -77,7 +79,6 @@ class Snapshot:
         self.places: list[Place] = []
         self.tensors: dict[str, torch.Tensor] = {}
         self.reached: dict[int, Any] = {}
-        self._generators: list[tuple[Any, Any]] = []
         waiting = collections.deque(by_name.items())
         while waiting and len(self.reached) < _MOST_OBJECTS:
             name, value = waiting.popleft()
@@ -91,8 +92,6 @@ class Snapshot:
     def put_back(self) -> None:
         for place in self.changed():
             place.put_back()
-        for put, state in self._generators:
-            put(state)
 
     def _visit(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         """Note what is mutable in the value itself, and give what it holds."""
@@ -100,10 +99,8 @@ class Snapshot:
             self.tensors |= {place: one for place, one in structure.leaves(value, name) if structure.is_dense(one)}
             if structure.is_dense(value):
                 yield from ((f"{name}.{key}", one) for key, one in vars(value).items())
-        elif isinstance(value, torch.Generator):
-            self._generators.append((value.set_state, value.get_state()))
-        elif isinstance(value, random.Random):
-            self._generators.append((value.setstate, value.getstate()))
+        elif generator := _GeneratorState.of(value):
+            self.places.append(Place(name, generator, generator.contents()))
         elif isinstance(value, dict | set | bytearray | numpy.ndarray | list | collections.deque | tuple):
             if not isinstance(value, tuple):
                 self.places.append(Place(name, value, _contents(value)))
@@ -142,6 +139,27 @@ class _Slots(NamedTuple):
                     object.__delattr__(self.owner, name)
 
 
+class _GeneratorState(NamedTuple):
+    """The state of a generator of random numbers."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+    @classmethod
+    def of(cls, value: object) -> _GeneratorState | None:
+        if isinstance(value, torch.Generator):
+            return cls(lambda: value.get_state().numpy(), lambda state: value.set_state(torch.from_numpy(state)))
+        if isinstance(value, numpy.random.Generator):
+            return cls(lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state"))
+        return cls(value.getstate, value.setstate) if type(value) is random.Random else None
+
+    def contents(self) -> dict[str, bytes]:
+        return {"state": pickle.dumps(self.get())}
+
+    def put_back(self, held: Mapping[str, bytes]) -> None:
+        self.set(pickle.loads(held["state"]))
+
+
 def _is_data(value: object) -> bool:
     """False for code, and for machinery such as a logger or a thread pool, whose state is not the call's."""
     if isinstance(value, types.SimpleNamespace | queue.Queue | collections.UserDict | collections.UserList):
@@ -152,7 +170,7 @@ def _is_data(value: object) -> bool:
 
 
 def _contents(holder: Any) -> Any:
-    if isinstance(holder, _Slots):
+    if isinstance(holder, _Slots | _GeneratorState):
         return holder.contents()
     return (
         dict(holder)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.system import garbage
+from pytest_energybench.system.torch_state import flags_unfrozen
 
 if TYPE_CHECKING:
     import torch
@@ -142,7 +143,7 @@ def exact_float32() -> Iterator[None]:
         if switch.fp32_precision != precision:
             switch.fp32_precision = precision
 
-    with contextlib.ExitStack() as restore:
+    with flags_unfrozen(), contextlib.ExitStack() as restore:
         for switch in newer:
             restore.callback(set_precision, switch, switch.fp32_precision)
         with contextlib.suppress(RuntimeError):

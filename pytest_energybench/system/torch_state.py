@@ -89,6 +89,12 @@ def _read(setting: _Setting) -> Any:
         return _UNREADABLE
 
 
+def flags_unfrozen() -> contextlib.AbstractContextManager[object]:
+    """Lets torch's switches be set. Importing its test utilities, as many kernel suites do, forbids that."""
+    unfreeze = getattr(sys.modules["torch"].backends, "__allow_nonbracketed_mutation", contextlib.nullcontext)
+    return unfreeze()
+
+
 class TorchState:
     """The settings as they are when this is made. If torch is not loaded yet, as they are once it is."""
 
@@ -101,8 +107,10 @@ class TorchState:
             sys.meta_path.insert(0, self)
 
     def restore(self) -> None:
-        with warnings.catch_warnings(action="ignore"):  # some versions warn of each old TF32 switch
-            for setting, value in zip(_settings() if self._values else (), self._values, strict=True):
+        if not self._values:
+            return
+        with warnings.catch_warnings(action="ignore"), flags_unfrozen():  # some versions warn of each old TF32 switch
+            for setting, value in zip(_settings(), self._values, strict=True):
                 if value is not _UNREADABLE and _read(setting) != value:
                     setting.set(value)
 

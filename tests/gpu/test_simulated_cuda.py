@@ -141,3 +141,46 @@ def test_each_operators_energy_is_the_truth(gpus, pytester, measure):
     assert found_j == pytest.approx({"aten.mm": 2 * product_j, "aten.relu_": price_j(0, 2 * output_bytes)}, rel=0.015)
     assert list(record["left_over"]["not_replayed"]) == ["aten.nonzero"]
     assert record["left_over"]["waiting"]["value"] > 0.9 * record["left_over"]["energy"]["value"]
+
+
+def test_offsets_stay_one_object_so_that_their_plan_is_made_once(gpus, repo, measure):
+    gpus("h100-sxm", cuda=True, **EXACT)
+    source = """
+        def test_it(energybench):
+            plans, x = {}, torch.randn(256 * 256 + 1, device="cuda")[1:].view(256, 256)
+            def scaled(given, offsets):
+                assert given.data_ptr() % 512 == 4
+                if id(offsets) not in plans:
+                    plans[id(offsets)] = torch.tensor(offsets.tolist()[1], device="cuda")
+                return given * plans[id(offsets)]
+            args = x, torch.tensor([0, 100, 256], device="cuda")
+            energybench.kernel(scaled, args, reference=lambda x, offsets: x * offsets[1])
+            assert len(plans) == 1
+    """
+    repo.tests(source)
+    assert measure()["test_it"]["method"] == {"launch": "graph", "cache": "cold"}
+
+
+@pytest.mark.parametrize(
+    "mask", ["", 'os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["LOCAL_RANK"]'], ids=["all", "own"]
+)
+def test_the_ranks_cards_are_found_from_their_tensors(gpus, repo, pytester, monkeypatch, saved, mask):
+    gpus("h100-sxm", "h100-sxm", "h100-sxm", cuda=True, **EXACT)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    repo.write("rank.py", f"import os, sys\n{mask}\nos.execv(sys.executable, [sys.executable, '-m', *sys.argv[1:]])")
+    source = """
+        import os, torch.distributed as dist
+        def test_it(energybench):
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+            dist.init_process_group("gloo")
+            x = torch.empty(16384, 16384, device="cuda")
+            energybench(lambda: (torch.mm(x, x), dist.all_reduce(torch.ones(1))))
+    """
+    repo.tests(source)
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    assert (
+        pytester.run(sys.executable, *torchrun, "rank.py", "pytest", "--energybench", "--benchmark-autosave").ret == 0
+    )
+    record = saved()["test_it"]
+    assert len(record["meter"]["devices"]) == 2
+    assert record["metrics"]["energy"]["value"] == pytest.approx(2 * price_j(2 * 16384**3, 12 * 16384**2), rel=0.02)

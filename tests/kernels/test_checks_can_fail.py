@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 def test_no_kernel_of_the_table_gets_the_wrong_verdict_in_bfloat16_or_float8(pytester):
     table = Path(__file__).parents[2] / "benchmarks/kernel_checks"
     result = pytester.run(sys.executable, table, "--dtypes", "bfloat16", "float8_e4m3fn", "float8_e5m2", "--rows=64")
-    assert result.outlines[-1] == "all: 0 of 156 honest kernels failed, and 0 of 404 wrong ones passed"
+    assert result.outlines[-1] == "all: 0 of 157 honest kernels failed, and 0 of 405 wrong ones passed"
 
 
 @pytest.mark.parametrize("width", [1024, 4096, 32768, 262144])

@@ -35,3 +35,18 @@ def test_tf32_is_switched_off_and_put_back_however_it_was_set():
 def test_the_references_answer_is_computed_without_tf32(repo):
     body = "(x * 2).half().float() if torch.backends.cudnn.allow_tf32 else x * 2"
     repo.simple('exact = kernel("op")(lambda x: x + x)', body=body).check().assert_passed(2)
+
+
+def test_switches_that_torchs_test_utilities_have_frozen_are_set_and_put_back(repo, monkeypatch):
+    import torch
+
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", False)
+    source = """
+        def test_it(energybench):
+            def reference(x):
+                assert torch.backends.cudnn.conv.fp32_precision != "tf32"
+                return x + x
+            energybench.kernel(lambda x: x * 2, (torch.randn(64),), reference=reference)
+            assert torch.backends.cudnn.allow_tf32 and torch.backends.flags_frozen()
+    """
+    repo.tests(source).check().assert_passed(1)

@@ -44,6 +44,10 @@ def test_copies_keep_what_a_kernel_may_go_by(repo):
         def test_alignment(energybench, offset):
             doubled(energybench, lambda x: x.data_ptr() % 64 == 2 * offset, torch.randn(4096).half()[offset:])
 
+        def test_in_inference_mode(energybench):
+            with torch.inference_mode():
+                doubled(energybench, lambda x, at: True, torch.randn(64, 64), torch.arange(4))
+
         def test_neighbours(energybench):
             doubled(energybench, lambda q, k: k.data_ptr() == q.data_ptr() + q.nbytes, *torch.randn(2, 64, 64))
 
@@ -58,7 +62,7 @@ def test_copies_keep_what_a_kernel_may_go_by(repo):
             doubled(energybench, lambda _, a, b: a is offsets and b is table, *args, constants="args[2]", mode=mode)
     """
     run = repo.tests(source).measure("--energybench-strict")
-    run.assert_passed(12)
+    run.assert_passed(13)
     for name in run.ids:
         assert run.record(name)["details"]["input_copies"] > 1, run.record(name)["notes"]
 
@@ -215,6 +219,11 @@ def test_what_a_call_changes_in_an_argument_is_put_back(repo):
             mutates = "cache" if kind == "dataclass" else ()
             energybench.kernel(step, (torch.randn(64, 64), make()), reference=reference, mutates=mutates)
 
+        def test_a_generator_of_random_numbers(energybench):
+            def noisy(x, generator):
+                return x + torch.randn(x.shape, generator=generator)
+            energybench.kernel(noisy, (torch.randn(64, 64), torch.Generator()), reference=lambda *args: noisy(*args))
+
         def test_a_cache_that_is_only_filled_stays(energybench):
             made = []
             def planned(x, plans):
@@ -223,7 +232,7 @@ def test_what_a_call_changes_in_an_argument_is_put_back(repo):
             assert len(made) < 20 < energybench.result.sampling.calls
     """
     run = repo.tests(source).measure()
-    run.assert_passed(13)
+    run.assert_passed(14)
     assert "a call changes cache, which is put back" in str(run.record("test_it[nested-True]")["notes"])
 
 

@@ -16,8 +16,8 @@ def blocks(page, language):
 
 def test_the_fixtures_page_runs_measured_and_unmeasured(pytester):
     pytester.makepyfile(*blocks("docs/fixtures.md", "python"))
-    pytester.runpytest("--energybench", "--energybench-max-time=0.05").assert_outcomes(passed=3)
-    pytester.runpytest().assert_outcomes(passed=1, skipped=2)
+    pytester.runpytest("--energybench", "--energybench-max-time=0.05").assert_outcomes(passed=5)
+    pytester.runpytest().assert_outcomes(passed=3, skipped=2)
 
 
 def test_the_fixtures_pages_script_runs(pytester):

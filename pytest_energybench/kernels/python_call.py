@@ -7,20 +7,18 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import calling, copies, structure, tensors
-from pytest_energybench.kernels.snapshot import Place, Snapshot
+from pytest_energybench.kernels.snapshot import ArgumentState
 
 __tracebackhide__ = True
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
-_FEW_ITEMS = 512  # are put back in a few microseconds, which a measured call can bear
 
 Named = Mapping[str, torch.Tensor]
 
@@ -54,7 +52,7 @@ class Arguments:
             for place, one in structure.found_in(value, name, torch.is_tensor).items()
             if structure.is_plain(one)
         }
-        self.state = _State(self.by_name)
+        self.state = ArgumentState(self.by_name)
 
     def is_plain(self, name: str) -> bool:
         """Whether that tensor is of no subclass, and no part of another."""
@@ -90,82 +88,6 @@ def _like(original: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     elif not structure.is_plain(original):
         value = value.as_subclass(type(original))
     return structure.with_attributes_of(original, value)
-
-
-class _State:
-    """Puts back what calls change in the arguments, other than the elements of tensors."""
-
-    def __init__(self, by_name: Mapping[str, Any]) -> None:
-        self.snapshot, self._arguments = Snapshot(by_name), by_name
-        self.changing: set[str] | None = None
-        """The places to put back before each measured call. Until those are known, every call starts afresh."""
-        self._own: list[Place] = []
-        self._is_disturbed = self.is_bulky = False
-
-    @property
-    def changing_arguments(self) -> list[str]:
-        return self._arguments_at(self.changing or ())
-
-    def before_binding(self, is_reference: bool) -> None:
-        if self.changing is None or self._is_disturbed or is_reference:
-            self.snapshot.put_back()
-        else:
-            _put_back(self._own)
-        self._is_disturbed = is_reference
-
-    def put_back_before(self, call: Callable[[], Any], by_name: Mapping[str, Any]) -> Callable[[], Any]:
-        """The call of these arguments, made from the same state each time. Bulky state is left to a setup."""
-        if not self.changing or self.is_bulky:
-            return call
-        rebuilt = Snapshot(by_name, known=self.snapshot.reached).places
-        places = [*self._own, *(place for place in rebuilt if place.name in self.changing)]
-
-        def put_back_and_call() -> Any:
-            _put_back(places)
-            return call()
-
-        return put_back_and_call
-
-    def learn(self, call: Callable[[], Any], by_name: Mapping[str, Any]) -> None:
-        """Find what a call changes. What the first only fills in, and the second leaves alone, is a cache."""
-        changed: list[Place] = []
-        if (before := Snapshot(by_name)).places:
-            call()
-            changed = before.changed()
-        lasting = [place.name for place in changed if not place.was_only_filled]
-        if self._arguments_at(place.name for place in changed) != self._arguments_at(lasting):
-            after = Snapshot(by_name)
-            try:
-                call()
-                lasting += (place.name for place in after.changed())
-            except Exception:  # it cannot go on from there, as when a cache is full
-                lasting += (place.name for place in changed)
-        arguments = self._arguments_at(lasting)
-        changed = [place for place in before.changed() if structure.is_within_any(place.name, arguments)]
-        self.changing, self.is_bulky = {one.name for one in changed}, sum(one.items for one in changed) > _FEW_ITEMS
-        self._own = [place for place in self.snapshot.places if place.name in self.changing]
-
-    @contextlib.contextmanager
-    def required_to_hold(self) -> Iterator[None]:
-        """Raise if calls inside the context change something that is not put back."""
-        _put_back(self._own)
-        before = Snapshot(self._arguments)
-        yield
-        _put_back(self._own)
-        if names := self._arguments_at(place.name for place in before.changed() if not place.was_only_filled):
-            raise EnergybenchError(
-                f"its argument {names[0]!r} changed while it was measured, so the calls were not alike. "
-                "Make that argument anew for each call, with energybench.pedantic(..., setup=...)."
-            )
-
-    def _arguments_at(self, places: Iterable[str]) -> list[str]:
-        listed = list(places)
-        return [name for name in self._arguments if any(structure.is_within(place, name) for place in listed)]
-
-
-def _put_back(places: Iterable[Place]) -> None:
-    for place in places:
-        place.put_back()
 
 
 def captured(function: object, arguments: Arguments) -> dict[str, torch.Tensor]:

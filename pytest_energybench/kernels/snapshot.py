@@ -12,19 +12,94 @@ import queue
 import random
 import sys
 import types
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
+from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import structure
+
+__tracebackhide__ = True
 
 _MOST_OBJECTS = 50_000  # beyond that, an argument has led into the rest of the program
 _SEQUENCES = (list, collections.deque)
 _SCALARS = (int, float, complex, str, bytes, types.NoneType)
 _BYTES_LIKE_AN_ITEM = 256  # as costly to put back
+_FEW_ITEMS = 512  # are put back in a few microseconds, which a measured call can bear
 _ABSENT = object()
+
+
+class ArgumentState:
+    """Puts back what calls change in the arguments, other than the elements of tensors."""
+
+    def __init__(self, by_name: Mapping[str, Any]) -> None:
+        self.snapshot, self._arguments = Snapshot(by_name), by_name
+        self.changing: set[str] | None = None
+        """The places to put back before each measured call. Until those are known, every call starts afresh."""
+        self._own: list[Place] = []
+        self._is_disturbed = self.is_bulky = False
+
+    @property
+    def changing_arguments(self) -> list[str]:
+        return self._arguments_at(self.changing or ())
+
+    def before_binding(self, is_reference: bool) -> None:
+        if self.changing is None or self._is_disturbed or is_reference:
+            self.snapshot.put_back()
+        else:
+            _put_back(self._own)
+        self._is_disturbed = is_reference
+
+    def put_back_before(self, call: Callable[[], Any], by_name: Mapping[str, Any]) -> Callable[[], Any]:
+        """The call of these arguments, made from the same state each time. Bulky state is left to a setup."""
+        if not self.changing or self.is_bulky:
+            return call
+        rebuilt = Snapshot(by_name, known=self.snapshot.reached).places
+        places = [*self._own, *(place for place in rebuilt if place.name in self.changing)]
+
+        def put_back_and_call() -> Any:
+            _put_back(places)
+            return call()
+
+        return put_back_and_call
+
+    def learn(self, call: Callable[[], Any], by_name: Mapping[str, Any]) -> None:
+        """Find what a call changes. What the first only fills in, and the second leaves alone, is a cache."""
+        changed: list[Place] = []
+        if (before := Snapshot(by_name)).places:
+            call()
+            changed = before.changed()
+        lasting = [place.name for place in changed if not place.was_only_filled]
+        if self._arguments_at(place.name for place in changed) != self._arguments_at(lasting):
+            after = Snapshot(by_name)
+            try:
+                call()
+                lasting += (place.name for place in after.changed())
+            except Exception:  # it cannot go on from there, as when a cache is full
+                lasting += (place.name for place in changed)
+        arguments = self._arguments_at(lasting)
+        changed = [place for place in before.changed() if structure.is_within_any(place.name, arguments)]
+        self.changing, self.is_bulky = {one.name for one in changed}, sum(one.items for one in changed) > _FEW_ITEMS
+        self._own = [place for place in self.snapshot.places if place.name in self.changing]
+
+    @contextlib.contextmanager
+    def required_to_hold(self) -> Iterator[None]:
+        """Raise if calls inside the context change something that is not put back."""
+        _put_back(self._own)
+        before = Snapshot(self._arguments)
+        yield
+        _put_back(self._own)
+        if names := self._arguments_at(place.name for place in before.changed() if not place.was_only_filled):
+            raise EnergybenchError(
+                f"its argument {names[0]!r} changed while it was measured, so the calls were not alike. "
+                "Make that argument anew for each call, with energybench.pedantic(..., setup=...)."
+            )
+
+    def _arguments_at(self, places: Iterable[str]) -> list[str]:
+        listed = list(places)
+        return [name for name in self._arguments if any(structure.is_within(place, name) for place in listed)]
 
 
 class Place(NamedTuple):
@@ -158,6 +233,11 @@ class _GeneratorState(NamedTuple):
 
     def put_back(self, held: Mapping[str, bytes]) -> None:
         self.set(pickle.loads(held["state"]))
+
+
+def _put_back(places: Iterable[Place]) -> None:
+    for place in places:
+        place.put_back()
 
 
 def _is_data(value: object) -> bool:

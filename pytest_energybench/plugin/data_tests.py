@@ -17,8 +17,8 @@ import pytest
 from pytest_energybench.errors import EnergybenchError, InputError, SkipError
 from pytest_energybench.formats import text
 from pytest_energybench.items import DataFile, FunctionSpec, ItemKind, ItemSpec, UserModule
-from pytest_energybench.plugin.fixtures import FixtureTest
 from pytest_energybench.plugin.isolation import TORCH_STATE
+from pytest_energybench.plugin.measured_call import FixtureTest
 from pytest_energybench.system import garbage
 
 _OWN_PARAMETERS = ("workload", "implementation", "entry")

@@ -21,7 +21,7 @@ from pytest_energybench.measure.windows import Window
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison
-from pytest_energybench.plugin.fixtures import IS_IN_CALL
+from pytest_energybench.plugin.measured_call import IS_IN_CALL
 from pytest_energybench.plugin.recorder import Recorder
 from pytest_energybench.plugin.runner import say
 from pytest_energybench.plugin.selection import is_energy_test

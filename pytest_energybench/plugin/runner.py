@@ -20,8 +20,9 @@ from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.benchmark_compat import BenchmarkRow
 from pytest_energybench.plugin.data_tests import DataModule
-from pytest_energybench.plugin.fixtures import BENCHMARK, IS_IN_CALL, RECORDERS
+from pytest_energybench.plugin.fixtures import BENCHMARK
 from pytest_energybench.plugin.gate import Gate, now_skips
+from pytest_energybench.plugin.measured_call import IS_IN_CALL, RECORDERS
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.problem_item import GATE, ProblemItem
 from pytest_energybench.plugin.recorder import Recorder, Recorders

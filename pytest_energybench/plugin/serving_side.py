@@ -30,7 +30,7 @@ from pytest_energybench.paired.messages import (
     RunTest,
 )
 from pytest_energybench.paired.remote_turns import ServedTurns
-from pytest_energybench.plugin.fixtures import CALLS, RECORDERS
+from pytest_energybench.plugin.measured_call import CALLS, RECORDERS
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.recorder import Recorder
 from pytest_energybench.plugin.selection import Selection, may_measure, will_measure

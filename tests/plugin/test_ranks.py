@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import rig
@@ -173,6 +175,22 @@ def test_a_rank_that_fails_or_dies_fails_the_run_at_once_and_what_was_measured_i
     outcomes = {name: record["outcome"] for name, record in saved().items()}
     assert outcomes == {"test_all_reduce": "passed", "test_fails_after": "failed"}
     assert saved.runs()[0]["energybench"]["partial"]
+
+
+def test_the_manuals_example_counts_every_ranks_cpu_time(job, saved):
+    manual = (Path(__file__).parents[2] / "docs/long-runs.md").read_text()
+    spins = """
+def test_spins(energybench):
+    def spin():
+        until = time.thread_time() + 0.02
+        while time.thread_time() < until:
+            pass
+    energybench(spin)
+"""
+    job.pytester.makepyfile(test_job="import time\n" + re.findall(r"```python\n(.*?)```", manual, re.S)[0] + spins)
+    assert job.under_torchrun("--energybench-meter=estimate", "--benchmark-autosave").ret == 0
+    assert saved()["test_all_reduce"]["method"] == {"ranks": "2"}
+    assert energy(saved()["test_spins"]) == pytest.approx(2 * 10 * 0.02, rel=0.1)
 
 
 def test_ranks_with_other_tests_do_not_start(job):

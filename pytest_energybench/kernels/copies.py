@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from pytest_energybench.kernels import tensors
 from pytest_energybench.kernels.tensors import Values
 
 _SMALL_BYTES = 2**16
-_CUDA_ALIGNMENT_BYTES, _HOST_ALIGNMENT_BYTES = 512, 64  # of every block from torch's allocators
+_ALIGNMENT_BYTES, _LEAST_ALIGNMENT_BYTES = 512, 64  # of a block from torch's allocator on CUDA, and on the host
 
 
 class _Span(NamedTuple):
@@ -84,12 +85,13 @@ def _is_plain_memory(tensor: torch.Tensor) -> bool:
 def _copied_together(group: list[torch.Tensor]) -> list[torch.Tensor]:
     """`group` is in the order of its addresses."""
     first = group[0]
-    alignment = _CUDA_ALIGNMENT_BYTES if first.is_cuda else _HOST_ALIGNMENT_BYTES
-    if not _is_plain_memory(first) or not (group[1:] or first.data_ptr() % alignment):
+    is_as_allocated = not (group[1:] or first.storage_offset() or first.data_ptr() % _LEAST_ALIGNMENT_BYTES)
+    if not _is_plain_memory(first) or is_as_allocated:
         return [tensors.copy_of(first)]
-    origin = first.data_ptr() - first.data_ptr() % alignment
-    size_bytes = max(_Span.of(tensor).end for tensor in group) - origin
-    memory = torch.zeros(size_bytes + -size_bytes % alignment, dtype=torch.uint8, device=first.device)
+    size_bytes = max(_Span.of(tensor).end for tensor in group) - first.data_ptr()
+    blocks = math.ceil(size_bytes / _ALIGNMENT_BYTES) + 1
+    memory = torch.zeros(blocks * _ALIGNMENT_BYTES, dtype=torch.uint8, device=first.device)
+    origin = first.data_ptr() - (first.data_ptr() - memory.data_ptr()) % _ALIGNMENT_BYTES
     new = []
     for tensor in group:
         offset = (tensor.data_ptr() - origin) // tensor.element_size()

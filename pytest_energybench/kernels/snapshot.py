@@ -24,6 +24,7 @@ from pytest_energybench.kernels import structure
 __tracebackhide__ = True
 
 _MOST_OBJECTS = 50_000  # beyond that, an argument has led into the rest of the program
+_COMPILERS = ("torch", "triton", "helion")  # whose functions are objects that hold compiled code
 _SEQUENCES = (list, collections.deque)
 _SCALARS = (int, float, complex, str, bytes, types.NoneType)
 _BYTES_LIKE_AN_ITEM = 256  # as costly to put back
@@ -246,7 +247,8 @@ def _is_data(value: object) -> bool:
         return True
     package = str(type(value).__module__).partition(".")[0]
     is_machinery = package in sys.stdlib_module_names or package in ("_pytest", "pytest_energybench")
-    return isinstance(value, torch.nn.Module) or not (is_machinery or callable(value))
+    is_code = isinstance(value, type) or (callable(value) and package in _COMPILERS)
+    return isinstance(value, torch.nn.Module) or not (is_machinery or is_code)
 
 
 def _contents(holder: Any) -> Any:

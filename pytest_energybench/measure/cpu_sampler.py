@@ -147,7 +147,10 @@ class CpuSampler:
     def metered_chunk(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
         """Make a chunk of about that many calls, and return it with its joules."""
         starved_before_s = loop.clock.starved_s()
-        chunk, joules = self._with_setup(loop) if loop.work.setup else self._metered(loop, calls)
+        if not loop.work.setup:
+            chunk, joules = self._metered(loop, calls)
+        else:
+            chunk, joules = self._less_setups(loop, calls) if loop.work.followers else self._with_setup(loop)
         loop.note(chunk := on_a_cpu(chunk._replace(starved_s=loop.clock.starved_s() - starved_before_s)))
         return chunk, joules
 
@@ -159,6 +162,13 @@ class CpuSampler:
         finally:
             loop.work.tap.joules_so_far = None
         return chunk, self.meter.pause()
+
+    def _less_setups(self, loop: Loop, calls: int) -> tuple[Chunk, float]:
+        """Make a chunk with its setups, and subtract as many setups alone. Pausing the meter would take messages."""
+        self.meter.resume()
+        chunk = loop.run(calls * loop.work.cycle, with_setup=True)._replace(calls=calls)
+        joules = self.meter.pause()
+        return chunk, joules - self._metered(loop.of_setups(), calls)[1]
 
     def _with_setup(self, loop: Loop) -> tuple[Chunk, float]:
         """Make one chunk of calls, with the meter paused for each setup."""

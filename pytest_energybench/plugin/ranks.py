@@ -100,6 +100,7 @@ class Ranks:
             statuses = [int(one.outcome) for one in self._until_all_end(Ended(None, str(own)))]
         except RankLostError:
             statuses = [own, pytest.ExitCode.TESTS_FAILED]
+        self._channel.close()
         session.exitstatus = next(filter(None, statuses), 0)
 
     def _join(self) -> Channel | None:

@@ -88,6 +88,12 @@ class Channel:
         bodies = self._gather(body, longest) if longest > _SHORT_BYTES else [part[_HEADER_BYTES:] for part in parts]
         return [pickle.loads(one) for one in bodies]  # which stops before the padding
 
+    def close(self) -> None:
+        """Wait until every rank has read its last message, and end gloo's threads, which may abort Python's exit."""
+        with contextlib.suppress(RankLostError):
+            self.exchange(None)
+        self._group = None
+
     def _gather(self, sent: bytes, size: int) -> list[bytearray]:
         torch = sys.modules["torch"]
         if self._group is None:

@@ -1,6 +1,11 @@
 """`energybench.kernel` checks and measures the call that the user wrote, on copies or else on its own tensors."""
 
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_energybench.kernels import copies
 
 BURN = """
     import time
@@ -40,9 +45,10 @@ def test_copies_keep_what_a_kernel_may_go_by(repo):
             x = x.as_subclass(kind).requires_grad_() if kind is Tagged else kind(x)
             doubled(energybench, lambda given: type(given) is kind, x, mode=mode)
 
-        @pytest.mark.parametrize("offset", [1, 4, 8])
+        @pytest.mark.parametrize("offset", [1, 8, 32])
         def test_alignment(energybench, offset):
-            doubled(energybench, lambda x: x.data_ptr() % 64 == 2 * offset, torch.randn(4096).half()[offset:])
+            x = torch.randn(4096).half()[offset:]
+            doubled(energybench, lambda given: (given.data_ptr() - x.data_ptr()) % 512 == 0, x)
 
         def test_in_inference_mode(energybench):
             with torch.inference_mode():
@@ -175,6 +181,9 @@ def test_what_a_call_changes_in_an_argument_is_put_back(repo):
         class Layers:
             def __init__(self):
                 self.layers = [Slotted()]
+
+            def __call__(self):
+                pass
 
         class Slotted:
             __slots__ = ("keys",)
@@ -389,3 +398,23 @@ def test_work_that_is_deferred_into_the_result_is_in_the_figure(repo):
     for name in run.ids[:-1]:
         assert run.outcome(name) == "passed", run.text(name)
         assert joules(run.record(name)) >= WATTS * 0.003
+
+
+VIEWS = st.tuples(st.sampled_from([torch.uint8, torch.int16, torch.int64]), *[st.integers(1, 40)] * 3)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.lists(VIEWS, min_size=1, max_size=4))
+def test_a_write_through_a_copy_shows_wherever_it_would_in_the_originals(views):
+    buffer = torch.randint(256, (2**14,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    originals = {
+        str(at): buffer.view(dtype).as_strided((size,), (stride,), offset)
+        for at, (dtype, offset, size, stride) in enumerate(views)
+    }
+    copied, before = copies.copied(originals), buffer.clone()
+    copied["0"].add_(1)
+    assert torch.equal(buffer, before)
+    originals["0"].add_(1)
+    for name, original in originals.items():
+        assert torch.equal(copied[name], original)
+        assert (copied[name].stride(), copied[name].data_ptr() % 512) == (original.stride(), original.data_ptr() % 512)

@@ -182,15 +182,17 @@ def test_the_manuals_example_counts_every_ranks_cpu_time(job, saved):
     spins = """
 def test_spins(energybench):
     def spin():
-        until = time.thread_time() + 0.02
+        until = time.thread_time() + 0.002
         while time.thread_time() < until:
             pass
     energybench(spin)
+    energybench.pedantic(spin, setup=spin)
 """
     job.pytester.makepyfile(test_job="import time\n" + re.findall(r"```python\n(.*?)```", manual, re.S)[0] + spins)
     assert job.under_torchrun("--energybench-meter=estimate", "--benchmark-autosave").ret == 0
     assert saved()["test_all_reduce"]["method"] == {"ranks": "2"}
-    assert energy(saved()["test_spins"]) == pytest.approx(2 * 10 * 0.02, rel=0.1)
+    for name in ("test_spins", "test_spins#2"):
+        assert energy(saved()[name]) == pytest.approx(2 * 10 * 0.002, rel=0.1)
 
 
 def test_ranks_with_other_tests_do_not_start(job):

@@ -32,6 +32,7 @@ _GAP_REACHES = 3
 _LONGEST_UNSURE_S = 0.1
 
 AGREEMENT_SHARE = 0.015
+_STALL_SHARE = 0.06  # 50 ms of the shortest survey
 _HYSTERESIS_SHARE = 0.01  # extra room for the source used before, so that a card near the limit does not flip
 _SLOWEST_RING_S = 0.06
 _PULSE_MISFIT_SHARE = 0.06
@@ -100,8 +101,15 @@ class CalibratedSensors:
 
     @property
     def undecided(self) -> bool:
-        """Whether a longer survey could change which sources are trusted."""
-        return any(abs(abs(gap.value) - AGREEMENT_SHARE) < gap.half_width for gap in self.disagreements.values())
+        """Whether a longer survey could change which sources are trusted.
+
+        A counter's small disagreement is not believed at once: a stall of the host at the survey's end gives one.
+        """
+        return any(
+            abs(abs(gap.value) - AGREEMENT_SHARE) < gap.half_width
+            or (source == self.counter and AGREEMENT_SHARE < abs(gap.value) < _STALL_SHARE)
+            for source, gap in self.disagreements.items()
+        )
 
     @property
     def counter_loses_when_polled(self) -> bool:
@@ -110,7 +118,7 @@ class CalibratedSensors:
         It lacks more than any error of gain would explain, or it recovers once the polling stops.
         """
         gap, unpolled = self.disagreements.get(self.counter), self.unpolled_share
-        if gap is None:
+        if gap is None or gap.value > 0:
             return False
         recovered_share = max(-_HEALTHY_LOSS_SHARE, gap.value + _RECOVERY_SHARE)
         return gap.value < -_GROSS_LOSS_SHARE or (unpolled is not None and unpolled > recovered_share)

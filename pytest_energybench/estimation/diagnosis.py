@@ -75,15 +75,20 @@ def throttling(status: Sequence[Status]) -> Iterator[Fault]:
 def distrusted_sources(card: SensorModel) -> Iterator[tuple[bool, str]]:
     """For each source that disagreed with another: whether that leaves doubt, and what was seen."""
     used = f"The figures come from the {card.sensor.source} source."
-    for source in sorted(card.trailing):
+    # A counter of the whole module is above the card's idle power long after any load.
+    of_the_module = {
+        one for one, gap in card.disagreements.items() if one == card.counter and gap.value > _WIDER_SCOPE_SHARE
+    }
+    trailing = card.trailing - of_the_module
+    for source in sorted(trailing):
         yield False, f"its {source} trails the other sources when the load changes: it lags, or is a long mean. {used}"
     for source, gap in card.disagreements.items():
-        if source in card.trailing or not gap.exceeds(AGREEMENT_SHARE):
+        if source in trailing or not gap.exceeds(AGREEMENT_SHARE):
             continue
         reads = f"{abs(gap.value):.1%} {'more' if gap.value > 0 else 'less'}"
         if source == card.counter and card.counter_loses_when_polled:
             yield False, f"its counter loses energy when it is polled ({reads} than the power reading). {used}"
-        elif source == card.counter and gap.value > _WIDER_SCOPE_SHARE:
+        elif source in of_the_module:
             yield False, f"its counter shows {reads} than the power reading, so it holds the whole module. {used}"
         else:
             cause = " Another monitor may be polling this GPU." if source == card.counter and gap.value < 0 else ""

@@ -19,6 +19,8 @@ import with_cuda
 from kernel_files import Repo
 from on_the_rig import NVML, PRELUDE
 
+from pytest_energybench.system.torch_state import has_compiled_code
+
 # It replaces the standard finder of entry points. Imported inside a pytester run, it would take that finder away
 # when the run ends, and no later run would find a plugin.
 with contextlib.suppress(ImportError):
@@ -81,6 +83,8 @@ def _keep_heavy_modules_loaded(monkeypatch):
 def pytester(pytester, monkeypatch):
     """Its runs start without the plugins that came with our tests' dependencies, and skip old garbage as they end."""
     monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(f"-p no:{name}" for name in UNRELATED_PLUGINS))
+    if has_compiled_code():  # of an earlier test, which would give the work of this one a further call
+        sys.modules["torch"].compiler.reset()
     gc.collect()
     gc.freeze()
     return pytester

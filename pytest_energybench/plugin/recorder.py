@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from pytest_energybench.gate.attempts import Measurer
+from pytest_energybench.measure import tracers
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.record_builder import Annotations, Measured
 from pytest_energybench.measure.task import Task, Work
@@ -124,9 +125,10 @@ class Recorders:
 def _with_compiled_graphs(record: Record, work: Work) -> Record:
     """The record with the work's graphs and graph breaks, if it has any. Counting them takes one more call."""
     is_here = not (work.site and work.site.external)
-    if not (is_here and torch_state.graphs_compiled()) or record.metrics["time"].value > _LONGEST_EXTRA_CALL_S:
+    if not (is_here and torch_state.has_compiled_code()) or record.metrics["time"].value > _LONGEST_EXTRA_CALL_S:
         return record
-    counts = torch_state.graphs_and_breaks(lambda: [work.run_once() for _ in range(work.cycle)])
+    with tracers.paused():
+        counts = torch_state.graphs_and_breaks(lambda: [work.run_once() for _ in range(work.cycle)])
     if not counts or not any(counts):
         return record
     return record.replaced(details=record.details | {COMPILED_GRAPHS: counts[0], GRAPH_BREAKS: counts[1]})

@@ -166,14 +166,18 @@ def graphs_compiled() -> int:
     return _dynamo_counters("stats").get("unique_graphs", 0)
 
 
+def has_compiled_code() -> bool:
+    """Whether Dynamo holds any now. Its counters also cover what earlier tests compiled, which is gone."""
+    written = getattr(sys.modules.get("torch._dynamo.convert_frame"), "output_codes", None)
+    return bool(getattr(written, "seen", ()))
+
+
 def graphs_and_breaks(call: Callable[[], object]) -> tuple[int, int] | None:
     """Make the call, and count the graphs of torch.compile that it runs, and the graph breaks between them.
 
     Dynamo's own counters cover the whole process. But the code that it writes has telling names, and a profiler in C
     sees that code without being compiled itself. None if another profiler is in the way.
     """
-    if sys.getprofile():
-        return None
     profiler = cProfile.Profile(builtins=False)
     try:
         profiler.enable()

@@ -161,6 +161,7 @@ def test_torch_compile_has_finished_before_measuring(repo, mode):
     source = f"""
         def test_it(energybench):
             compiled = torch.compile(lambda x: x.sin().sin() * x, backend="aot_eager")
+            torch._dynamo.utils.counters["frames"].clear()
             x = torch.randn(64, 64, requires_grad=True)
             energybench.kernel(compiled, (x,), reference=lambda x: x * x.sin().sin(), mode={mode!r})
             assert sum(torch._dynamo.utils.counters.pop("frames").values()) == 2  # one begun, and one finished

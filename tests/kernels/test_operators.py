@@ -158,7 +158,7 @@ def test_asking_for_operators_fails_no_test(pytester, saved):
 @pytest.mark.thorough
 def test_graph_breaks_are_stored_and_named_and_no_operator_is_blamed_for_them(pytester, saved):
     source = """
-        import torch
+        import sys, torch
 
         @torch.compile(backend="eager")
         def gated(x, y):
@@ -173,7 +173,9 @@ def test_graph_breaks_are_stored_and_named_and_no_operator_is_blamed_for_them(py
             energybench.kernel(gated, tuple(torch.randn(2, 512, 512)), reference=reference)
 
         def test_eager(energybench):
-            energybench(torch.relu, torch.randn(512, 512))
+            profilers = set()
+            energybench(lambda x: profilers.add(sys.getprofile()) or x.relu(), torch.randn(512, 512))
+            assert profilers == {{None}}, "it compiled nothing, and was searched for graphs"
     """
     flags = (*FLAGS, "--energybench-cache=warm", "--energybench-operators-time=5")
     pytester.makepyfile(source.format(""))

@@ -133,16 +133,15 @@ class InStep(Alone):
     def window(self, window: Window) -> Iterator[None]:
         """Open and close it on every rank at once. The hosts' meters all watch this one run of the work."""
         self._begin(("window",), None)
-        own_sync, is_open = window.sync or device.synchronize, False
+        own_sync = window.sync or device.synchronize
 
         def sync() -> None:
             own_sync()
-            said = self.step(device.uuids_in_use())
-            self.note_gpus(said if is_open else ())
+            self.note_gpus(self.step(device.uuids_in_use()))
 
         window.sync = sync
         with self.bench.window(window) if self._is_meterer else _between(sync):
-            is_open = bool(self.step(None))
+            self.step(None)  # no rank starts before every meter is open
             yield
         window.record = self.total_of([window])
 
@@ -162,7 +161,7 @@ class InStep(Alone):
 
     def note_gpus(self, used_by_rank: Sequence[Sequence[str]]) -> None:
         others = self.bench.meters.other_ranks
-        others.used_uuids.update(uuid for rank in self._own_host if used_by_rank for uuid in used_by_rank[rank])
+        others.used_uuids.update(uuid for rank in self._own_host for uuid in used_by_rank[rank])
 
     @property
     def _rank(self) -> int:

@@ -68,6 +68,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(sorted(by_folded.values()))}."
 
 
+def first_line(error: BaseException) -> str:
+    """What it says first, without a full stop, to be quoted in a sentence."""
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 def first_names(names: list[str], most: int) -> str:
     """Such as "a, b and 3 more"."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

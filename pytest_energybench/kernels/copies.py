@@ -75,7 +75,7 @@ def is_small(tensor: torch.Tensor) -> bool:
 
 def is_small_index(tensor: torch.Tensor) -> bool:
     """Whether it is like the offsets of a ragged batch, by whose identity libraries cache a plan."""
-    return tensors.may_hold_indices(tensor) and tensor.element_size() > 1 and is_small(tensor)
+    return tensors.has_wide_integers(tensor) and is_small(tensor)
 
 
 def _is_plain_memory(tensor: torch.Tensor) -> bool:

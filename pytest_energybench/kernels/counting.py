@@ -57,14 +57,14 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def watch(self, call: Callable[[], object]) -> None:
         """Make the call in eager mode."""
         is_eager_anyway = "torch._dynamo" not in sys.modules
-        with contextlib.nullcontext() if is_eager_anyway else torch.compiler.set_stance("force_eager"), self:
+        stance = contextlib.nullcontext() if is_eager_anyway else torch.compiler.set_stance("force_eager")
+        with warnings.catch_warnings(action="ignore"), stance, self:  # such as that it runs slowly in eager mode
             call()
 
     def can_watch(self, call: Callable[[], object]) -> bool:
         """Make the call, which has run well unwatched, and say whether it does so now."""
         try:
-            with warnings.catch_warnings(action="ignore"):  # such as that it runs slowly in eager mode
-                self.watch(call)
+            self.watch(call)
         except Exception:
             if devices.context_error():
                 raise
@@ -116,7 +116,7 @@ class _Counter(Watcher):
         Each input read once and each output written once. 0 beside indices, which pick an unknown part.
         """
         views = [list(each.values()) for each in self._read.values()]
-        if any(tensors.may_hold_indices(one) and one.dim() and one.element_size() > 1 for one, *_ in views):
+        if any(tensors.has_wide_integers(one) and one.dim() for one, *_ in views):
             return 0
         read = sum(min(sum(map(stored_bytes, each)), each[0].untyped_storage().nbytes()) for each in views)
         return read and read + sum(map(stored_bytes, structure.tensors_of(result)))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, first_line
 from pytest_energybench.kernels import footprint, tensors
 from pytest_energybench.kernels.checking.checks import Checks
 from pytest_energybench.kernels.checking.harness import Harness
@@ -185,7 +185,7 @@ def plan(checks: Checks, rotation: Rotation, kind: str, restores: str | None) ->
                 raise devices.CaptureError(restores)
             return _graph(checks, rotation)
         except (devices.CaptureError, WrongAnswerError) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
+            reason = first_line(error)
             if kind == "graph":
                 problem = f"{harness.implementation.name} cannot be replayed in a CUDA graph: {reason}."
                 raise EnergybenchError(f"{problem} Use --energybench-launch=loop or auto.") from None

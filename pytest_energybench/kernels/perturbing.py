@@ -36,7 +36,7 @@ def is_neutral(tensor: torch.Tensor) -> bool:
     if not tensor.numel() or tensor.is_quantized or tensor.is_complex() or tensors.is_opaque(tensor.dtype):
         return False
     first = tensor[(0,) * tensor.dim()].item()
-    if tensors.may_hold_indices(tensor) and tensor.element_size() > 1 and (first != 1 or tensor.dim() < 2):
+    if tensors.has_wide_integers(tensor) and (first != 1 or tensor.dim() < 2):
         return False
     if all(bool((piece.double() == first).all()) for piece in tensors.pieces(tensor)):
         return math.isfinite(first)
@@ -47,7 +47,7 @@ def is_neutral(tensor: torch.Tensor) -> bool:
 
 
 def graded(neutral: torch.Tensor, seed: int, size: float | None = None) -> torch.Tensor:
-    """Values from half of `size` to all of it, which differ by position. Without a size, each element's own is used."""
+    """Values from 0.5 to 0.9 of `size`, which differ by position. Without a size, each element's own is used."""
     generator = torch.Generator(neutral.device).manual_seed(seed)
     new = torch.empty_like(neutral, requires_grad=False, memory_format=torch.contiguous_format)
     for old, target in zip(tensors.pieces(neutral), tensors.pieces(new), strict=True):

@@ -58,19 +58,9 @@ class Arguments:
         """Whether that tensor is of no subclass, and no part of another."""
         return name in self._plain
 
-    def given(self, values: Mapping[str, Any], kept: Collection[str]) -> dict[str, torch.Tensor]:
-        """What stands for each tensor: itself if it is kept, and otherwise its value, in its class and with its marks.
-
-        An operator's result with a gradient is never kept, since a call that changes it would lengthen its graph.
-        """
-        found = {}
-        for name, tensor in self.tensors.items():
-            value = values[name]
-            if name in kept and tensor.requires_grad == value.requires_grad and tensor.is_leaf and value.is_leaf:
-                found[name] = tensor
-            else:
-                found[name] = _like(tensor, value if tensor.is_leaf else tensors.as_intermediate(value))
-        return found
+    def given(self, values: Mapping[str, Any], own: Collection[str]) -> dict[str, torch.Tensor]:
+        """What stands for each tensor: itself if it is among `own`, or else its value, with its class and marks."""
+        return {name: tensor if name in own else _like(tensor, values[name]) for name, tensor in self.tensors.items()}
 
     def with_tensors(self, given: Named) -> dict[str, Any]:
         """The arguments by name, with these in place of their tensors."""
@@ -83,6 +73,7 @@ class Arguments:
 
 
 def _like(original: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    value = value if original.is_leaf else tensors.as_intermediate(value)
     if type(original) is torch.nn.Parameter and value.is_leaf:
         value.__class__ = torch.nn.Parameter
     elif not structure.is_plain(original):
@@ -165,9 +156,15 @@ class PythonCaller:
         self.arguments.state.learn(*self._bound(values))
 
     def passed_themselves(self, values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """The user's own tensors that a call on these values is given."""
-        given = self.arguments.given(values, self._kept) if self._kept else {}
-        return {name: tensor for name, tensor in self._kept.items() if given[name] is tensor}
+        """The user's own tensors that a call on these values is given.
+
+        An operator's result with a gradient never is, since a call that changes it would lengthen its graph.
+        """
+        return {
+            name: tensor
+            for name, tensor in self._kept.items()
+            if tensor.requires_grad == values[name].requires_grad and tensor.is_leaf and values[name].is_leaf
+        }
 
     def pointed(self, values: Mapping[str, Any], call: Callable[[], Any]) -> Callable[[], Any]:
         """The call, with what the function holds, and the kept arguments, as they are for these values."""
@@ -182,17 +179,17 @@ class PythonCaller:
             try:
                 return _detached_from(before, _point_and_call(pairs, call))
             finally:
-                _point_and_call(before, str)
+                _point(before)
 
         return call_and_point_back
 
     def point_back(self) -> None:
         """Leave the user's tensors on their own memory."""
-        _point_and_call([(tensor, self.memory[name]) for name, tensor in (self._kept | self.held).items()], str)
+        _point([(tensor, self.memory[name]) for name, tensor in (self._kept | self.held).items()])
 
     def _bound(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], dict[str, Any]]:
         self.arguments.state.before_binding(self.is_reference)
-        by_name = self.arguments.with_tensors(self.arguments.given(values, self._kept))
+        by_name = self.arguments.with_tensors(self.arguments.given(values, self.passed_themselves(values)))
         return self.pointed(values, self.arguments.call_of(self.function, by_name)), by_name
 
     def _for_the_reference(self, name: str, values: Mapping[str, Any]) -> torch.Tensor:
@@ -202,9 +199,13 @@ class PythonCaller:
         return value if is_read_only else tensors.copy_of(value, own.stride())
 
 
-def _point_and_call(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], call: Callable[[], Any]) -> Any:
+def _point(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
     for tensor, memory in pairs:
         tensor.data = memory
+
+
+def _point_and_call(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], call: Callable[[], Any]) -> Any:
+    _point(pairs)
     return call()
 
 

@@ -6,10 +6,11 @@ Copies keep all that they can of their tensors. But a kernel may go by anything,
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -20,7 +21,6 @@ from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.kernels.triton_launches import Launches
 from pytest_energybench.results.units import readable
 from pytest_energybench.system import device as devices
-from pytest_energybench.system.clock import now_s
 
 __tracebackhide__ = True
 
@@ -30,8 +30,6 @@ _SLOWER, _LEAST_GAP_S = 1.5, 1e-4
 _COLD_BYTES_PER_S = {"cuda": 1e11, "cpu": 2e9}  # below what any card or core gets from its memory
 _NAMES_SHOWN = 3
 _OF_POINTING = "aten._has_compatible_shallow_copy_type"  # our own, as a tensor is pointed at other memory
-
-Result = TypeVar("Result")
 
 
 class OtherCallError(Exception):
@@ -49,14 +47,17 @@ class Comparison:
 
         def outputs(harness: Harness) -> list[torch.Tensor]:
             with torch.random.fork_rng([harness.device] if harness.device.type == "cuda" else []):
-                return self._left_clean(lambda: harness.kept_outputs(harness.call))
+                try:
+                    return harness.kept_outputs(harness.call)
+                finally:
+                    own.reset()
 
         if all(tensors.differ(outputs(others), outputs(own), lambda: outputs(own)) for _ in range(_ATTEMPTS)):
             raise OtherCallError("it gives another output for them")
 
     def require_same_launches(self) -> None:
         def launches() -> tuple[_Launched, _Launched]:
-            return self._launches(self._own, {}), self._launches(self._copies, self._unseen())
+            return self._launches(self._own), self._launches(self._copies)
 
         first = launches()
         if first[0].elements < first[1].elements:
@@ -72,33 +73,33 @@ class Comparison:
         own_s = others_s = math.inf
         cold_s = self._bytes / _COLD_BYTES_PER_S[self._own.device.type]
         for timings in range(1, _MOST_TIMINGS + 1):
-            own_s = min(own_s, self._seconds(self._own, {}))
-            others_s = min(others_s, self._seconds(self._copies, self._unseen()))
+            own_s = min(own_s, self._seconds(self._own))
+            others_s = min(others_s, self._seconds(self._copies))
             is_alike = (own_s - _LEAST_GAP_S) / _SLOWER <= others_s <= _SLOWER * own_s + _LEAST_GAP_S + cold_s
             if is_alike and (timings >= _FEWEST_TIMINGS or own_s > _LONG_CALL_S):
                 return
         raise OtherCallError(f"it takes {readable(others_s, 's')} for them, and {readable(own_s, 's')} for yours")
 
-    def _unseen(self) -> Values:
-        """Copies that no call has had, as a cache that is keyed on its tensors will find most of them to be."""
-        has_room = devices.available_bytes(self._copies.device) > 2 * self._bytes
-        self._copies.reset()
-        return copies.copied(self._copies.rotating) if has_room else {}
+    @contextlib.contextmanager
+    def _afresh(self, harness: Harness) -> Iterator[Values]:
+        """The buffers for one call, after which the user's tensors are put back.
 
-    def _launches(self, harness: Harness, buffers: Values) -> _Launched:
+        Copies are new, as a cache that is keyed on its tensors will find most of them to be.
+        """
         harness.reset()
-        return self._left_clean(lambda: _Launched.by(harness.bound(buffers)))
-
-    def _seconds(self, harness: Harness, buffers: Values) -> float:
-        harness.reset()
-        call, start_s = harness.bound(buffers), now_s()
-        return self._left_clean(lambda: (call(), harness.wait(), now_s() - start_s)[-1])
-
-    def _left_clean(self, work: Callable[[], Result]) -> Result:
+        needs_copies = harness is self._copies and devices.available_bytes(harness.device) > 2 * self._bytes
         try:
-            return work()
+            yield copies.copied(harness.rotating) if needs_copies else {}
         finally:
             self._own.reset()
+
+    def _launches(self, harness: Harness) -> _Launched:
+        with self._afresh(harness) as buffers:
+            return _Launched.by(harness.bound(buffers))
+
+    def _seconds(self, harness: Harness) -> float:
+        with self._afresh(harness) as buffers:
+            return harness.seconds_of_a_call(buffers)
 
 
 def require_no_growth(harness: Harness) -> None:

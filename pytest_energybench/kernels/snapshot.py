@@ -254,13 +254,9 @@ def _is_data(value: object) -> bool:
 def _contents(holder: Any) -> Any:
     if isinstance(holder, _Slots | _GeneratorState):
         return holder.contents()
-    return (
-        dict(holder)
-        if isinstance(holder, dict)
-        else list(holder)
-        if isinstance(holder, _SEQUENCES)
-        else copy.copy(holder)
-    )
+    if isinstance(holder, dict):
+        return dict(holder)
+    return list(holder) if isinstance(holder, _SEQUENCES) else copy.copy(holder)
 
 
 def _keeps(now: Any, held: Any) -> bool:

@@ -171,6 +171,11 @@ def may_hold_indices(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or is_opaque(tensor.dtype))
 
 
+def has_wide_integers(tensor: torch.Tensor) -> bool:
+    """Whether it holds integers of over a byte, which are more likely indices or lengths than quantised values."""
+    return may_hold_indices(tensor) and tensor.element_size() > 1
+
+
 def poison(tensor: torch.Tensor) -> None:
     """Fill with what no kernel would write: NaN, a large odd integer, or the opposite of each truth value."""
     with torch.inference_mode():  # as in `overwrite`

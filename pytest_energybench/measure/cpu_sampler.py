@@ -172,10 +172,10 @@ class CpuSampler:
 
     def _with_setup(self, loop: Loop) -> tuple[Chunk, float]:
         """Make one chunk of calls, with the meter paused for each setup."""
-        setups, start_s = loop.of_setups(), loop.clock.now_s()
+        start_s = loop.clock.now_s()
         calls: list[tuple[Chunk, float]] = []
         while not calls or len(calls) % loop.work.cycle or loop.clock.now_s() - start_s < CHUNK_S:
-            setups.run(1, with_setup=False)
+            loop.set_up()
             self.meter.resume()
             calls.append((loop.run(1, with_setup=False), self.meter.pause()))
         seconds = loop.clock.now_s() - start_s

@@ -90,7 +90,7 @@ class Loop:
             self._may_be_lazy = False
             for _ in repeat(None, calls):
                 if with_setup:
-                    setup_s += self._set_up()
+                    setup_s += self.set_up()
                 if is_lazy(result := call()):
                     result, self._may_be_lazy = finish(result), True
                 if with_setup:
@@ -112,9 +112,9 @@ class Loop:
     def of_setups(self) -> Loop:
         """A loop of the setup alone."""
         followers = self.work.followers and self.work.followers.of_setups()
-        return Loop(Work(self._set_up, cycle=self.work.cycle, followers=followers), self.sync, clock=self.clock)
+        return Loop(Work(self.set_up, cycle=self.work.cycle, followers=followers), self.sync, clock=self.clock)
 
-    def _set_up(self) -> float:
+    def set_up(self) -> float:
         """Run the setup, and return the seconds that it took."""
         start_s = self.clock.now_s()
         if self.work.setup:

@@ -9,14 +9,13 @@ import hashlib
 import itertools
 import math
 import operator
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from pytest_energybench.errors import option
+from pytest_energybench.errors import first_line, option
 from pytest_energybench.kernels import counting, launch, tensors
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.stopping import Limits
@@ -58,12 +57,11 @@ class Totals(NamedTuple):
 def profile(bench: Bench, whole: Record, work: Work, budget_s: float, folder: Path | None) -> Record:
     """The record of the whole work, with its operators."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # such as that it runs slowly in eager mode
-            recording = _recorded(work, "cuda" if whole.meter.is_gpu else "cpu")
+        recording = _recorded(work, "cuda" if whole.meter.is_gpu else "cpu")
     except Exception as error:  # it ran well unwatched
         if devices.context_error():
             raise
-        return whole.with_notes(f"no operators were found, as the work cannot be recorded: {_first_line(error)}.")
+        return whole.with_notes(f"no operators were found, as the work cannot be recorded: {first_line(error):.200}.")
     if not recording.families:
         cause = "the work ran none of torch's on the metered device"
         if recording.unrecorded:
@@ -159,7 +157,7 @@ class _Replays:
         except Exception as error:  # it waits for the host, needs more memory, or takes only its first values
             if devices.context_error():
                 raise
-            self._known[call.signature] = f"it could not be replayed: {_first_line(error)}"
+            self._known[call.signature] = f"it could not be replayed: {first_line(error):.200}"
         self.spent_s += now_s() - began_s
         return self._known[call.signature]
 
@@ -168,10 +166,6 @@ class _Replays:
             return torch.device("cpu")
         inputs = call.arguments.tensors if call.arguments else []
         return next((one.device for one in inputs if one.is_cuda), None) or devices.resolve("cuda")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")[:200] or type(error).__name__
 
 
 def _row(series: Series, energy_j: Interval, cycle: int) -> Operator:

@@ -23,7 +23,7 @@ from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison
 from pytest_energybench.plugin.measured_call import IS_IN_CALL
 from pytest_energybench.plugin.recorder import Recorder
-from pytest_energybench.plugin.runner import say
+from pytest_energybench.plugin.runner import fail, say
 from pytest_energybench.plugin.selection import is_energy_test
 from pytest_energybench.plugin.serving_side import STORING, cause_of
 from pytest_energybench.system.ranks import Channel, Place, RankLostError
@@ -85,8 +85,7 @@ class Ranks:
             if any(one.nodeid is None for one in ended):
                 item.session.shouldfail = "another rank has stopped"
         if failure and not report.failed:
-            vars(report).pop("wasxfail", None)
-            report.outcome, report.longrepr = "failed", failure
+            fail(report, failure)
         return report
 
     # Outermost, as torchrun ends every rank once one has exited with a failure, and rank 0 has yet to save and report.

@@ -272,8 +272,12 @@ def _has_failed_in_unittest(item: pytest.Item) -> bool:
     return bool(caught)
 
 
-def _fail_the_skip(item: pytest.Item, report: pytest.TestReport) -> None:
-    problem = now_skips(report)
+def fail(report: pytest.TestReport, problem: str) -> None:
+    """Make a failure of a test that passed, skipped or failed as expected."""
     vars(report).pop("wasxfail", None)
     report.outcome, report.longrepr = "failed", problem
+
+
+def _fail_the_skip(item: pytest.Item, report: pytest.TestReport) -> None:
+    fail(report, problem := now_skips(report))
     item.stash[_PROBLEM] = f"{item.nodeid}: {problem}"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, first_line
 from pytest_energybench.system import garbage
 from pytest_energybench.system.torch_state import flags_unfrozen
 
@@ -274,7 +274,7 @@ def capture_graph(call: Callable[[], Any], calls: int, device: torch.device) -> 
     except Exception as error:
         if is_fatal(error):
             raise
-        raise CaptureError(str(error).partition("\n")[0].rstrip(".") or type(error).__name__) from None
+        raise CaptureError(first_line(error)) from None
 
     def replay() -> Any:
         graph.replay()

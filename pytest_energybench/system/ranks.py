@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, first_line
 
 _HEADER_BYTES, _SHORT_BYTES = 8, 256  # a chunk's messages fit, and so take one round
 _TO_JOIN = datetime.timedelta(minutes=10)
@@ -50,7 +50,6 @@ class Channel:
 
     def __init__(self, store: Any, place: Place) -> None:
         distributed = importlib.import_module("torch.distributed")
-
         self.place = place
         try:
             run = store.add(f"energybench/runs/{place.rank}", 1)  # a job may run pytest more than once
@@ -58,7 +57,7 @@ class Channel:
             self._group: Any = distributed.ProcessGroupGloo(own_store, place.rank, place.ranks, _TO_JOIN)
         except RuntimeError as error:
             raise RankLostError(
-                f"the {place.ranks} ranks could not meet over gloo: {_first_line(error)}. Run the same pytest command "
+                f"the {place.ranks} ranks could not meet over gloo: {first_line(error)}. Run the same pytest command "
                 "on each, and name the network interface in GLOO_SOCKET_IFNAME if need be."
             ) from None
         self._options = distributed.distributed_c10d.AllgatherOptions()
@@ -70,7 +69,6 @@ class Channel:
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return None
         distributed = importlib.import_module("torch.distributed")
-
         store = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_TO_JOIN)
         return cls(distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), place)
 
@@ -110,7 +108,3 @@ class Channel:
             self._group = None
             raise RankLostError("another rank has died or left, so the run cannot go on. See its output.") from None
         return received
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")

@@ -15,7 +15,6 @@ from pytest_energybench.kernels.checking.harness import Harness
 from pytest_energybench.kernels.checking.verify import Answer, FaultyReferenceError, WrongAnswerError
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.system import device as devices
-from pytest_energybench.system.clock import now_s
 
 __tracebackhide__ = True  # an error in a kernel is shown from the kernel on
 
@@ -68,14 +67,19 @@ class Checks:
         harness = self.harness
         if not harness.is_checked:
             return
+        values = harness.new_values(when)
         try:
-            self._on_values(harness.new_values(when), when)
+            expected = self._on_values(values, when)
         except WrongAnswerError:
-            if not (packed := self._packed_inputs(when)):
+            if not (packed := self._packed_inputs(values, when)):
                 raise
             harness.constants |= set(packed)
             harness.notes.append(f"it reads {first_names(packed, _NAMES_SHOWN)} from a form that was packed before.")
-            self._on_values(harness.new_values(when), when)
+            expected = self._on_values(values := harness.new_values(when), when)
+        if expected and not self._has_tried_other_inputs:
+            self._has_tried_other_inputs = True
+            if self._changed_in(values):
+                self._try_cheap_answer(expected, "the answer for other inputs")
 
     def not_memoised(self) -> None:
         """Check that unseen values take no longer than seen ones.
@@ -121,7 +125,7 @@ class Checks:
             verify.run_check(harness.declared.check, got, returned, expected and expected.returned, known)
         elif expected:
             try:
-                self._compare(got, expected, values)
+                self._compare(Answer(got, harness.live), expected, values)
             except WrongAnswerError:
                 if not self._matches_with_tf32(got, values):
                     self._blame_a_random_reference(expected, values)
@@ -131,8 +135,7 @@ class Checks:
     def would_pass(self, other: Answer, expected: Answer, values: Values) -> bool:
         """Whether a kernel that gave the other answer for these values would pass."""
         with contextlib.suppress(WrongAnswerError):
-            self._verifier.judge(other.outputs, expected.outputs, values)
-            self._verifier.judge(other.changed_inputs, expected.changed_inputs, values, changed_inputs=True)
+            self._compare(other, expected, values)
             return True
         return False
 
@@ -148,8 +151,11 @@ class Checks:
             problem = f"{self.harness.implementation.name} is wrong {when}: {error}. {hint}".rstrip()
             raise WrongAnswerError(problem, self.harness.problem.entry) from None
 
-    def _on_values(self, values: Values, when: str) -> None:
-        """The implementation goes first, so that it cannot inherit memory that holds the reference's answer."""
+    def _on_values(self, values: Values, when: str) -> Answer | None:
+        """Check a call on these values, and return the reference's answer if it has one.
+
+        The implementation goes first, so that it cannot inherit memory that holds that answer.
+        """
         harness = self.harness
         harness.reset(values)
         try:
@@ -161,43 +167,32 @@ class Checks:
                 raise
             harness.unchecked.append(f"it was not checked on new values: the reference {refusal}.")
             harness.constants, self._has_only_its_own_values = set(harness.originals), True
-            return
+            return None
         with self.blamed(f"on new input values {when}", f"{_STALE} {IF_CONSTANT}"):
             if harness.buffers.keys() & harness.originals.keys():
                 self.judge(result, values, expected)
             elif expected and harness.expected:
                 self._judge_closure(result, values, expected, harness.expected)
-        if expected and not self._has_tried_other_inputs:
-            self._has_tried_other_inputs = True
-            if self._changed_in(values):
-                self._try_cheap_answer(expected, "the answer for other inputs")
+        return expected
 
     def _changed_in(self, values: Values) -> list[str]:
         originals = self.harness.originals
         return [name for name, one in tensors.tensors_in(values).items() if not tensors.identical(one, originals[name])]
 
-    def _packed_inputs(self, when: str) -> list[str]:
+    def _packed_inputs(self, values: Values, when: str) -> list[str]:
         """The inputs that may have been packed and whose new values it gets wrong, if it gets another's right."""
         harness, packed = self.harness, []
-        if not harness.problem.may_be_packed:
-            return []
-        values = harness.new_values(when)
         varied = self._changed_in(values)
         for name in (name for name in varied if name in harness.problem.may_be_packed):
-            self._has_tried_other_inputs = True
             try:
                 self._on_values(copies.with_values(harness.originals, {name: values[name]}), when)
             except WrongAnswerError:
                 packed.append(name)
-        self._has_tried_other_inputs = False
         return packed if len(packed) < len(varied) else []
 
     def _seconds(self, values: Values) -> float:
         self.harness.reset(values)
-        call, start_s = self.harness.bound(), now_s()
-        call()
-        self.harness.wait()
-        return now_s() - start_s
+        return self.harness.seconds_of_a_call()
 
     def _note_changed_inputs(self, values: Values) -> None:
         harness, known = self.harness, set(self.harness.mutates)
@@ -230,9 +225,9 @@ class Checks:
         if harness.expected and not harness.declared.check:
             harness.blind_spots += self._verifier.blind_spots(cheap, what, harness.expected, harness.originals)
 
-    def _compare(self, got: Values, expected: Answer, values: Values) -> None:
-        self._verifier.judge(got, expected.outputs, values)
-        self._verifier.judge(self.harness.live, expected.changed_inputs, values, changed_inputs=True)
+    def _compare(self, got: Answer, expected: Answer, values: Values) -> None:
+        self._verifier.judge(got.outputs, expected.outputs, values)
+        self._verifier.judge(got.changed_inputs, expected.changed_inputs, values, changed_inputs=True)
 
     def _matches_with_tf32(self, got: Values, values: Values) -> bool:
         """Whether the outputs match the reference when that may use TF32.
@@ -245,7 +240,8 @@ class Checks:
         if harness.device.type != "cuda" or not has_float32:
             return False
         with contextlib.suppress(WrongAnswerError):
-            self._compare(got, reference.answer(values, harness.scalars(reference.caller), exact=False), values)
+            inexact = reference.answer(values, harness.scalars(reference.caller), exact=False)
+            self._compare(Answer(got, harness.live), inexact, values)
             return True
         return False
 

@@ -16,6 +16,7 @@ from pytest_energybench.kernels.formats.fields import Tolerance
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.results.record import REFERENCE
 from pytest_energybench.system import device as devices
+from pytest_energybench.system.clock import now_s
 
 __tracebackhide__ = True  # an error in a kernel is shown from the kernel on
 
@@ -212,6 +213,12 @@ class Harness:
         """Copies of all that one call on these values writes to."""
         self.reset(values)
         return [tensors.copy_of(tensor.detach()) for tensor in self.written_by(call)]
+
+    def seconds_of_a_call(self, buffers: Values | None = None) -> float:
+        call, start_s = self.bound(buffers), now_s()
+        call()
+        self.wait()
+        return now_s() - start_s
 
     def reset(self, values: Values | None = None) -> None:
         own = self.problem.own_memory

@@ -7,7 +7,7 @@ answer moves, and a kernel is failed only for an error that is large beside that
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,9 +60,11 @@ class Variations:
         passed = [[name] for name in tensors.tensors_in(self._originals) if name not in fixed]
         neutral = [tied for tied in (*passed, *weights) if perturbing.is_neutral(self._originals[tied[0]])]
         for some in [neutral] if len(neutral) > _TRIED_ALONE else [[tied] for tied in neutral]:
-            self._check_neutral(some)
-        real = [tied for tied in weights if perturbing.has_fractions(self._originals[tied[0]])]
-        self._check_weights([tied for tied in real if tied not in neutral])
+            for tied, error in self._gotten_wrong(some, self._at_each_size):
+                self._judge_neutral(tied, error)
+        real = [tied for tied in weights if tied not in neutral and perturbing.has_fractions(self._originals[tied[0]])]
+        for tied, error in self._gotten_wrong(real, lambda some: [self._rescaled(some, "weights")]):
+            self._judge_weight(tied, error)
 
     def _check_incoming_gradient(self, name: str) -> None:
         """Try it at another scale, as loss scaling gives, and with the strides that the next operator may give it."""
@@ -81,17 +83,21 @@ class Variations:
             if trial.is_refused:
                 self._harness.notes.append(f"its backward pass raises an error when the {name} is {what}.")
 
-    def _check_neutral(self, some: Sequence[Tied]) -> None:
-        sizes = (None, *_SIZES, *(-size for size in _SIZES))
-        trial = self._first_valid(self._graded(some, size) for size in sizes)
+    def _gotten_wrong(
+        self, some: Sequence[Tied], variations: Callable[[Sequence[Tied]], Iterable[New]]
+    ) -> Iterator[tuple[Tied, WrongAnswerError]]:
+        """Vary these together, and if the kernel is wrong, halve them until each one at fault stands alone."""
+        trial = self._first_valid(variations(some)) if some else None
         if not (trial and trial.error):
             return
-        if some[1:]:
-            for half in _halves(some):
-                self._check_neutral(half)
+        if len(some) == 1:
+            yield some[0], trial.error
             return
-        (tied,) = some
-        neutral = self._originals[tied[0]]
+        for half in (some[: len(some) // 2], some[len(some) // 2 :]):
+            yield from self._gotten_wrong(half, variations)
+
+    def _judge_neutral(self, tied: Tied, error: WrongAnswerError) -> None:
+        some, neutral = [tied], self._originals[tied[0]]
         # Zeros are at the edge of two domains: a variance is never below them, and a decay's logarithm never above.
         if tensors.is_zero(neutral) and _is_right(self._first_valid(self._graded(some, -size) for size in _SIZES)):
             return
@@ -101,23 +107,15 @@ class Variations:
             masks = [*(perturbing.padded(neutral, padding) for padding in paddings), neutral.detach().roll(1)]
             if any(_is_right(self._first_valid([dict.fromkeys(tied, mask)])) for mask in masks):
                 return
-        self._fail_unless_packed(trial.error, tied, is_ignored)
+        self._fail_unless_packed(error, tied, is_ignored)
 
-    def _check_weights(self, some: Sequence[Tied]) -> None:
-        """A kernel may have packed such weights. The first check would have shown if it did not use them at all."""
-        trial = self._first_valid([self._rescaled(some, "weights")]) if some else None
-        if not (trial and trial.error):
-            return
-        if some[1:]:
-            for half in _halves(some):
-                self._check_weights(half)
-            return
-        (tied,) = some
-        if not self._ignores(self._rescaled(some, "one"), self._rescaled(some, "another")):
+    def _judge_weight(self, tied: Tied, error: WrongAnswerError) -> None:
+        """A kernel may have packed such a weight. The first check would have shown if it did not use it at all."""
+        if not self._ignores(self._rescaled([tied], "one"), self._rescaled([tied], "another")):
             if not any(self._problem.unshared_weights()):
-                self._fail_unless_packed(trial.error, tied, is_ignored=False)
+                self._fail_unless_packed(error, tied, is_ignored=False)
         elif any(self._does_no_more_than(tied, level) for level in (0, 1)):
-            self._fail_unless_packed(trial.error, tied, is_ignored=True)
+            self._fail_unless_packed(error, tied, is_ignored=True)
 
     def _does_no_more_than(self, tied: Tied, level: float) -> bool:
         """Whether the reference's answer is the same with that level in each element."""
@@ -141,11 +139,14 @@ class Variations:
         with self._checks.blamed(when, hint):
             raise error
 
+    def _at_each_size(self, some: Sequence[Tied]) -> Iterator[New]:
+        return (self._graded(some, size) for size in (None, *_SIZES, *(-size for size in _SIZES)))
+
     def _graded(self, some: Sequence[Tied], size: float | None, salt: str = "") -> New:
         new: dict[str, torch.Tensor] = {}
         for tied in some:
             neutral = self._originals[tied[0]]
-            if neutral.dtype == torch.bool or (tensors.may_hold_indices(neutral) and neutral.element_size() > 1):
+            if neutral.dtype == torch.bool or tensors.has_wide_integers(neutral):
                 varied = perturbing.padded(neutral, tensors.is_zero(neutral))
             else:
                 own_size = _SIZES[0] if size is None and tensors.is_zero(neutral) else size
@@ -240,10 +241,6 @@ def _is_masked(usual: torch.Tensor, now: torch.Tensor) -> bool:
     """Whether its only new infinities are negative, as a mask's are. An overflow gives positive ones too."""
     is_alike = (usual.shape, usual.dtype) == (now.shape, now.dtype) and tensors.is_real(now)
     return is_alike and not any(bool(piece.double().isposinf().any()) for piece in tensors.pieces(now))
-
-
-def _halves(some: Sequence[Tied]) -> tuple[Sequence[Tied], Sequence[Tied]]:
-    return some[: len(some) // 2], some[len(some) // 2 :]
 
 
 def _tensors_of(answer: Answer) -> dict[str, torch.Tensor]:

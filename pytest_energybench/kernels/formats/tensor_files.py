@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO
 
-from pytest_energybench.errors import InputError, suggestion
+from pytest_energybench.errors import InputError, first_line, suggestion
 from pytest_energybench.formats import dtypes
 from pytest_energybench.formats.text import LFS_POINTER
 from pytest_energybench.kernels.formats.definition import TensorSpec
@@ -53,7 +53,7 @@ def reading(path: Path | str, file_format: str) -> Iterator[None]:
             if file.read(len(LFS_POINTER)) == LFS_POINTER.encode():
                 problem = "this is a Git LFS pointer, not the tensor file itself. Run `git lfs pull`."
                 raise InputError(path, None, problem) from None
-        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = first_line(error)
         problem = f"cannot be read as {file_format}: {cause}. Check the entry's `format`, or restore the file."
         raise InputError(path, None, problem) from None
 

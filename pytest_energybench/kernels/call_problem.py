@@ -103,7 +103,12 @@ class CallProblem(Problem):
         self.may_be_packed = [name for name, one in arguments.tensors.items() if vars(one)]
         if opaque := [name for name, one in arguments.leaves.items() if _cannot_be_copied(one)]:
             self.cache_caveats = [f"{_some(opaque)} cannot be copied"]
-            self.notes.append(f"{_some(opaque)} cannot be copied, and so kept its values in every check.")
+            kept = f"{_some(opaque)} cannot be copied, and so kept its values in every check."
+            if reference and not any(one.is_floating_point() for one in self._passed.values()):
+                # With nothing else to vary, a kernel that keeps its first answer would pass.
+                self.unchecked.append(f"{kept} Pass it detached, or pass its parts as plain tensors.")
+            else:
+                self.notes.append(kept)
         if reference:
             shared = _shared_weights(reference.held, kernel.held)
             reference.follows = {name: ours[0] for ours, theirs in shared.items() for name in theirs}

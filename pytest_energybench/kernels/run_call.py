@@ -159,7 +159,9 @@ class _Run:
         arguments, declaration, name = self.arguments, self.declaration, _name_of(self.function)
         has_reference, is_reference = reference is not None, self.reference == self.function
         kernel = PythonCaller(self.function, arguments, on_own_tensors)
-        checker = PythonCaller(reference, arguments, on_own_tensors, True) if reference and not is_reference else None
+        checker = None
+        if reference is not None and not is_reference:
+            checker = PythonCaller(reference, arguments, on_own_tensors, True)
         given = list(kernel.memory.values())
         on_gpu = [tensor.device for tensor in given if tensor.is_cuda]
         device = on_gpu[0] if on_gpu else devices.resolve("cpu" if given else self.options.device)

@@ -212,6 +212,40 @@ def test_jagged_sparse_and_wrapped_tensors_are_copied_and_varied(repo):
             assert run.record(name)["details"]["input_copies"] > 1, (name, run.record(name)["notes"])
 
 
+def test_a_tensor_that_cannot_be_copied_is_no_evidence_alone(repo):
+    source = """
+        def sparse():
+            return torch.randn(64, 64).relu().to_sparse().requires_grad_()
+
+        def test_alone(energybench):
+            kept = {}
+            energybench.kernel(
+                lambda w: kept.setdefault(0, w.to_dense()).clone(), (sparse(),), reference=lambda w: w.to_dense()
+            )
+
+        def test_beside_another(energybench):
+            args = (sparse(), torch.randn(64, 64))
+            energybench.kernel(lambda w, x: w @ x, args, reference=lambda w, x: w.to_dense() @ x)
+    """
+    run = repo.tests(source).measure("--energybench-strict")
+    run.assert_failed("test_alone", "w cannot be copied", "Pass it detached")
+    assert run.outcome("test_beside_another") == "passed", run.text("test_beside_another")
+    assert any("w cannot be copied" in note for note in run.record("test_beside_another")["notes"])
+
+
+def test_a_reference_that_is_falsy_is_still_a_reference(repo):
+    source = """
+        def test_wrong(energybench):
+            energybench.kernel(lambda x: x * 2, (torch.randn(64, 64),), reference=torch.nn.Sequential())
+
+        def test_right(energybench):
+            energybench.kernel(lambda x: x * 1, (torch.randn(64, 64),), reference=torch.nn.Sequential())
+    """
+    run = repo.tests(source).measure()
+    assert (run.outcome("test_wrong"), run.outcome("test_right")) == ("failed", "passed")
+    assert not run.record("test_right")["unchecked"]
+
+
 def test_work_that_is_deferred_into_the_result_is_in_the_figure(repo):
     source = """
     import collections.abc, concurrent.futures, types

@@ -74,7 +74,8 @@ class Checks:
             if not (packed := self._packed_inputs(values, when)):
                 raise
             harness.constants |= set(packed)
-            harness.notes.append(f"it reads {first_names(packed, _NAMES_SHOWN)} from a form that was packed before.")
+            names = first_names(packed, _NAMES_SHOWN)
+            harness.notes.append(f"it does not follow new values of {names}, and is taken to read a packed form.")
             expected = self._on_values(values := harness.new_values(when), when)
         if expected and not self._has_tried_other_inputs:
             self._has_tried_other_inputs = True

@@ -16,6 +16,12 @@ inputs:
   against-python:
     description: The base's interpreter, if it has an environment of its own.
     default: ""
+  price:
+    description: The price of a kWh, such as 0.15 or 0.15 EUR. The summary then gives money.
+    default: ""
+  co2:
+    description: The grams of CO2 for a kWh. The summary then gives grams.
+    default: ""
   arguments:
     description: More arguments for pytest, such as paths or -k.
     default: ""
@@ -40,6 +46,8 @@ runs:
         AGAINST_BUILD: ${{ inputs.against-build }}
         AGAINST_SHARE: ${{ inputs.against-share }}
         AGAINST_PYTHON: ${{ inputs.against-python }}
+        PRICE: ${{ inputs.price }}
+        CO2: ${{ inputs.co2 }}
         ARGUMENTS: ${{ inputs.arguments }}
         INTERPRETER: ${{ inputs.python }}
         BEFORE: ${{ github.event_name == 'push' && github.event.before || '' }}
@@ -110,6 +118,8 @@ runs:
         while read -r glob; do [ -z "$glob" ] || flags+=("--energybench-against-share=$glob"); done <<<"$AGAINST_SHARE"
         [ -z "$AGAINST_BUILD" ] || flags+=("--energybench-against-build=$AGAINST_BUILD")
         [ -z "$AGAINST_PYTHON" ] || flags+=("--energybench-against-python=$AGAINST_PYTHON")
+        [ -z "$PRICE" ] || flags+=("--energybench-price=$PRICE")
+        [ -z "$CO2" ] || flags+=("--energybench-co2=$CO2")
         [ "$ACCEPTED" != true ] || flags+=("--energybench-accept=*")
         # The runner cancels a job by signalling this process alone, so pytest must take its place.
         PYTEST_ADDOPTS="$PYTEST_ADDOPTS $ARGUMENTS" exec "${INTERPRETER:-python}" -m pytest "${flags[@]}"

@@ -20,7 +20,7 @@ from pytest_energybench.models.engines.server_client import Client, RequestOptio
 from pytest_energybench.models.engines.server_reply import ReplyReader
 from pytest_energybench.models.engines.traffic import Traffic
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.prompt import Prompt
 
 SERVER = Path(__file__).parents[1] / "tests/models/batching_server.py"
 CONCURRENCY, TOKENS, ROUNDS = 256, 128, 5

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pytest_energybench.models.engines.pretrained import LoadedModel
 from pytest_energybench.models.engines.transformers_engine import TransformersEngine
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Outline, Prompt
+from pytest_energybench.models.formats.prompt import Outline, Prompt
 from pytest_energybench.models.passes import Passes
 from pytest_energybench.system import device
 

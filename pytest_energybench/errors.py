@@ -29,6 +29,17 @@ class MeterError(EnergybenchError):
     """A sensor is missing or failed, so there is no figure."""
 
 
+class LoggedError(EnergybenchError):
+    """Another process failed. `cause` is free of secrets and names its `log`, so every report shows it."""
+
+    def __init__(self, cause: str, log: str, details: str) -> None:
+        super().__init__(cause, log, details)
+        self.cause, self.log, self.details = cause, log, details
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.details}"
+
+
 class SkipError(EnergybenchError):
     """Nothing is wrong with the file or the item, but it cannot run here."""
 

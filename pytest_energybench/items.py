@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from pytest_energybench.measure.record_builder import Annotations, Measured
-from pytest_energybench.measure.task import Task, Work
+from pytest_energybench.measure.task import EarlierLoad, Task, Work
 from pytest_energybench.system.torch_state import TorchState
 
 Job = TypeVar("Job")
@@ -111,6 +111,13 @@ class MeasuringTest(Protocol):
     def submit(self, added: Annotations) -> Measured | None:
         """Complete the latest measurement's record. Returns a further measurement if that one is not to stand."""
 
+    @property
+    def earlier_load(self) -> EarlierLoad | None:
+        """Where the test is compared with one that searched for a load."""
+
+    def measure_aside(self, task: Task, is_once: bool = False) -> Measured:
+        """Measure other work, which makes no record. If it `is_once`, it is called again only after a fault."""
+
     def profile(self, work: Work) -> None:
         """Find the operators of the work that was measured, if they are asked for."""
 
@@ -150,6 +157,10 @@ class ItemKind(Protocol[Job]):
     """The attributes of those of its decorators that work in a test module too."""
 
     def claims(self, file: DataFile) -> bool: ...
+
+    def would_claim(self, file: DataFile) -> bool:
+        """Whether a YAML or TOML file that is not offered, for its name and place, is plainly one of its own."""
+        return False
 
     def functions(
         self, file: DataFile, declared: Declared, warn: Callable[[str], None]

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pytest_energybench.kernels.formats.fields import Tolerance
     from pytest_energybench.measure.meter_pool import MeterChoice
     from pytest_energybench.measure.stopping import Limits
+    from pytest_energybench.results.costs import Factors, Price
 
 _TOLERANCE_KEYS = ("atol", "rtol", "matched_ratio")
 
@@ -101,6 +102,18 @@ def _precision(text: str) -> float:
     from pytest_energybench.results.units import parse_share
 
     return max(parse_share(f"{text.removesuffix('%')}%"), math.ulp(0))
+
+
+def _price(text: str) -> Price:
+    from pytest_energybench.results.costs import parse_price
+
+    return parse_price(text)
+
+
+def _grams(text: str) -> float:
+    from pytest_energybench.results.costs import parse_grams
+
+    return parse_grams(text)
 
 
 def _folder_of_tensors(path: Path) -> Path:
@@ -278,6 +291,10 @@ class Options:
         "DIR", "Write each test's costliest operators there, as Workload Datasets.", _folder_to_write, starts_at="cwd"
     )
     report: Sequence[Path] = _repeated("FILE", "Write a report; the suffix picks the form.", Path, starts_at="cwd")
+    price: Price | None = _single(
+        "0.15", "The price of a kWh, with a currency if you like. Reports then give money.", _price
+    )
+    co2: float | None = _single("400", "The grams of CO2 for a kWh. Reports then give grams.", _grams)
 
     invocation: Invocation = Invocation()
     texts: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -319,6 +336,12 @@ class Options:
             accept=tuple(self.accept), strict=self.strict, other_card=self.other_card, is_saved=self.invocation.is_saved
         )
         return functools.reduce(Policy.overridden_by, [*self.compare_fail, *self.budget], own)
+
+    @property
+    def factors(self) -> Factors:
+        from pytest_energybench.results.costs import Factors
+
+        return Factors(price=self.price, co2_g_per_kwh=self.co2)
 
     @property
     def cuda_index(self) -> int | None:

@@ -46,17 +46,13 @@ def test_the_guide_to_benchmarks(pytester):
 
 @pytest.mark.thorough
 def test_the_guide_to_serving_with_a_stand_in_for_vllm(pytester):
-    config = yaml.safe_load(blocks("docs/guide-serving.md", "yaml")[0]) | {"n": 12, "max_new_tokens": 4}
-    stand_in = [
-        sys.executable,
-        served_truth.SERVER,
-        "--wrong-share=0",
-        "--port={port}",
-        "--slots={options.max_num_seqs}",
-    ]
-    config |= {"server": {"command": stand_in}, "request_rate": 50, "slo": {"ttft_p50": "2 s"}}
+    """tests/servers follows it word for word on vLLM itself."""
+    config = yaml.safe_load(blocks("docs/guide-serving.md", "yaml")[0])
+    flags = ["--wrong-share=0", "--port={port}", "--slots={options.max_num_seqs}", "--step-ms=20", "--busy-ms=2"]
+    config |= {"server": {"command": [sys.executable, served_truth.SERVER, *flags]}, "slo": {"ttft_p90": "90 ms"}}
+    config |= {"dataset": {"synthetic": {"input_len": 4, "output_len": 6}}, "sweep": {"options.max_num_seqs": [8]}}
     files = {"chat.energy.yaml": yaml.safe_dump(config)}
     measured, gated = follow(pytester, "serving", files, ("wrong-share=0", "wrong-share=1"))
-    measured.stdout.fnmatch_lines(["  max_num_seqs=*cheapest in SLO*"])
-    gated.assert_outcomes(failed=2)
+    measured.stdout.fnmatch_lines(["*max load * requests*"])
+    gated.assert_outcomes(failed=1)
     gated.stdout.fnmatch_lines(["*quality: the replies diverge*", "Differs: server.command --wrong-share changed*"])

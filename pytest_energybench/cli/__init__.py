@@ -70,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("runs", nargs="*", metavar="RUN", help=f"Oldest first, each {_RUN}. Default: all there.")
     for reader in (compare, report):
         _add(reader, "--report -o", "--output", **repeated, metavar="FILE", help=_FORMS)
+        _add(reader, "--price", metavar="0.15", help="The price of a kWh. Default: the run's own, if any.")
+        _add(reader, "--co2", metavar="400", help="The grams of CO2 for a kWh. Default: the run's own, if any.")
         _add(reader, "--storage", "--benchmark-storage", default=".benchmarks", metavar="DIR", help=_STORAGE)
 
     history = command("history", _history, "Show each test over the saved runs, with its steps and its drift.")
@@ -113,15 +115,18 @@ def _storage(options: argparse.Namespace) -> Path:
 def _compare(options: argparse.Namespace) -> int:
     from pytest_energybench.cli.runs import compare
 
-    given = {name: getattr(options, name) for name in ("budget", "accept", "strict", "other_card", "report")}
+    given = {
+        name: getattr(options, name) for name in ("budget", "accept", "strict", "other_card", "report", "price", "co2")
+    }
     parsed = Options.parse(given | {"compare_fail": options.fail})
-    return compare(options.baseline, options.current, _storage(options), parsed.policy, parsed.report)
+    return compare(options.baseline, options.current, _storage(options), parsed.policy, parsed.report, parsed.factors)
 
 
 def _report(options: argparse.Namespace) -> int:
     from pytest_energybench.cli.runs import report
 
-    return report(options.runs, _storage(options), Options.parse({"report": options.report}).report)
+    parsed = Options.parse({name: getattr(options, name) for name in ("report", "price", "co2")})
+    return report(options.runs, _storage(options), parsed.report, parsed.factors)
 
 
 def _history(options: argparse.Namespace) -> int:

@@ -17,6 +17,7 @@ from pytest_energybench.gate.trends import load_trends
 from pytest_energybench.reports import phrases, terminal
 from pytest_energybench.reports.files import check_path, write_report
 from pytest_energybench.reports.text import aligned, counted, printable
+from pytest_energybench.results.costs import Factors
 from pytest_energybench.results.metrics import headline, unit_of
 from pytest_energybench.results.runs import Run, load_run
 from pytest_energybench.results.storage import paths_named, saved_beside, saved_paths
@@ -27,13 +28,16 @@ _DEFAULT_THRESHOLD = 0.05
 _ROWS_SHOWN = 20
 
 
-def compare(baseline_name: str, current_name: str, storage: Path, policy: Policy, reports: Sequence[Path]) -> int:
+def compare(
+    baseline_name: str, current_name: str, storage: Path, policy: Policy, reports: Sequence[Path], factors: Factors
+) -> int:
     """Gate one saved run against another. Returns 1 if the gate fails."""
     for path in reports:
         check_path(path)
     candidates = paths_named(baseline_name, storage)
     current_path = paths_named(current_name, storage)[-1]
     current = load_run(current_path)
+    current.factors = current.factors.overridden_by(factors)
     others = [path for path in saved_beside(candidates[-1], storage) if not path.samefile(current_path)]
     uuids = {device.uuid for record in current.records.values() for device in record.meter.devices}
     is_one = len(candidates) == 1
@@ -56,7 +60,7 @@ def compare(baseline_name: str, current_name: str, storage: Path, policy: Policy
     return int(compared.failed)
 
 
-def report(names: Sequence[str], storage: Path, reports: Sequence[Path]) -> int:
+def report(names: Sequence[str], storage: Path, reports: Sequence[Path], factors: Factors) -> int:
     """Reports the last of the runs, with the others as its history. The verdicts are those that it was saved with."""
     for path in reports:
         check_path(path)
@@ -66,6 +70,7 @@ def report(names: Sequence[str], storage: Path, reports: Sequence[Path]) -> int:
         runs = sorted(map(load_run, saved_paths(storage)), key=lambda run: run.datetime)
     # A run of plain pytest-benchmark has no energy to report, or to draw.
     runs = [run for run in runs if run.records] or runs
+    runs[-1].factors = runs[-1].factors.overridden_by(factors)
     write_reports(reports, runs)
     if not reports:
         print(f"Run {printable(runs[-1].name)}")

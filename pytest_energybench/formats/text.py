@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import io
 import json
 import re
@@ -74,6 +75,31 @@ def read_json(path: Path) -> Any:
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Each line's number and value, read lazily. Blank lines are passed over."""
+    for number, line in enumerate(_lines(path), start=1):
+        if text := line.rstrip():
+            _check_text(text, path, number)
+            yield number, parse_json(text, path, line=number)
+
+
+def read_csv(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line number and its cells by column, read lazily. Empty rows are passed over."""
+    first_line = head(path).lstrip().partition("\n")[0]
+    reader = csv.reader(_lines(path), delimiter=max(",;\t", key=first_line.count), skipinitialspace=True, strict=True)
+    rows = (row for row in reader if any(map(str.strip, row)))
+    try:
+        columns = next(rows, [])
+        if repeated := next((name for name in columns if name and columns.count(name) > 1), None):
+            raise InputError(path, f"line {reader.line_num}", _duplicate(repeated))
+        for row in rows:
+            if any(row[len(columns) :]):
+                raise csv.Error(f"it has {len(row)} cells for {len(columns)} columns")
+            yield reader.line_num, {name: cell for name, cell in zip(columns, row, strict=False) if name}
+    except csv.Error as error:
+        problem = f"not valid CSV: {error}. Check its quotes, and that the first line names the columns."
+        raise InputError(path, f"line {reader.line_num}", problem) from None
+
+
+def _lines(path: Path) -> Iterator[str]:
     number = 0
     with _opened(path) as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
         try:
@@ -83,9 +109,9 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
                         f"the line is longer than {MAX_LINE_CHARACTERS:,} characters. Put one object on each line."
                     )
                     raise InputError(path, f"line {number}", problem)
-                _check_text(line, path, number)
-                if text := line.lstrip("\ufeff").rstrip():  # joined files have a byte-order mark in the middle
-                    yield number, parse_json(text, path, line=number)
+                if number == 1:
+                    _check_text(line, path, number)
+                yield line.lstrip("\ufeff")  # joined files have a byte-order mark in the middle
         except UnicodeDecodeError as error:
             raise _undecodable(error, path, lines_before=number) from None
 

@@ -9,7 +9,7 @@ from pytest_energybench.gate import heat
 from pytest_energybench.gate.heat import Trends
 from pytest_energybench.measure.cpu_speed import SEVERAL_CORES
 from pytest_energybench.results.intervals import Metric
-from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, is_metered, status_of
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER, MAX_LOAD, PERCENTILES, is_metered, status_of
 from pytest_energybench.results.record import Change, Heat, Record
 
 # One process's samples do not show how much another process's differ. These are 95% half-widths. A GPU's is from real
@@ -25,19 +25,28 @@ NO_TRENDS = Trends()
 
 
 def change(
-    metric: str, baseline: Record, current: Record, threshold: float | None, history: Trends = NO_TRENDS
+    metric: str,
+    baseline: Record,
+    current: Record,
+    threshold: float | None,
+    history: Trends = NO_TRENDS,
+    in_turns: bool = False,
 ) -> Change | None:
     """The change of one metric against the baseline, with its interval and status.
 
-    None where a share has no meaning, as for energy above idle that is about zero.
+    None where a share has no meaning, as for energy above idle that is about zero, or for two different loads.
+    Two sides that ran `in_turns` had the same machine.
     """
-    before, after = baseline.metrics[metric], current.metrics[metric]
+    current = current.at_load_of(baseline)
+    if metric not in current.metrics or (metric != MAX_LOAD and not current.has_load_of(baseline)):
+        return None
+    before, after = baseline.possible(metric), current.possible(metric)
     if before.value <= 0 or after.value <= 0:
         return None
     is_same_card = {one.uuid for one in baseline.meter.devices} == {one.uuid for one in current.meter.devices}
     history = history if is_same_card else NO_TRENDS
     ratio = after.value / before.value
-    spread = run_to_run_share(metric, baseline, current)
+    spread = CPU_RUN_TO_RUN_SHARE if in_turns else run_to_run_share(metric, baseline, current)
     if (trend := history.trends.get(metric)) and spread == run_to_run_share(metric, baseline, baseline):
         spread = trend.spread_share
     below = math.hypot(_room_below(after), before.high / before.value - 1, spread)
@@ -50,7 +59,7 @@ def change(
     )
     low = ratio / by_heat / (1 + math.hypot(below, heat_uncertainty))
     high = ratio / by_heat * (1 + math.hypot(above, heat_uncertainty))
-    if metric != "power":
+    if metric != "power" and not in_turns:
         # Work slows by anything up to what the reference did. The allowance for a virtual CPU covers half its size.
         slowdown = machine_slowdown(baseline, current) ** (-1 if metric in HIGHER_IS_BETTER else 1)
         covered = 1 + spread / 2 if is_on_a_vm(current) else 1
@@ -91,7 +100,9 @@ def run_to_run_share(metric: str, baseline: Record, current: Record) -> float:
         return VM_RUN_TO_RUN_SHARE
     busy = [one.busy_share for one in current.meter.devices if one.busy_share is not None]
     # A GPU that waits for the host takes as long as the CPU does, and a request's latency holds the host's time too.
-    follows_the_host = metric in PERCENTILES or (metric != "power" and bool(busy) and max(busy) < WAITING_SHARE)
+    follows_the_host = metric in (*PERCENTILES, MAX_LOAD) or (
+        metric != "power" and bool(busy) and max(busy) < WAITING_SHARE
+    )
     return GPU_RUN_TO_RUN_SHARE if current.meter.is_gpu and not follows_the_host else CPU_RUN_TO_RUN_SHARE
 
 

@@ -15,6 +15,7 @@ MEND_THE_BASE = f"Mend that and run again. If this change is what mends it, pass
 OF_THE_WORK = (ReasonCode.OTHER_INPUTS, ReasonCode.OTHER_COUNTS)
 """The obstacles that lie in what was measured, and not in how."""
 _SAME_COUNT_SHARE, _OTHER_TOKENIZER_SHARE = 0.01, 0.25
+_SCATTERS_BY_CHANCE = 4.5  # three standard deviations of a difference
 _COUNT_HINTS = {
     "input": "Check the context length and the chat template.",
     "output": "Replies keep their length with `ignore_eos: true`.",
@@ -89,7 +90,10 @@ def _work_obstacles(baseline: Record, current: Record) -> Iterator[Reason]:
     for side in ("input", "output"):
         was, now = (record.counts.get(f"{side}_tokens") for record in (baseline, current))
         allowed_share = _OTHER_TOKENIZER_SHARE if is_other_model and side == "input" else _SAME_COUNT_SHARE
-        if was and now and abs(now / was - 1) > allowed_share:
+        # Replies that are free to stop, and that differ in each pass, add up to another number each time.
+        scatter = max(record.details.get(f"{side}_tokens_scatter", 0.0) for record in (baseline, current))
+        passes = baseline.counts.get("prompts", 1) / current.counts.get("prompts", 1) if current.load_search else 1
+        if was and now and abs(now * passes / was - 1) > max(allowed_share, _SCATTERS_BY_CHANCE * scatter):
             text = f"a pass has {now:,} {side} tokens, and the baseline's had {was:,}. {_COUNT_HINTS[side]}"
             yield Reason(ReasonCode.OTHER_COUNTS, text, NEW_BASELINE)
 

@@ -11,7 +11,7 @@ from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.verdicts import Evidence, judge
 from pytest_energybench.measure.cpu_speed import QUIET_SHARE
 from pytest_energybench.measure.stopping import DEFAULT_MAX_S, Limits
-from pytest_energybench.results.metrics import headline
+from pytest_energybench.results.metrics import MAX_LOAD, headline
 from pytest_energybench.results.record import Change, ReasonCode, Record, Verdict
 
 _CONFIRMATIONS_ON_A_SHARED_CPU = 4
@@ -37,6 +37,8 @@ def next_limits(nodeid: str, attempts: Sequence[Evidence], policy: Policy, limit
         return _overtime(attempts, limits)
     if verdict is None or policy.accepts(nodeid) or ReasonCode.QUALITY in verdict.codes:  # replies would not change
         return None
+    if _rests_on_the_search(verdict, record):
+        return None
     if verdict.status == "inconclusive" and ReasonCode.NO_EVIDENCE in verdict.codes:
         return _overtime(attempts, limits) if _may_settle(nodeid, attempts, policy) else None
     if evidence.paired:  # its turns went on until they were sure, or the time was up
@@ -54,6 +56,12 @@ def next_limits(nodeid: str, attempts: Sequence[Evidence], policy: Policy, limit
         wanted_s = left_s if left_s < _LAST_ATTEMPT_GROWTH * last_s else _UNCLEAR_GROWTH * last_s
         return _lasting(wanted_s, limits.max_s, evidence, limits)
     return None
+
+
+def _rests_on_the_search(verdict: Verdict, record: Record) -> bool:
+    """Whether only the search for a load is in doubt. It has confirmed itself, and more passes would not move it."""
+    doubted = {name for name, one in verdict.changes.items() if one.threshold is not None and one.status != "unchanged"}
+    return bool(record.load_search) and doubted <= {MAX_LOAD} and ReasonCode.BUDGET not in verdict.codes
 
 
 def _lasting(wanted_s: float, longest_s: float, evidence: Evidence, limits: Limits) -> Limits:

@@ -12,12 +12,22 @@ from pytest_energybench.gate.change import NO_TRENDS, change, has_unwatched_thre
 from pytest_energybench.gate.comparability import ACCEPT_FLAG, IF_INTENDED, NEW_BASELINE, Reason, obstacles
 from pytest_energybench.gate.heat import Trends
 from pytest_energybench.gate.policy import LARGE_SHARE, Policy, accept_flag, large_share
-from pytest_energybench.results.metrics import HIGHER_IS_BETTER, PERCENTILES, headline
-from pytest_energybench.results.record import Change, Divergence, Pairing, ReasonCode, Record, Status, Verdict
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER, MAX_LOAD, PERCENTILES, headline
+from pytest_energybench.results.record import (
+    Change,
+    Divergence,
+    LoadSearch,
+    Pairing,
+    ReasonCode,
+    Record,
+    Status,
+    Verdict,
+)
 from pytest_energybench.results.units import readable
 
 _WORST_FIRST: tuple[Status, ...] = ("regressed", "not comparable", "inconclusive", "improved", "unchanged", "new")
 _NOTABLE_SLOWDOWN = 1.25  # either way
+_NOTABLE_LATENCY_SHARE = 0.1
 _LIMITS = {
     ReasonCode.BUDGET: ("budget", "Make the work cheaper, or change the budget."),
     ReasonCode.SLO: ("SLO", "Lower the load, or change the server's settings or the SLO."),
@@ -144,7 +154,7 @@ def _changes(evidence: Evidence, policy: Policy) -> dict[str, Change]:
 
 
 def _of_required_metrics(record: Record, policy: Policy) -> Iterator[_Finding]:
-    for metric in sorted(policy.required - set(record.metrics)):
+    for metric in sorted(policy.required - set(record.metrics) - ({MAX_LOAD} if record.load_search else set())):
         problem = f"a limit is set on {metric}, which this test does not have. {suggestion(metric, record.metrics)}"
         yield _Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem))
 
@@ -153,7 +163,9 @@ def _of_the_comparison(
     nodeid: str, evidence: Evidence, policy: Policy, barred: list[Reason], changes: Mapping[str, Change]
 ) -> Iterator[_Finding]:
     record, baseline = evidence.record, evidence.baseline
-    if not baseline:
+    if baseline:
+        evidence = dataclasses.replace(evidence, record=(record := record.at_load_of(baseline)))
+    else:
         if evidence.why_not_new:
             yield _Finding("not comparable", is_gated(record, policy), evidence.why_not_new)
         elif evidence.is_compared:
@@ -161,9 +173,15 @@ def _of_the_comparison(
         return
     gated = [one for one in policy.thresholds if one in {*baseline.metrics, *record.metrics, *policy.required}]
     yield from (_Finding("not comparable", bool(gated), reason) for reason in barred)
-    shown = headline(record) if headline(record) in changes else "energy"
+    shown = next((one for one in (MAX_LOAD, headline(record)) if one in changes), "energy")
     for metric in [] if barred else gated or [shown]:
-        if metric not in changes:
+        if metric not in changes and metric != MAX_LOAD and not record.has_load_of(baseline):
+            problem = (
+                f"{metric} is compared only at equal loads, and these are {load_in_words(baseline)} and "
+                f"{load_in_words(record)}. Gate max_load, or use pytest's --benchmark-compare, which measures at both."
+            )
+            yield _Finding("not comparable", bool(gated), Reason(ReasonCode.OTHER_LOAD, problem))
+        elif metric not in changes:
             problem = f"{metric} is missing or not above zero in one of the runs."
             yield _Finding("not comparable", bool(gated), Reason(ReasonCode.MISSING_METRIC, problem, NEW_BASELINE))
         elif changes[metric].status == "improved" and (doubt := _why_no_saving(nodeid, evidence)):
@@ -202,13 +220,22 @@ def _moved(metric: str, found: Change, record: Record) -> str:
     now, has_heat = record.metrics[metric], found.heat and found.heat.matters
     interval = f"{found.low:+.1%} to {found.high:+.1%}{' without heat' if has_heat else ''}"
     amounts = f"from {readable(found.baseline, now.unit)} to {readable(now.value, now.unit)}"
-    return f"{metric} {found.share:+.1%} ({interval}), {amounts}{_mark(record, now.unit)}"
+    load = f" at {load_in_words(record)}" if record.load_search and metric != MAX_LOAD else ""
+    return f"{metric} {found.share:+.1%} ({interval}), {amounts}{_mark(record, now.unit)}{load}"
+
+
+def load_in_words(record: Record) -> str:
+    """The load that a search's figures are of."""
+    assert record.load_search is not None
+    return f"{record.load_search.measured.key} {record.load_search.measured.load:g}"
 
 
 def _what_would_help(metric: str, found: Change, evidence: Evidence) -> str:
     """Advice on the largest part of a change's interval."""
     record, baseline, heat = evidence.record, evidence.baseline, found.heat
     assert baseline is not None
+    if metric == MAX_LOAD:
+        return _how_to_narrow(metric, record)
     theirs, ours = (one.metrics[metric].half_width_share for one in (baseline, record))
     half_width = (found.high - found.low) / (2 + found.high + found.low)
     is_once = record.method.get("launch") == "window"  # which no time limit lengthens
@@ -235,6 +262,10 @@ def _what_would_help(metric: str, found: Change, evidence: Evidence) -> str:
 def _how_to_narrow(metric: str, record: Record) -> str:
     if record.method.get("launch") == "window":
         return "Put more work in the window, or repeat the work with the energybench fixture."
+    if metric == MAX_LOAD:
+        return (
+            "A search finds it to 5%, so use a threshold of 10% or more. If it is wider, raise --energybench-max-time."
+        )
     if metric in PERCENTILES:
         return "Raise n, or gate a lower percentile."
     return "Raise --energybench-max-time, or give `cycle=` if the calls differ and come round again."
@@ -265,13 +296,31 @@ def _against_slo(record: Record, policy: Policy) -> Iterator[_Finding]:
     for metric in sorted(set(record.slo or ()) - set(record.metrics)):
         problem = f"the SLO limits {metric}, which takes streamed replies of several tokens. Limit latency_p99 instead."
         yield _Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem))
-    yield from _against_limits(record, record.slo or {}, ReasonCode.SLO, policy.strict)
+    if not record.load_search:
+        yield from _against_limits(record, record.slo or {}, ReasonCode.SLO, policy.strict)
+    elif found := record.metrics.get(MAX_LOAD):  # at which the latency is near its limit by design
+        text = f"it keeps to its SLO up to {readable(found.value, found.unit)}."
+        yield _Finding("unchanged", False, Reason(ReasonCode.SLO, text))
+    else:
+        yield _Finding("regressed", True, Reason(ReasonCode.SLO, _no_load_keeps(record.load_search, record.slo or {})))
+
+
+def _no_load_keeps(search: LoadSearch, slo_s: Mapping[str, float]) -> str:
+    least = min(search.probes, key=lambda probe: probe.load)
+    broken = [
+        f"{name} was {readable(least.metrics[name].value, 's')}, over {readable(limit_s, 's')}"
+        for name, limit_s in slo_s.items()
+        if name in least.metrics and least.metrics[name].value > limit_s
+    ]
+    seen = " and ".join(broken) or "it was overloaded"
+    return f"no load keeps to its SLO: at {search.key} {least.load:g}, {seen}. Change the server's settings or the SLO."
 
 
 def _against_limits(record: Record, limits: Mapping[str, float], code: ReasonCode, strict: bool) -> Iterator[_Finding]:
     name, way_out = _LIMITS[code]
     for metric, most in limits.items():
-        if now := record.metrics.get(metric):
+        if metric in record.metrics:
+            now = record.possible(metric)
             low, high = readable(now.low, now.unit), readable(now.high, now.unit)
             text = f"{metric} of {readable(now.value, now.unit)}{_mark(record, now.unit)} ({low} to {high})"
             limit = f"its {name} of {readable(most, now.unit)}"
@@ -311,16 +360,28 @@ def _explained(
     record, baseline, why = evidence.record, evidence.baseline, []
     if not baseline:
         return [], list(evidence.notes)
+    record = record.at_load_of(baseline)
     if changes and status in ("regressed", "inconclusive"):
         why = explanation.explain(baseline, record, changes, evidence.revisions)
     notes = [f"{text}." for text in explanation.differences(baseline, record)]
     notes += [*_circumstances(baseline, record, bool(evidence.paired)), *quality.notes_on(baseline, record, found)]
+    notes += _on_a_slower_server(record, changes) if status != "regressed" else ()
     if changes and (moved := explanation.moved_operators(baseline, record)):
         (why or notes).append(moved)
     # A model's earlier id may hold a swept secret. Its settings say what differs.
     if evidence.baseline_id and record.subject.kind != "model":
         notes.append(f"in the baseline, this was {evidence.baseline_id}.")
     return why, [*notes, *evidence.notes]
+
+
+def _on_a_slower_server(record: Record, changes: Mapping[str, Change]) -> Iterator[str]:
+    latency, settings = changes.get("latency_p50"), record.settings or {}
+    has_fixed_arrivals = not record.load_search and ("request_rate" in settings or "replayed" in record.details)
+    if has_fixed_arrivals and latency and latency.low > 0 and latency.share > _NOTABLE_LATENCY_SHARE:
+        yield (
+            f"latency_p50 rose by {latency.share:.0%}. At a fixed request rate a slower server idles less, and draws "
+            "about the same energy. To fail on it, gate a closed loop, max_load or latency_p50."
+        )
 
 
 def _circumstances(baseline: Record, record: Record, in_turns: bool) -> Iterator[str]:

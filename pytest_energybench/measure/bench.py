@@ -111,6 +111,10 @@ class Bench:
             raise metrics
         return metrics
 
+    def for_other_work(self, limits: Limits) -> Bench:
+        """Another bench, which reads the same sources."""
+        return Bench(self.meters, self.locks, limits, self._earlier_meter)
+
     def let_go(self) -> None:
         """Drop the work, with all that it holds."""
         self._placed = None
@@ -167,8 +171,11 @@ class Bench:
 
     def _whole(self, placed: _Placed, limits: Limits, interleaving: Interleaving | None) -> Measurement:
         if placed.left_out is None:
-            measurement = self._first(placed, limits, interleaving)
+            measurement = self._where_it_runs(placed, limits, interleaving)
             placed.left_out = placed.placement.left_out()
+        elif placed.placement.site.external:
+            self._begin(placed.work.sampler, placed.placement)
+            measurement = self._where_it_runs(placed, limits, interleaving)
         else:
             with self._sampling(placed.work.sampler):
                 measurement = _taken(placed.work, limits, interleaving)
@@ -182,11 +189,12 @@ class Bench:
         ]
         return measurement
 
-    def _first(self, placed: _Placed, limits: Limits, interleaving: Interleaving | None) -> Measurement:
-        """The first measurement, which is taken again on another meter if the work turns out to run elsewhere."""
+    def _where_it_runs(self, placed: _Placed, limits: Limits, interleaving: Interleaving | None) -> Measurement:
+        """A measurement that is taken again on another meter if the work turns out to run elsewhere."""
         with self._since_warm_up:
             while True:
-                measurement = _taken(placed.work, limits, interleaving)
+                with placed.placement.watching(placed.work.sampler):
+                    measurement = _taken(placed.work, limits, interleaving)
                 placed.work = placed.work._replace(warm_up=None)
                 if (
                     sampler := placed.placement.after_measuring(placed.work.sampler, measurement)

@@ -7,8 +7,9 @@ that the sensors contradict gives way to the slower test of running the work and
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from pytest_energybench.errors import MeterError, option, under_pytest
 from pytest_energybench.estimation.observations import Measurement
@@ -20,8 +21,11 @@ from pytest_energybench.measure.waking import UnmeteredGpus, woken_by
 from pytest_energybench.meters.gpu import Gpu
 from pytest_energybench.results.record import MeterInfo
 from pytest_energybench.system import device
+from pytest_energybench.system.clock import now_s
+from pytest_energybench.system.processes import family_of
 
 _SURELY_SEEN_S = 0.1  # in a longer window, a GPU that stayed idle did a negligible part of the work
+_SHORTEST_REST_S, _LONGEST_REST_S = 2.0, 20.0  # in which a GPU must stay quiet, to show that a server was its only user
 
 
 def sampler_at(
@@ -66,7 +70,12 @@ class Placement:
         self._meters, self._loop = meters, loop
         self._may_use_gpu = loop.work.site is None and loop.work.sync is not None
         self._allocations = device.allocations()
-        self._unmetered = _unmetered_gpus(meters)
+        is_external = bool(loop.work.site and loop.work.site.external)  # and so may use GPUs that are hidden from us
+        self._unmetered = (
+            UnmeteredGpus(meters.all_gpus, meters.foreign_gpus) if is_external else _unmetered_gpus(meters)
+        )
+        self._also_used: list[Gpu] = []
+        """By a server in its last measurement, beside those that were metered."""
         self._seen_active: set[Gpu] = set()
         self.site = self._site_now()
         has_a_choice = meters.choice.meter == "auto" and not meters.named_gpus and meters.visible_gpus()
@@ -89,12 +98,35 @@ class Placement:
         if sampler is None or self.site != site_before:
             self._was_found_by_waking = self._may_use_gpu and not self.site.gpu_uuids
             sampler = self._sampler_at(self.site, self._may_use_gpu)
+        if self.site.external and earlier and earlier.is_gpu and sampler.is_gpu:
+            used_earlier = [gpu for gpu in self._meters.all_gpus if gpu.uuid in {one.uuid for one in earlier.devices}]
+            if _uuids(sampler) < {gpu.uuid for gpu in used_earlier}:  # a replica may have had no request yet
+                return self._widened(sampler, used_earlier)
         gpus = len(sampler.identities) if sampler.is_gpu else 0
         gpus_before = gpus if earlier is None else len(earlier.devices) if earlier.is_gpu else 0
         return self._reconsidered(sampler, may_be_elsewhere=not gpus_before and gpus > 0, wider=gpus_before > gpus)
 
+    @contextlib.contextmanager
+    def watching(self, sampler: Sampler) -> Iterator[None]:
+        """Watch the other GPUs while a server is measured. It may hand any request to a replica on one of them."""
+        if not self.site.external:
+            yield
+            return
+        began_s = now_s()
+        with self._unmetered.watching(_uuids(sampler)) as peaks:
+            yield
+        if (listed := self._listing_the_server()) and not listed.isdisjoint(
+            map(self._meters.backend.find, _uuids(sampler))
+        ):
+            peaks, rest_s = {gpu: peak for gpu, peak in peaks.items() if gpu in listed}, 0.0
+        else:
+            rest_s = min(max(now_s() - began_s, _SHORTEST_REST_S), _LONGEST_REST_S)
+        self._also_used = self._unmetered.resting_with_the_work(peaks, rest_s)
+
     def after_measuring(self, sampler: Sampler, measurement: Measurement) -> Sampler:
         """The same sampler, or another with which the work must be measured again."""
+        if self.site.external:
+            return self._widened(sampler, self._also_used)
         if not self._was_measured:  # a trial before this may have seen only calls that compile, and wake nothing
             self._was_found_by_waking, self._was_measured = False, True
         return self._reconsidered(sampler, may_be_elsewhere=measurement.is_idle, wider=False)
@@ -106,9 +138,15 @@ class Placement:
 
     def left_out(self) -> list[Gpu]:
         """The GPUs that the work wakes, and that are not among those which the user named."""
-        return (
-            self._woken_among(self._unmetered.active(())) if self._meters.named_gpus and not self.site.external else []
-        )
+        if not self._meters.named_gpus:
+            return []
+        if not self.site.external:
+            return self._woken_among(self._unmetered.active(()))
+        if not (suspects := self._also_used):
+            return []
+        with self._unmetered.watching([gpu.uuid for gpu in self._meters.all_gpus if gpu not in suspects]) as peaks:
+            self._loop.run(1, with_setup=False)  # someone else's burst can fit one trial
+        return self._unmetered.resting_with_the_work(peaks, 0)
 
     def other_sensors_to_lock(self, sampler: Sampler) -> list[str]:
         """Work that is only guessed to be on the CPU must not disturb a measurement on the default GPU."""
@@ -131,6 +169,19 @@ class Placement:
 
     def wakes_watched_gpus(self) -> bool:
         return bool(self._woken_among(list(self._seen_active)))
+
+    def _listing_the_server(self) -> set[Gpu]:
+        """The GPUs that list one of its processes. In a container none may."""
+        pids = {one.pid for one in family_of(self.site.server_pid)} if self.site.server_pid else set()
+        return {gpu for gpu in self._meters.all_gpus if pids.intersection(gpu.status().pids or ())}
+
+    def _widened(self, sampler: Sampler, more: Sequence[Gpu]) -> Sampler:
+        """A server's sampler with these GPUs too. One that then stays idle is not counted."""
+        if self._meters.named_gpus or not more:
+            return sampler
+        gpus = [gpu for gpu in self._meters.all_gpus if gpu in more or gpu.uuid in _uuids(sampler)]
+        self._meters.gpus_of_servers[self.site] = gpus
+        return self._meters.gpu_sampler(gpus, external=True)
 
     def _woken_among(self, suspects: Sequence[Gpu]) -> list[Gpu]:
         woken = woken_by(self._loop.warm_up, suspects)
@@ -200,6 +251,10 @@ def where_a_window_ran(
     if held and (has_allocated or measurement.seconds < _SURELY_SEEN_S):
         return sampler, dataclasses.replace(measurement, devices=held)
     return seen[-1]
+
+
+def _uuids(sampler: Sampler) -> set[str]:
+    return {one.uuid for one in sampler.identities} if sampler.is_gpu else set()
 
 
 def _unmetered_gpus(meters: MeterPool) -> UnmeteredGpus:

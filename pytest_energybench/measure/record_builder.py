@@ -18,7 +18,7 @@ from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.sampler import Sampler
 from pytest_energybench.measure.task import Task, Work
 from pytest_energybench.results.intervals import Interval, Metric
-from pytest_energybench.results.record import Device, MeterInfo, Quality, Record, Sampling, Subject, Trace
+from pytest_energybench.results.record import Device, LoadSearch, MeterInfo, Quality, Record, Sampling, Subject, Trace
 from pytest_energybench.system import torch_state
 
 _VERSION = importlib.metadata.version("pytest-energybench")
@@ -65,6 +65,7 @@ class Annotations:
     notes: list[str] = dataclasses.field(default_factory=list)
     settings: dict[str, str] = dataclasses.field(default_factory=dict)
     slo: dict[str, float] | None = None
+    load_search: LoadSearch | None = None
     quality: Quality | None = None
     contest: str | None = None
     position: int | None = None
@@ -77,6 +78,7 @@ class Annotations:
             versions=record.versions | self.versions,
             settings=(record.settings or {}) | self.settings,
             slo=self.slo,
+            load_search=self.load_search,
             quality=self.quality,
             contest=self.contest,
             position=self.position,

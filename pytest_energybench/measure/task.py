@@ -8,7 +8,7 @@ import functools
 import hashlib
 import numbers
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.measure import lazy
@@ -33,6 +33,24 @@ class Site:
     """Another process does the work. Unless GPUs are named, those that the warm-up wakes are metered."""
     server_pid: int | None = None
     """That process, if known. Needed to estimate its energy on a CPU."""
+
+
+class Load(NamedTuple):
+    """A load on a server that a search has found."""
+
+    key: str
+    """concurrency or request_rate."""
+    amount: float
+    requests: int
+    """In one pass."""
+
+
+class EarlierLoad(NamedTuple):
+    """The load at which the other side of a comparison was measured."""
+
+    load: Load
+    is_binding: bool
+    """Whether this side's figures are only for that comparison, and so are wanted at no other load."""
 
 
 class MeterTap:
@@ -116,6 +134,7 @@ class Task:
     """Other work, measured on the same meter after each measurement of the whole."""
     recipe: str | None = None
     """A hash of what generated inputs were made from, where they depend on the implementation too."""
+    load: Load | None = None
 
     @classmethod
     def of_function(

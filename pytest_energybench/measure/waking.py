@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_energybench.meters.gpu import Gpu, watts_now
@@ -42,12 +43,46 @@ class UnmeteredGpus:
     def active(self, metered_uuids: Collection[str]) -> list[Gpu]:
         """The unmetered GPUs that are busy, or that draw more than they did."""
         now = {gpu: _Reading.of(gpu) for gpu in self._before if gpu.uuid not in metered_uuids}
-        return [
-            gpu
-            for gpu, reading in now.items()
-            if gpu not in self._foreign
-            and (reading.busy_share >= _WOKEN_SHARE or reading.watts > _WOKEN_POWER * self._before[gpu].watts)
-        ]
+        return [gpu for gpu, reading in now.items() if gpu not in self._foreign and self._is_active(gpu, reading)]
+
+    @contextlib.contextmanager
+    def watching(self, metered_uuids: Collection[str]) -> Iterator[dict[Gpu, _Reading]]:
+        """Gives those that are active at any moment inside it, each with its highest readings."""
+        peaks: dict[Gpu, _Reading] = {}
+        others = [gpu for gpu in self._before if gpu.uuid not in metered_uuids and gpu not in self._foreign]
+
+        def look() -> None:
+            for gpu in others:
+                if self._is_active(gpu, reading := _Reading.of(gpu)):
+                    peaks[gpu] = _Reading(*map(max, reading, peaks.get(gpu, reading)))
+
+        with _polling(look, others[0].datasheet) if others else contextlib.nullcontext():
+            yield peaks
+        look()
+
+    def resting_with_the_work(self, peaks: Mapping[Gpu, _Reading], rest_s: float) -> list[Gpu]:
+        """Of the GPUs that were active during work that has ended, those that now fall quiet and stay so.
+
+        Someone else's bursts would go on.
+        """
+
+        def is_quiet(gpu: Gpu) -> bool:
+            reading, peak = _Reading.of(gpu), peaks[gpu]
+            if peak.busy_share >= _WOKEN_SHARE:  # its power may stay up with its clocks
+                return reading.busy_share < _WOKEN_SHARE
+            return reading.watts < (peak.watts + self._before[gpu].watts) / 2
+
+        quiet: set[Gpu] = set()
+        left, began_s = list(peaks), now_s()
+        while left and now_s() < began_s + (lag_s := left[0].datasheet.utilisation_lag_s) + rest_s:
+            time.sleep(_poll_s(left[0].datasheet))
+            quiet = set(filter(is_quiet, left))
+            left = [gpu for gpu in left if gpu in quiet or now_s() < began_s + lag_s]
+        self.clear([gpu for gpu in peaks if gpu not in quiet])
+        return [gpu for gpu in left if gpu in quiet]
+
+    def _is_active(self, gpu: Gpu, reading: _Reading) -> bool:
+        return reading.busy_share >= _WOKEN_SHARE or reading.watts > _WOKEN_POWER * self._before[gpu].watts
 
     def unused(self) -> list[Gpu]:
         """The GPUs that nobody else keeps busy. One that looks busy gets the time to show that it was earlier work."""
@@ -112,12 +147,10 @@ def _readings_during(
 ) -> dict[Gpu, list[_Reading]]:
     """Runs the work until each GPU has drawn more, stayed unused, or given a fresh utilisation."""
     during = {gpu: [_Reading.of(gpu)] for gpu in before}
-    done = threading.Event()
 
-    def watch() -> None:
-        while not done.wait(_poll_s(datasheet)):
-            for gpu, readings in during.items():
-                readings.append(_Reading.of(gpu))
+    def look() -> None:
+        for gpu, readings in during.items():
+            readings.append(_Reading.of(gpu))
 
     def is_decided(gpu: Gpu) -> bool:
         last = during[gpu][-1]
@@ -128,14 +161,26 @@ def _readings_during(
         unused_after_s = _UNUSED_AFTER_PERIODS * datasheet.utilisation_period_s
         return seconds > (datasheet.utilisation_lag_s if last.busy_share else unused_after_s)
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
+    with _polling(look, datasheet) as watcher:
         while watcher.is_alive() and not all(map(is_decided, during)):
             until_s = now_s() + _poll_s(datasheet)
             while now_s() < until_s:
                 work()
+    return during
+
+
+@contextlib.contextmanager
+def _polling(look: Callable[[], None], datasheet: Datasheet) -> Iterator[threading.Thread]:
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_poll_s(datasheet)):
+            look()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield watcher
     finally:
         done.set()
     watcher.join()
-    return during

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from pytest_energybench.models.formats.model_config import ModelConfig
@@ -23,8 +23,6 @@ class ModelCase:
     """The user's `@engine`, if the item runs on one."""
     position: int = 0
     """Among the config's items."""
-    due_s: Sequence[float] | None = None
-    """When an open loop sends each prompt."""
     command: Command | None = None
     """What starts its server."""
 

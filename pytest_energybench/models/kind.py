@@ -15,7 +15,6 @@ from pytest_energybench.errors import EnergybenchError, InputError, suggestion
 from pytest_energybench.formats.validation import place_in
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.items import DataFile, Declared, FunctionSpec, ItemKind, ItemSpec, RunningTest
-from pytest_energybench.models.arrivals import due_times_s
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.declare import ATTRIBUTE
 from pytest_energybench.models.engines.pretrained import ModelCache, load_key
@@ -42,6 +41,9 @@ class Models(ItemKind[ModelCase]):
 
     def claims(self, file: DataFile) -> bool:
         return is_model_config(file.path, named=_is_named(file), matched=file.is_matched)
+
+    def would_claim(self, file: DataFile) -> bool:
+        return self.claims(file)
 
     def functions(
         self, file: DataFile, declared: Declared, warn: Callable[[str], None]
@@ -85,11 +87,11 @@ class Models(ItemKind[ModelCase]):
             config = selector.with_folders_found(point.config)
             selection = selector.select(config)
             config = selector.with_replay_decided(config, selection)
-            due_s = due_times_s(config, selection)
+            selection = selector.with_times_read(config, selection)
             command = selector.with_files_found(filled_in(config)) if config.server else None
             for backend in _backends(path, config, name, engines):
                 case = ModelCase(
-                    name, backend, point, config, selection, engines.get(backend), next(positions), due_s, command
+                    name, backend, point, config, selection, engines.get(backend), next(positions), command
                 )
                 items.setdefault(backend, []).append(_item(path, case))
         return [

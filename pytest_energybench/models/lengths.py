@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import hashlib
 import math
 import random
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Outline, Prompt
+from pytest_energybench.models.formats.prompt import Outline, Prompt, text_of
 
 CountTokens = Callable[[Prompt], int]
 
@@ -111,14 +110,10 @@ def room_for_prompt(context_length: int, max_new_tokens: int) -> int:
 
 def cut_to_fit(prompt: Prompt, room: int, count: CountTokens) -> Prompt:
     """Cuts the end off the text, or off the longest messages, so that a chat keeps its template."""
-    longest = max((len(message["content"]) for message in prompt.messages), default=len(prompt.text))
+    longest = max((len(text_of(message)) for message in prompt.messages), default=len(prompt.text))
 
     def cut(characters: int) -> Prompt:
-        if not prompt.messages:
-            return dataclasses.replace(prompt, text=prompt.text[:characters])
-        messages = [{**message, "content": message["content"][:characters]} for message in prompt.messages]
-        whole = Prompt.of_messages(messages, prompt.max_new_tokens)
-        return dataclasses.replace(prompt, text=whole.text, messages=whole.messages)
+        return prompt.with_texts(lambda text: text[:characters])
 
     kept = bisect.bisect_right(range(1, longest), room, key=lambda characters: count(cut(characters)))
     if not kept:

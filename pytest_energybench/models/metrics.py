@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,15 +19,15 @@ from pytest_energybench.measure.record_builder import Annotations, Measured
 from pytest_energybench.models.case import ModelCase
 from pytest_energybench.models.engines.base import Engine, Reply
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.models.passes import PassLog, output_tokens
 from pytest_energybench.models.prompt_sets import NOTES, sha256_of
+from pytest_energybench.results.costs import JOULES_PER_WH
 from pytest_energybench.results.intervals import Z95, Interval, Metric
 from pytest_energybench.results.metrics import METRICS, PERCENTILES
 
 __tracebackhide__ = True
 
-_JOULES_PER_WH = 3600
 _WAIT_SCATTER = 0.1  # assumed of the time to first token, where there are too few passes to show it
 _MOST_EMPTY_SHARE = 0.25  # a base model rightly ends some texts at once
 _NO_PART_OF_THE_WORK = {"fail", "budget", "slo", "quality", "timeout", "split_phases", "api_key_env"}
@@ -58,6 +58,12 @@ def describe(
         added.counts["input_tokens"] = sum(reply.input_tokens or 0 for reply in replies)
     else:
         notes.append("Input tokens are not counted: the engine reports none, and the config names no tokenizer.")
+    if failed := case.selection.failed_requests:
+        notes.append(f"{failed:,} lines of the trace were left out: they have no tokens, as those requests had failed.")
+    unused_tokens = [one.max_new_tokens - reply.output_tokens for one, reply in zip(prompts, replies, strict=True)]
+    if any(unused_tokens) and not engine.gives_plain_replies:
+        scatter = math.sqrt(len(replies)) * statistics.pstdev(unused_tokens)
+        added.details["output_tokens_scatter"] = scatter / added.counts["output_tokens"]
     if any(reply.content is None for reply in replies):
         notes.append("The engine returns only counts, so a change in its replies cannot be seen.")
     elif engine.gives_plain_replies:
@@ -66,7 +72,8 @@ def describe(
         **({"model": shown_name(case.point.config.model)} if case.point.config.model else {}),
         "dataset": case.selection.label,
         "ignore_eos": config.ignore_eos,
-        "wh_per_1000_queries": whole["energy"].value / len(prompts) * 1000 / _JOULES_PER_WH,
+        **({"replayed": True} if config.replay else {}),
+        "wh_per_1000_queries": whole["energy"].value / len(prompts) * 1000 / JOULES_PER_WH,
         **engine.details,
     }
     added.settings = dict(flattened("", case.point.config.model_dump(exclude_unset=True, exclude=_NO_PART_OF_THE_WORK)))
@@ -150,7 +157,7 @@ def add_steady_state(
     added: Annotations, measured: Measured, engine: Engine, prompts: Sequence[Prompt], logs: Sequence[PassLog]
 ) -> None:
     config, whole = engine.config, measured.record.metrics["energy_per_token"]
-    if not config.is_open_loop and config.concurrency == 1:  # one request at a time has no ramp and no drain
+    if not config.has_overlapping_requests:  # one request at a time has no ramp and no drain
         added.metrics["steady_energy_per_token"] = whole
         return
     spans = [(span, log.replies) for log in logs if (span := engine.steady_span(prompts, log.replies))]
@@ -180,19 +187,32 @@ SAMPLES_S: dict[str, Callable[[Reply], list[float]]] = {
 }
 
 
+def percentiles(replies: Sequence[Reply], names: Iterable[str]) -> dict[str, Metric]:
+    """Those of these percentiles that the replies have samples of."""
+    served = sorted((reply for reply in replies if reply.output_tokens), key=lambda reply: reply.due_s)
+    samples_s = {name: [one for reply in served for one in SAMPLES_S[PERCENTILES[name][0]](reply)] for name in names}
+    return {
+        name: percentile(np.array(one), PERCENTILES[name][1]).in_unit("s") for name, one in samples_s.items() if one
+    }
+
+
 def add_latencies(
     added: Annotations,
     config: ModelConfig,
     time: Metric,
     passes: Sequence[list[Reply]],
     prefills: Sequence[list[Reply]],
+    probed: Sequence[Reply] | None = None,
 ) -> None:
-    """Where replies do not stream, `prefills`, which are passes of one token, show how long the first takes."""
-    replies = sorted((reply for replies in passes for reply in replies), key=lambda reply: reply.due_s)
+    """Where replies do not stream, `prefills`, which are passes of one token, show how long the first takes.
+
+    The replies by which a search has `probed` this load stand in for the passes'.
+    """
+    replies = sorted(probed or (reply for replies in passes for reply in replies), key=lambda reply: reply.due_s)
     served = [reply for reply in replies if reply.output_tokens]  # an answer of nothing is quick, and no answer
     samples_s = {name: [one for reply in served for one in of(reply)] for name, of in SAMPLES_S.items()}
     # A reply of one token has no gaps to time, and is no reason to ask for more requests.
-    in_a_pass = {name: max(len(samples) / len(passes), len(passes[-1])) for name, samples in samples_s.items()}
+    in_a_pass = {name: max(len(samples) / len(replies), 1) * len(passes[-1]) for name, samples in samples_s.items()}
     if not samples_s["ttft"] and prefills:
         samples_s["ttft"] = [one for some in prefills for reply in some for one in _latency_s(reply)]
     too_few = []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.system.clock import now_s, starved_s, thread_cpu_s
 
 __tracebackhide__ = True

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import os
 import re
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pytest_energybench.errors import InputError, suggestion
 from pytest_energybench.formats.validation import place_in
 from pytest_energybench.models.formats import aienergyscore
-from pytest_energybench.models.formats.model_config import BUILT_IN_DATASETS, ModelConfig
-from pytest_energybench.models.formats.prompts import Prompt, read_prompts
+from pytest_energybench.models.formats.model_config import BUILT_IN_DATASETS, MAX, ModelConfig
+from pytest_energybench.models.formats.prompt import Prompt
+from pytest_energybench.models.formats.prompt_files import NO_LENGTH, read_prompts
 from pytest_energybench.models.formats.server_command import PORT, Command
+from pytest_energybench.models.formats.timestamps import recorded_times_s
 
 LENGTH_MATCHED = "aienergyscore (length-matched)"
 ORIGINAL = "aienergyscore (original)"
@@ -34,10 +36,38 @@ class PromptSet:
     prompts: Sequence[Prompt] = ()
     """Empty for synthetic prompts, which wait for the model's tokenizer."""
     path: Path | None = None
+    failed_requests: int = 0
+    """How many lines among them were left out, as they record a request that got no reply."""
+    recorded_s: Sequence[float] = ()
+    """For a replay: when each was sent."""
 
     @property
     def is_timed_trace(self) -> bool:
         return bool(self.prompts and self.prompts[0].outline and self.prompts[0].timing.timestamp is not None)
+
+
+class _PromptFile:
+    """A file's prompts. It is read once, and no further than they are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._unread = path, read_prompts(path)
+        self._read: list[Prompt | None] = []
+        self._fault: InputError | None = None
+
+    def __iter__(self) -> Iterator[Prompt | None]:
+        yield from self._read
+        try:
+            for prompt in self._unread:
+                self._read.append(prompt)
+                yield prompt
+        except InputError as error:
+            self._fault = error
+        if self._fault:
+            raise self._fault
+
+    @functools.cached_property
+    def label(self) -> str:
+        return ORIGINAL if aienergyscore.is_original(self._path, filter(None, self)) else self._path.name
 
 
 class Selector:
@@ -47,6 +77,7 @@ class Selector:
         self._config_path = config_path
         self._folders = list(dict.fromkeys([working_directory, config_path.parent]))
         self._read: dict[tuple[object, ...], PromptSet] = {}
+        self._file = functools.cache(_PromptFile)
 
     def select(self, config: ModelConfig) -> PromptSet:
         if config.synthetic:
@@ -60,13 +91,24 @@ class Selector:
         if config.replay is None and selection.is_timed_trace and config.chosen_backend == "openai":
             has_other_load = bool(config.request_rate) or "concurrency" in config.model_fields_set
             config = config.model_copy(update={"replay": not has_other_load})
-        if config.replay_speed != 1 and not config.replay:
-            raise self._error("replay_speed", "nothing is replayed, so it would do nothing. Add `replay: true`.")
+        if (config.replay_speed != 1 or config.timestamp_unit) and not config.replay:
+            key = "timestamp_unit" if config.timestamp_unit else "replay_speed"
+            raise self._error(key, "nothing is replayed, so it would do nothing. Add `replay: true`.")
         if config.replay and not selection.path:
             raise self._error(
                 "replay", "these prompts have no timestamps. Name a file in `dataset`, or a request_rate."
             )
         return config
+
+    def with_times_read(self, config: ModelConfig, selection: PromptSet) -> PromptSet:
+        if not (config.replay and selection.path):
+            return selection
+        key = (config.dataset, config.n, config.max_new_tokens, config.timestamp_unit, config.replay_speed)
+        if key not in self._read:
+            timings = [prompt.timing for prompt in selection.prompts]
+            times_s = recorded_times_s(timings, selection.path, config.timestamp_unit, config.replay_speed)
+            self._read[key] = dataclasses.replace(selection, recorded_s=times_s)
+        return self._read[key]
 
     def with_files_found(self, command: Command) -> Command:
         """The command, with the paths that are only in the config's folder made absolute."""
@@ -91,15 +133,23 @@ class Selector:
         return next(filter(os.path.isdir if folder else os.path.isfile, candidates), None)
 
     def _first_prompts(self, name: str, config: ModelConfig) -> PromptSet:
-        source: Iterable[Prompt]
+        source: Iterable[Prompt | None]
         if name == "aienergyscore":
             path, source = None, (Prompt(text, config.max_new_tokens) for text in aienergyscore.built_in_texts())
         else:
             path = self._find(name)
             if path is None:
                 raise self._error("dataset", self._not_found(name))
-            source = read_prompts(path, config.max_new_tokens)
-        prompts = list(itertools.islice(source, None if config.n == "all" else min(config.n, sys.maxsize)))
+            source = self._file(path)
+        prompts, failed = list[Prompt](), 0
+        for prompt in source:
+            if prompt is None:
+                failed += 1
+                continue
+            has_length = prompt.max_new_tokens != NO_LENGTH
+            prompts.append(prompt if has_length else dataclasses.replace(prompt, max_new_tokens=config.max_new_tokens))
+            if len(prompts) == config.n:
+                break
         if not prompts:
             raise self._error("dataset", f"{path} holds no prompts. Put one on each line.")
         if config.n != "all" and len(prompts) < config.n:
@@ -108,7 +158,7 @@ class Selector:
             raise self._error("n", f"{problem} Write `n: {len(prompts)}` or `n: all`.")
         if path is None:
             return PromptSet(LENGTH_MATCHED, prompts)
-        return PromptSet(ORIGINAL if aienergyscore.is_original(path) else path.name, prompts, path)
+        return PromptSet(self._file(path).label, prompts, path, failed)
 
     def _not_found(self, name: str) -> str:
         written = Path(name.replace("\\", "/"))
@@ -138,7 +188,7 @@ def fingerprint(prompts: Sequence[Prompt], config: ModelConfig, due_s: Sequence[
     """
     asked = (
         [
-            prompt.messages or prompt.text or prompt.outline,
+            list(prompt.messages) or prompt.text or prompt.outline,
             prompt.max_new_tokens,
             *filter(None, [prompt.fields, prompt.timing.delay_s]),
         ]
@@ -157,6 +207,8 @@ def recipe(config: ModelConfig) -> str | None:
 
 
 def _load(config: ModelConfig, due_s: Sequence[float] | None) -> list[object]:
+    if config.concurrency == MAX:
+        return [MAX]
     if config.request_rate:
         return [[config.request_rate, config.burstiness, config.random_seed]]
     return [[round(at_s, 4) for at_s in due_s]] if due_s else []

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pytest_energybench.gate.quality import STRETCH_WORDS
 from pytest_energybench.models.engines.base import Engine, Reply
 from pytest_energybench.models.formats.model_config import QualityCheck
-from pytest_energybench.models.formats.prompts import Prompt, Timing
+from pytest_energybench.models.formats.prompt import Prompt, Timing
 from pytest_energybench.models.prompt_sets import sha256_of
 from pytest_energybench.results.record import Excerpt, Quality, ReplyStart
 
@@ -99,12 +99,14 @@ def sample(
     probes = [probe.as_chat() if engine.config.chat else probe for probe in probes]
     prompts = [*((asked[index], sent[index]) for index in own), *zip(probes, _fit(engine, probes), strict=True)]
     known, tokens = of_pass(passes[-1]) if engine.gives_plain_replies else [], _PROBE_TOKENS
+    if engine.is_greedy and engine.alters_prompts:  # as much is compared as the passes would have shown
+        known = _ask(engine, prompts[: len(own)], _MOST_PROBE_TOKENS)
     fresh = _ask(engine, prompts[len(known) :], tokens)
     while fresh and tokens < longest and _is_all_opening(fresh):
         fresh = _ask(engine, prompts[len(known) :], tokens := min(_PROBE_GROWTH * tokens, longest))
     answers = [*known, *fresh]
     opening = _opening(answers)
-    if len(passes) > 1 and len(known) >= _ASKED_AGAIN:
+    if engine.gives_plain_replies and len(passes) > 1 and len(known) >= _ASKED_AGAIN:
         again = of_pass(passes[0])
     else:
         again = [] if engine.is_repeatable else _ask(engine, prompts[:_ASKED_AGAIN], max(tokens, 2 * opening))
@@ -118,7 +120,7 @@ def sample(
         starts={_key(one.prompt): _start(one) for one in answers},
         varieties={
             _key(prompt): _variety(_words(engine, reply))
-            for prompt, reply in list(zip(sent, passes[-1], strict=True))[:_MOST_PROMPTS]
+            for prompt, reply in zip(sent[:_MOST_PROMPTS], passes[-1], strict=False)
         },
         is_text=engine.as_text(passes[-1][0].content or "") is not None,
         is_repeatable=sum(alike) >= _REPEATABLE_SHARE * len(alike),
@@ -197,12 +199,13 @@ def _fit(engine: Engine, probes: Sequence[Prompt]) -> list[Prompt]:
 
 
 def _key(prompt: Prompt) -> str:
-    return sha256_of([prompt.messages or prompt.text, prompt.fields])[:10]
+    return sha256_of([list(prompt.messages) or prompt.text, prompt.fields])[:10]
 
 
 def _hashed(prompt: Prompt, words: Sequence[str]) -> str:
     """Hashed with the prompt, so that nobody who lacks that can look the words up."""
-    return " ".join(sha256_of([prompt.text, word])[:4] for word in words)
+    text = prompt.text
+    return " ".join(sha256_of([text, word])[:4] for word in words)
 
 
 def _storable(text: str) -> str:

@@ -14,13 +14,14 @@ from collections.abc import Callable, Collection, Sequence
 from pytest_energybench.errors import MeterError, option
 from pytest_energybench.estimation import diagnosis
 from pytest_energybench.gate.attempts import Attempts
+from pytest_energybench.gate.change import change
 from pytest_energybench.gate.comparability import MEND_THE_BASE, Reason
 from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.gate.verdicts import Evidence, PairedDifferences, is_gated, judge, obstacles_in
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.record_builder import Measured
 from pytest_energybench.measure.stopping import Limits
-from pytest_energybench.measure.task import Task
+from pytest_energybench.measure.task import Load, Task
 from pytest_energybench.measure.turns.changes import ChangeRule, InterimCheck
 from pytest_energybench.measure.turns.interleaving import BACKGROUND, CROWDED, Interleaving, Turns
 from pytest_energybench.measure.turns.rounds import take_turns
@@ -29,7 +30,7 @@ from pytest_energybench.paired.messages import Finished, RunTest
 from pytest_energybench.paired.remote_turns import SIZED_BY_FREE_MEMORY, RemoteSide
 from pytest_energybench.paired.side_process import SideLostError, SideProcess
 from pytest_energybench.paired.whole_runs import WholeRuns
-from pytest_energybench.results.metrics import WHOLE
+from pytest_energybench.results.metrics import MAX_LOAD, WHOLE
 from pytest_energybench.results.record import Pairing, ReasonCode, Record
 from pytest_energybench.results.scope import call_id, split_call
 from pytest_energybench.system.clock import now_s
@@ -76,6 +77,7 @@ class AgainstBase:
         self._began_s, self._attempts = now_s(), Attempts(expected, bench.limits)
         self._rule = ChangeRule(expected.policy.thresholds, head.comparisons)
         self._server_pid: int | None = None
+        self._load: Load | None = None
         self._base: RemoteSide | None = None
         self._turns = Turns({})
         """The latest of this process with that base."""
@@ -92,6 +94,7 @@ class AgainstBase:
 
     def measure(self, task: Task) -> Measured:
         self._server_pid = task.work.site.server_pid if task.work.site else None
+        self._load = task.load
         with self.bench.warmed_up(task):  # first, so that the base is sent the kernels' tuning
             return self._in_turns(self.bench.limits) if self._test.in_base else self.bench.measure(self.bench.limits)
 
@@ -208,7 +211,7 @@ class AgainstBase:
         return None
 
     def _between_new_processes(self, record: Record, note: str, are_frozen: bool, limits: Limits) -> Evidence | None:
-        base, change = sides = [
+        base, own = sides = [
             self._remote(one, is_frozen_between=are_frozen) for one in (self._head.second_base, self._head.rerun)
         ]
         try:
@@ -218,7 +221,7 @@ class AgainstBase:
         finally:
             for side in sides:
                 side.give_up()
-        if not (again := change.record):
+        if not (again := own.record):
             return None
         measured = {name: getattr(again, name) for name in ("metrics", "meter", "sampling", "trace", "faults")}
         return self._from_blocks(record.replaced(**measured), base, turns, [note])
@@ -302,7 +305,9 @@ class AgainstBase:
         is_change = process is self._head.rerun
         test = self._test.in_change if is_change else self._test.in_base
         assert test is not None
-        return test._replace(is_repeat=is_change or bool(self._first_base), autotuned=self._head.autotuners.choices())
+        return test._replace(
+            is_repeat=is_change or bool(self._first_base), autotuned=self._head.autotuners.choices(), load=self._load
+        )
 
     def _remote(
         self, process: SideProcess, fills_the_card: bool = False, is_frozen_between: bool = False
@@ -326,12 +331,16 @@ class AgainstBase:
     ) -> Evidence:
         in_base = self._test.in_base
         id_in_base = in_base and call_id(in_base.nodeid, in_base.call)
+        changes = self._rule.changes(base, record, checks)
+        threshold = self._rule.thresholds.get(MAX_LOAD)  # a search errs by its steps, and not by chance
+        if MAX_LOAD in changes and (found := change(MAX_LOAD, base, record, threshold, in_turns=True)):
+            changes[MAX_LOAD] = found
         return Evidence(
             record,
             is_compared=True,
             baseline=base,
             baseline_id=id_in_base if id_in_base != self.expected.nodeid else None,
-            paired=PairedDifferences(self._rule.changes(base, record, checks), pairing),
+            paired=PairedDifferences(changes, pairing),
             revisions=self._head.revisions,
             notes=notes,
         )

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_energybench.estimation.observations import Measurement
+from pytest_energybench.measure.task import Load
 from pytest_energybench.measure.turns.side import Turn
 from pytest_energybench.paired.autotuning import Choices
 
@@ -38,6 +39,8 @@ class RunTest(NamedTuple):
     autotuned: Choices = Choices()
     call: str | None = None
     """Which of the test's calls is measured. None is its first."""
+    load: Load | None = None
+    """That at which the head measured, if it searched for one."""
 
 
 class Ready(NamedTuple):
@@ -83,6 +86,8 @@ class Finished(NamedTuple):
     problem: str = ""
     output: str = ""
     """All that a failure or a skip said, with what its processes printed. It is searched, and never stored."""
+    log: tuple[str, str] | None = None
+    """The path and the text of a log that the problem names. The file goes with the side's scratch folder."""
     is_marked_to_skip: bool = False
     has_no_figure_by_design: bool = False
     """It skipped, or passed without measuring."""

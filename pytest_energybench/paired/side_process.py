@@ -12,7 +12,7 @@ from pytest_energybench.paired.messages import Finished, Listing, Release, RunBl
 from pytest_energybench.paired.sides import SideCommand
 from pytest_energybench.system.clock import now_s
 from pytest_energybench.system.janitor import Scratch
-from pytest_energybench.system.processes import ChildProcess, last_lines
+from pytest_energybench.system.processes import ChildProcess, kept_log, last_lines
 
 _LEAST_PATIENCE_S, _PATIENCE_MULTIPLE = 60, 20
 _ORDERLY_END_S, _INTERRUPTED_END_S = 30, 2
@@ -67,6 +67,9 @@ class SideProcess:
         self._holds_something = not isinstance(request, Release)
         self.start().send(request)
         answer = self._receive(expected_s, may_compile=not isinstance(request, RunBlock))
+        if isinstance(answer, Finished) and answer.log:
+            path, text = answer.log
+            answer = answer._replace(problem=answer.problem.replace(path, str(kept_log([text]))), log=None)
         if isinstance(answer, Finished) and answer.is_last:
             self.close()
         return answer

@@ -11,6 +11,7 @@ from pytest_energybench.estimation.differences import FEWEST_ROUNDS, PROCESS_BIA
 from pytest_energybench.measure.stopping import CPU_RULE, GPU_RULE
 from pytest_energybench.measure.turns.rounds import Estimate, order
 from pytest_energybench.results.intervals import Z95, Interval, Metric
+from pytest_energybench.results.metrics import MAX_LOAD
 from pytest_energybench.results.record import Record
 from pytest_energybench.system.clock import now_s
 
@@ -53,11 +54,17 @@ class WholeRuns:
         return Estimate([differences], len(self._runs[0]), now_s())
 
     def means(self, side: int) -> dict[str, Metric]:
-        return {name: _mean([one.metrics[name] for one in self._runs[side]]) for name in self._shared_metrics()}
+        """Of a side's searches for a load the best counts, since a disturbance can only lower one."""
+        records = self._runs[side]
+        means = {name: _mean([one.metrics[name] for one in records]) for name in self._shared_metrics()}
+        loads = [one.metrics[MAX_LOAD] for one in records if MAX_LOAD in one.metrics]
+        return means | ({MAX_LOAD: max(loads, key=lambda one: one.value)} if loads else {})
 
     def _shared_metrics(self) -> list[str]:
         records = [*self._runs[0], *self._runs[1]]
-        return [name for name in records[-1].metrics if all(name in one.metrics for one in records)]
+        return [
+            name for name in records[-1].metrics if all(name in one.metrics for one in records) and name != MAX_LOAD
+        ]
 
     def _difference(self, name: str) -> Difference | None:
         metrics, rounds = [[one.metrics[name] for one in side] for side in self._runs], len(self._runs[0])

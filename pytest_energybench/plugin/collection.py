@@ -12,14 +12,17 @@ from typing import Any
 
 import pytest
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, first_names
 from pytest_energybench.items import DataFile, ItemKind, PassedOver
 from pytest_energybench.plugin.data_tests import DataModule, collected_item, declared_functions, items_in, warn_of
 from pytest_energybench.plugin.options import BEGAN
 from pytest_energybench.plugin.problem_item import ProblemItem
+from pytest_energybench.plugin.runner import say
+from pytest_energybench.reports.text import printable
 
 _BY_CONTENT = (".json", ".jsonl")
 _BY_NAME = (".yaml", ".yml", ".toml")
+_NAMES_SHOWN = 3
 _NAMED: pytest.StashKey[set[Path]] = pytest.StashKey()
 
 
@@ -28,6 +31,8 @@ class Collection:
         self._config, self._began_s = config, began_s
         self._kinds: list[ItemKind[Any]] = []
         self._out_of_reach: list[tuple[Path, str, object]] = []
+        self._uncollected: list[Path] = []
+        """Files that look like ours, and that are neither named nor matched."""
         self._bad_files = 0
         self._modules_done: set[tuple[pytest.Module, int]] = set()
 
@@ -55,9 +60,19 @@ class Collection:
         is_named = file_path in _named_paths(self._config)
         file = DataFile(file_path, parent.session.isinitpath(file_path), _matches(file_path, self._config))
         if suffix in _BY_NAME and not (is_named or file.is_matched):
+            self._uncollected += [file_path] if any(kind.would_claim(file) for kind in self._kinds) else []
             return None
         kind = next((kind for kind in self._kinds if kind.claims(file)), None)
         return DataModule.from_parent(parent, path=file_path, file=file, kind=kind) if kind or is_named else None
+
+    def pytest_collection_finish(self) -> None:
+        if self._uncollected and getattr(self._config, "workerinput", {}).get("workerid", "gw0") == "gw0":
+            names = [printable(os.path.relpath(path, self._config.invocation_params.dir)) for path in self._uncollected]
+            say(
+                self._config,
+                f"not collected, though it looks like a model config: {first_names(names, _NAMES_SHOWN)}. Name it "
+                "like chat.energy.yaml or on the command line, or leave it out with --ignore.",
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> list[Any] | None:

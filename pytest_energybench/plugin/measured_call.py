@@ -12,7 +12,7 @@ from pytest_energybench.system.ranks import is_in_a_process_group
 
 if TYPE_CHECKING:
     from pytest_energybench.measure.record_builder import Annotations, Measured
-    from pytest_energybench.measure.task import Task, Work
+    from pytest_energybench.measure.task import EarlierLoad, Task, Work
     from pytest_energybench.plugin.recorder import Recorder, Recorders
     from pytest_energybench.results.record import Record
 
@@ -113,6 +113,14 @@ class FixtureTest:
     def submit(self, added: Annotations) -> Measured | None:
         __tracebackhide__ = True
         return self._measuring.submit(added)
+
+    @property
+    def earlier_load(self) -> EarlierLoad | None:
+        return self._measuring.earlier_load
+
+    def measure_aside(self, task: Task, is_once: bool = False) -> Measured:
+        __tracebackhide__ = True
+        return self._measuring.measure_aside(task, is_once)
 
     def profile(self, work: Work) -> None:
         __tracebackhide__ = True

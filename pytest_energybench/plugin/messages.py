@@ -27,6 +27,10 @@ class Attachment:
     """One for each measured call."""
     problem: str | None = None
     """Why the gate failed the test, if no verdict says so."""
+    cause: str | None = None
+    """Why another process, such as its server, failed it."""
+    log: str | None = None
+    """The file in which that process's output is kept."""
     skip_reason: str | None = None
     has_no_figure: bool = False
     """The test skipped, or passed without measuring."""

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from pytest_energybench.gate.attempts import Measurer
+from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.measure import tracers
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.record_builder import Annotations, Measured
-from pytest_energybench.measure.task import Task, Work
+from pytest_energybench.measure.stopping import Limits
+from pytest_energybench.measure.task import EarlierLoad, Load, Task, Work
 from pytest_energybench.measure.windows import Window
 from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison, compare
@@ -34,6 +36,7 @@ class Recorder(Generic[MeasurerT]):
         """None until the call has a result that stands."""
         self.name: str | None = None
         """That of its call, unless it is a first that was given none."""
+        self.earlier_load = _load_of_the_baseline(measurer.expected)
         self._latest: Measured | None = None
         self._windows: list[Window] = []
 
@@ -61,6 +64,11 @@ class Recorder(Generic[MeasurerT]):
         outcome = self.measurer.settle(self.expected.labelled(added.added_to(record)), may_pass)
         self.record, self._latest = (outcome, None) if isinstance(outcome, Record) else (None, outcome)
         return self._latest
+
+    def measure_aside(self, task: Task, is_once: bool) -> Measured:
+        limits = Limits(max_s=0) if is_once else self.bench.limits
+        with (bench := self.bench.for_other_work(limits)).warmed_up(task):
+            return bench.measure(limits)
 
     @contextlib.contextmanager
     def window(self, window: Window) -> Iterator[None]:
@@ -120,6 +128,11 @@ class Recorders:
     def measured(self) -> dict[str | None, Recorder[Any]]:
         """Those that have a record."""
         return {call: recorder for call, recorder in self._by_call.items() if recorder and recorder.record}
+
+
+def _load_of_the_baseline(expected: Expectation) -> EarlierLoad | None:
+    searched = (result.record.load_search.measured for result in expected.results[:1] if result.record.load_search)
+    return next((EarlierLoad(Load(one.key, one.load, one.requests), is_binding=False) for one in searched), None)
 
 
 def _with_compiled_graphs(record: Record, work: Work) -> Record:

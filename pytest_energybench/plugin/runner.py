@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import pytest
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, LoggedError
 from pytest_energybench.gate.expectation import GateError
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.benchmark_compat import BenchmarkRow
-from pytest_energybench.plugin.data_tests import DataModule
+from pytest_energybench.plugin.data_tests import DataModule, collected_item
 from pytest_energybench.plugin.fixtures import BENCHMARK
 from pytest_energybench.plugin.gate import Gate, now_skips
 from pytest_energybench.plugin.measured_call import IS_IN_CALL, RECORDERS
@@ -27,7 +27,7 @@ from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.problem_item import GATE, ProblemItem
 from pytest_energybench.plugin.recorder import Recorder, Recorders
 from pytest_energybench.plugin.selection import is_energy_test, was_only_timed
-from pytest_energybench.reports.ticker import ticking
+from pytest_energybench.reports import ticker
 from pytest_energybench.results.runs import KEY, failed_its_gate
 from pytest_energybench.system import device, garbage
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 WHY_NO_FORK = "as a fork can use neither its parent's CUDA nor its sensors. With -n1, tests go on after a crash."
 _PROBLEM: pytest.StashKey[str | None] = pytest.StashKey()
+_LOGGED: pytest.StashKey[tuple[str | None, str | None]] = pytest.StashKey()
 
 
 class RecorderSource(Protocol):
@@ -90,14 +91,15 @@ class Runner:
             if self._meters and (not self._ranks or self._ranks.is_leader):  # whose locks are every rank's
                 with contextlib.suppress(EnergybenchError):  # taking it again to measure fails the test, with the cause
                     self._locks.hold(self._meters.likely_sensors(self._options.cuda_index))
-            if not self._is_worker and not self._config.getoption("usepdb", False):
-                cleanup.enter_context(ticking())
+            if not self._config.getoption("usepdb", False):
+                cleanup.enter_context(self._showing_progress(item))
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         with _without_traceback(item), self._naming_cuda_faults(item):
             item.stash[_PROBLEM] = item.problem if isinstance(item, ProblemItem) and item.nodeid == GATE else None
+            item.stash[_LOGGED] = None, None
             if self._meters and is_energy_test(item) and os.getpid() != self._pid:
                 raise EnergybenchError(f"this test cannot be measured in a forked process, {WHY_NO_FORK}")
             if BENCHMARK in item.stash:  # the test has run before, as it may in a paired run
@@ -150,6 +152,13 @@ class Runner:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
         self._cuda_faults.after_test()
+
+    def _showing_progress(self, item: pytest.Item) -> contextlib.AbstractContextManager[None]:
+        if sys.stdout.isatty() and not self._is_worker:
+            return ticker.in_place(sys.stdout)
+        if (ours := collected_item(item)) and ours.spec.config is not None:  # a model's pass may take hours
+            return ticker.in_lines(sys.stderr if self._is_worker else sys.stdout, item.nodeid)
+        return contextlib.nullcontext()
 
     def _recorder_for(self, item: pytest.Item, meters: MeterPool, call: str | None) -> Recorder[Any] | None:
         recorder = self._recorders.recorder_for(item, call, meters, self._locks)
@@ -221,6 +230,8 @@ class CudaFaults:
 
 def _attachment(item: pytest.Item, report: pytest.TestReport) -> Attachment:
     sent = Attachment(problem=item.stash.get(_PROBLEM, None) if report.failed else None)
+    if report.failed:
+        sent.cause, sent.log = item.stash.get(_LOGGED, (None, None))
     if report.skipped and isinstance(report.longrepr, tuple) and isinstance(item.parent, DataModule):
         sent.skip_reason = report.longrepr[2].removeprefix("Skipped: ")  # it is often a misspelt name
     return sent
@@ -260,6 +271,8 @@ def _without_traceback(item: pytest.Item) -> Iterator[None]:
         measured = item.stash[RECORDERS].measured().values() if RECORDERS in item.stash else ()
         if isinstance(error, GateError) and not any(one.record and failed_its_gate(one.record) for one in measured):
             item.stash[_PROBLEM] = f"{item.nodeid}: {error}"
+        if isinstance(error, LoggedError):
+            item.stash[_LOGGED] = error.cause, error.log
         raise pytest.fail.Exception(str(error), pytrace=False) from None
 
 

@@ -19,6 +19,7 @@ from pytest_energybench.gate.expectation import Expectation
 from pytest_energybench.gate.policy import Policy
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterPool
+from pytest_energybench.measure.task import EarlierLoad
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
 from pytest_energybench.paired.autotuning import Autotuners
@@ -98,7 +99,9 @@ class ServingSide:
             measurer = ServedTurns(
                 unjudged, bench, MeterInfo.model_validate_json(request.meter), self._exchange, give_up
             )
-        return Recorder(measurer, self._options, request.wants_operators, request.is_repeat)
+        recorder = Recorder(measurer, self._options, request.wants_operators, request.is_repeat)
+        recorder.earlier_load = request.load and EarlierLoad(request.load, is_binding=True)
+        return recorder
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -150,11 +153,12 @@ class ServingSide:
             self._note(record | {"outcome": "passed"})
         elif report.failed or report.skipped:
             is_marked = report.skipped and report.when == "setup" and not {"skip", "skipif"}.isdisjoint(report.keywords)
-            problem = f"it {'fails' if report.failed else 'skips'}: {cause_of(report)}"
+            problem = f"it {'fails' if report.failed else 'skips'}: {(sent and sent.cause) or cause_of(report)}"
             self._finished = self._finished._replace(
                 record=None,
                 problem=problem,
                 output=f"{report.longreprtext}\n{report.capstderr}"[-_LONGEST_OUTPUT:],
+                log=(sent.log, Path(sent.log).read_text()) if sent and sent.log else None,
                 is_marked_to_skip=is_marked,
                 has_no_figure_by_design=report.skipped,
             )

@@ -48,7 +48,7 @@ class SessionResults:
     ) -> None:
         self._config, self._options, self._meters, self._source = config, options, meters, source
         self._selection = selection
-        self._run = Run("now", {}, datetime=datetime.datetime.now(datetime.UTC).isoformat())
+        self._run = Run("now", {}, datetime=datetime.datetime.now(datetime.UTC).isoformat(), factors=options.factors)
         self._rows: dict[str, benchmark_compat.BenchmarkRow] = {}
         self._collected: set[str] = set()
         self._reported: set[str] = set()
@@ -122,6 +122,8 @@ class SessionResults:
             if split_call(nodeid)[0] == report.nodeid
         ]
         self._run.unmeasured += [] if rows else [report.nodeid]
+        if sent.cause:
+            self._run.causes[report.nodeid] = sent.cause
         for row in rows:
             nodeid = row["fullname"]
             self._rows[nodeid], self._run.records[nodeid] = row, Record.model_validate(row["extra_info"][KEY])
@@ -163,7 +165,7 @@ class SessionResults:
 
     def _summarise(self, terminalreporter: pytest.TerminalReporter) -> None:
         run, writer = self._run, self._config.get_terminal_writer()
-        if run.records or run.problems:
+        if run.records or run.problems or run.causes:
             terminalreporter.section("energy")
             for line in terminal.render(run, writer.fullwidth, writer.hasmarkup):
                 terminalreporter.write_line(line)

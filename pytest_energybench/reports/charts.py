@@ -13,9 +13,10 @@ from pytest_energybench.reports import operators, phrases
 from pytest_energybench.reports.rows import Row
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.intervals import Metric
-from pytest_energybench.results.metrics import headline
-from pytest_energybench.results.record import REFERENCE, Record
+from pytest_energybench.results.metrics import MAX_LOAD, headline
+from pytest_energybench.results.record import REFERENCE, LoadSearch, Record
 from pytest_energybench.results.runs import Run, stands
+from pytest_energybench.results.units import readable
 
 Json = dict[str, Any]
 
@@ -90,19 +91,10 @@ def rings(name: str, points: Sequence[Point]) -> Json:
     return series(name, [points], 0, joined=False) | {"marker": marker, "error_y": {"visible": False}}
 
 
-def limit_line(name: str, x: float) -> Json:
-    line = {"color": COLOURS[5], "dash": "dash", "width": 1.5}
-    return {
-        "type": "line",
-        "name": name,
-        "showlegend": True,
-        "line": line,
-        "x0": x,
-        "x1": x,
-        "yref": "paper",
-        "y0": 0,
-        "y1": 1,
-    }
+def limit_line(name: str, at: float, axis: str = "x") -> Json:
+    line, other = {"color": COLOURS[5], "dash": "dash", "width": 1.5}, "y" if axis == "x" else "x"
+    ends = {f"{axis}0": at, f"{axis}1": at, f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1}
+    return {"type": "line", "name": name, "showlegend": True, "line": line, **ends}
 
 
 def amount_axis(title: str, unit: str, values: Sequence[float]) -> Json:
@@ -156,7 +148,53 @@ def workload_charts(rows: Sequence[Row], meters: phrases.MeterLegend) -> Iterato
             charts[f"{what} against {'latency' if latency in ('time', 'latency_p50') else latency}"] = _against_latency(
                 named, latency
             )
-        yield workload or "Functions", charts
+        yield workload or "Functions", dict(_against_load(members)) | charts
+
+
+def _against_load(rows: Sequence[Row]) -> Iterator[tuple[str, Json]]:
+    """By caption, what the searches' probes showed. Each setting is a line, on which its answer has a ring."""
+    searches = {row.name: (row.record, row.record.load_search) for row in rows if row.record.load_search}
+    for key, own in _split(searches, lambda name: searches[name][1].key).items():
+        limits_s = {(name, limit_s) for one in own for name, limit_s in (searches[one][0].slo or {}).items()}
+        for metric in ("energy_per_token", *(sorted({name for name, _ in limits_s}) or ["latency_p50"])):
+            lines = {name: _probed(name, *searches[name], metric) for name in own}
+            if not (points := [point for line in lines.values() for point in line]):
+                continue
+            data = [
+                series(name, [line], place, place // len(COLOURS)) for place, (name, line) in enumerate(lines.items())
+            ]
+            found = {name: searches[name][0].metrics.get(MAX_LOAD) for name in own}
+            answers = [
+                one for name, line in lines.items() for one in line if (load := found[name]) and one.x == load.value
+            ]
+            own_limits_s = sorted(limit_s for name, limit_s in limits_s if name == metric)
+            values, is_energy = [*(point.y.value for point in points), *own_limits_s], metric == "energy_per_token"
+            title = (
+                metric.replace("_", " ") + " (estimated)" * any(row.record.meter.estimated for row in rows)
+                if is_energy
+                else metric
+            )
+            layout = {
+                "xaxis": key_axis(key, sorted(point.x for point in points)) | {"tickvals": None, "ticktext": None},
+                "yaxis": amount_axis(title, "J" if is_energy else "s", values),
+                "shapes": [limit_line("SLO", limit_s, axis="y") for limit_s in own_limits_s],
+            }
+            caption = f"{'Energy per token' if is_energy else metric} against load" + (
+                f" ({key})" if len(own) < len(searches) else ""
+            )
+            yield caption, {"data": [*data, rings("max load", answers)], "layout": layout}
+
+
+def _probed(name: str, record: Record, search: LoadSearch, metric: str) -> list[Point]:
+    """The last probe at each load. At the answer, the record's own figure stands for it."""
+    points = {}
+    for probe in search.probes:
+        is_measured = (search.measured.key, search.measured.load) == (search.key, probe.load)
+        if figure := (record.metrics if is_measured else probe.metrics).get(metric):
+            shown = f"{readable(figure.value, phrases.shown_unit(metric, figure))} {phrases.interval(figure)}"
+            hover = [name, f"{search.key} {probe.load:g}: {shown}", "in SLO" if probe.kept else "over SLO"]
+            points[probe.load] = Point(probe.load, figure, hover)
+    return [points[load] for load in sorted(points)]
 
 
 def _namer(rows: Sequence[Row], meters: phrases.MeterLegend) -> Callable[[Row], str]:

@@ -11,6 +11,7 @@ from pytest_energybench.reports.columns import COLUMNS
 from pytest_energybench.reports.phrases import estimate, meter_and_cards, shown_unit
 from pytest_energybench.reports.rows import Row, ordered_rows
 from pytest_energybench.reports.text import printable
+from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import HIGHER_IS_BETTER
 from pytest_energybench.results.runs import Run, stands
 
@@ -23,6 +24,7 @@ _CSV_ORDER = (
     *("operator", "module", "shapes", "calls"),
 )
 """These keep their places, for programs that read by position. Any other heading follows them."""
+_OF_THE_DEVICES = "Of the metered devices' electricity alone."
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -32,6 +34,7 @@ def as_csv(run: Run) -> str:
     of_run = {"run": run.name, "datetime": run.datetime, "commit": run.commit, "partial": run.partial}
     lines = [line | {"group": run.groups.get(row.nodeid)} for row in ordered_rows(run) for line in _csv_lines(row)]
     lines += [{"test": test, "metric": "time", "value": mean, "unit": "s"} for test, mean in run.plain_seconds.items()]
+    lines += [{"test": test, "outcome": "failed", "reason": cause} for test, cause in run.causes.items()]
     columns = [*dict.fromkeys([*_CSV_ORDER, *(name for line in lines for name in line if name not in axes)]), *axes]
     text = io.StringIO()
     writer = csv.writer(text)
@@ -73,6 +76,10 @@ def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
             line |= {"change_low": change.low, "change_high": change.high}
         yield line
     of_test["estimated"] = meter.estimated
+    if row.costs:
+        for name, cost in zip(("wh", "cost", "co2_g"), row.costs[1:], strict=True):
+            if isinstance(cost, Metric):
+                yield of_test | {"metric": f"{name}_per_million_{row.costs.of}", **vars(cost), "notes": _OF_THE_DEVICES}
     for operator in record.operators or ():
         described = {"operator": operator.name, **operator.model_dump(include={"module", "shapes", "calls"})}
         yield of_test | {"metric": "operator_energy", **vars(operator.energy), **described}

@@ -6,8 +6,9 @@ import collections
 from collections.abc import Iterable
 
 from pytest_energybench.reports.rows import Row
+from pytest_energybench.reports.text import counted
 from pytest_energybench.results.intervals import Metric
-from pytest_energybench.results.metrics import LATENCIES, PERCENTILES, headline
+from pytest_energybench.results.metrics import LATENCIES, MAX_LOAD, PERCENTILES, headline
 from pytest_energybench.results.record import MeterInfo, ReasonCode, Record
 from pytest_energybench.results.runs import failed_its_gate
 from pytest_energybench.results.units import readable
@@ -81,7 +82,41 @@ def change(row: Row) -> str:
     if row.change and row.status != row.record.outcome:
         metric, moved = row.change
         words.insert(0, f"{moved.share:+.1%}" if metric == headline(row.record) else f"{metric} {moved.share:+.1%}")
-    return " ".join(words)
+    latency = (
+        verdict.changes.get("latency_p50") if verdict and row.change and "base_url" in row.record.details else None
+    )
+    is_shown = row.change and row.change[0] == "latency_p50"
+    return " ".join(words) + (f", latency {latency.share:+.0%}" if latency and not is_shown else "")
+
+
+def costs(row: Row) -> list[str]:
+    if not (found := row.costs):
+        return []
+    mark, of = ESTIMATE_MARK if row.record.meter.estimated else "", f"/million {found.of}"
+    texts = [readable(found.wh.value, "Wh")]
+    if found.money:
+        amount, currency = readable(found.money.value, "").strip(), found.money.unit
+        texts.append(f"{amount} {currency}" if currency.isalpha() else f"{currency or 'cost '}{amount}")
+    texts += [f"{readable(found.co2_g.value, 'g')} CO2"] if found.co2_g else []
+    return [f"{mark}{text}{of}" for text in texts]
+
+
+def max_load(record: Record) -> list[str]:
+    if not (record.load_search and (found := record.metrics.get(MAX_LOAD))):
+        return []
+    broken = min(
+        (probe.load for probe in record.load_search.probes if not probe.kept and probe.load > found.value), default=None
+    )
+    beyond = f"not {broken:g}; " if broken else ""
+    return [f"max load {figure(record, MAX_LOAD)} ({beyond}{counted(len(record.load_search.probes), 'probe')})"]
+
+
+def latency_changes(record: Record) -> list[str]:
+    """Of a served model. At a fixed request rate, they may be all that shows a slower one."""
+    changes = record.verdict.changes if record.verdict and "base_url" in record.details else {}
+    names = dict.fromkeys(["ttft_p50", "itl_p50", "latency_p50", *(record.slo or ())])
+    moved = [f"{name} {changes[name].share:+.1%}" for name in names if name in changes]
+    return [f"against the baseline: {', '.join(moved)}"] if moved else []
 
 
 def against_reference(row: Row) -> str:
@@ -115,6 +150,7 @@ def other_figures(row: Row) -> list[str]:
     found = [figure(record, name) for name in metrics if name.startswith("energy_per_") and name != headline(record)]
     if (steady := metrics.get("steady_energy_per_token")) and steady != row.figure:
         found.insert(0, f"steady {figure(record, 'steady_energy_per_token')} {interval(steady)}")
+    found = [*max_load(record), *latency_changes(record), *found, *costs(row)]
     if isinstance(wh := details.get("wh_per_1000_queries"), int | float):
         found.append(f"{_marked(record, wh, 'Wh')}/1,000 queries")
     if speed := metrics.get("tokens_per_second"):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_energybench.reports.rows import Row
 from pytest_energybench.reports.text import counted
+from pytest_energybench.results.costs import Factors
 from pytest_energybench.results.runs import Run
 from pytest_energybench.results.units import readable
 
@@ -47,6 +48,7 @@ def summary(run: Run, rows: Sequence[Row]) -> str:
     text = counted(len(rows), "test") + (f" against {run.baseline}" if run.baseline else "")
     if tally := collections.Counter(row.status for row in rows if row.status):
         text += ": " + ", ".join(f"{number:,} {status}" for status, number in tally.items())
+    text += f"; {len(set(run.unmeasured)):,} failed with no figure" if run.unmeasured else ""
     text += f"; {len(run.vanished):,} vanished" if run.vanished else ""
     return f"{text}." + (" The gate failed." if run.failed or run.gate_failed else "")
 
@@ -68,14 +70,25 @@ def remarks(run: Run, rows: Sequence[Row]) -> list[Remark]:
         found.append(
             dataclasses.replace(said, tests=f"all {len(rows):,} tests" if everyone else _some(list(names), shown))
         )
-    if run.unmeasured:
-        found.append(Remark("Failed", "no figure was measured.", _some(list(map(str, run.unmeasured))), failing=True))
+    by_cause = collections.defaultdict(list)
+    for nodeid in dict.fromkeys([*run.unmeasured, *run.causes]):
+        by_cause[run.causes.get(nodeid, "no figure was measured.")].append(nodeid)
+    found += [Remark("Failed", cause, _some(nodeids), failing=True) for cause, nodeids in by_cause.items()]
+    if run.factors.are_given and rows:
+        found.append(Remark("Note", costs_in_words(run.factors)))
     if run.vanished:
         found.append(Remark("Vanished", "in the baseline, but not in this run.", _some(list(map(str, run.vanished)))))
     if run.plain_seconds:
         timed = [f"{nodeid} ({readable(seconds, 's')})" for nodeid, seconds in run.plain_seconds.items()]
         found.append(Remark("Time only", "timed by pytest-benchmark, with no energy.", _some(timed, _NAMES_SHOWN)))
     return sorted(found, key=lambda remark: (_KINDS.index(remark.kind), not remark.failing))
+
+
+def costs_in_words(factors: Factors) -> str:
+    price, grams = factors.price, factors.co2_g_per_kwh
+    given = [f"{price.per_kwh:g} {price.currency}".strip()] if price else []
+    given += [f"{grams:g} g of CO2"] if grams is not None else []
+    return f"costs are of the metered devices' electricity alone, at {' and '.join(given)} for each kWh."
 
 
 def _said_of(row: Row) -> Iterator[Remark]:

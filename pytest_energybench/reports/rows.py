@@ -9,8 +9,9 @@ from collections.abc import Collection, Hashable, Mapping
 from pytest_energybench.gate import quality
 from pytest_energybench.gate.change import change
 from pytest_energybench.gate.comparability import OF_THE_WORK, comparable_sets, obstacles
+from pytest_energybench.results.costs import Costs, costs
 from pytest_energybench.results.intervals import Metric
-from pytest_energybench.results.metrics import headline
+from pytest_energybench.results.metrics import MAX_LOAD, headline
 from pytest_energybench.results.record import REFERENCE, Change, ReasonCode, Record
 from pytest_energybench.results.runs import Run, failed_its_gate, failed_only_its_slo, stands
 
@@ -34,7 +35,8 @@ def ranks(
     """Rank the largest set of two or more that can be compared, by test id. The `barred` cannot win."""
     by_metric: dict[str, dict[str, Record]] = collections.defaultdict(dict)
     for nodeid, record in candidates.items():
-        by_metric[headline(record)][nodeid] = record.replaced(parameters=None)  # their hash holds the function's name
+        # The parameters' hash holds the function's name, and each setting is ranked at its own highest load.
+        by_metric[headline(record)][nodeid] = record.replaced(parameters=None, load_search=None)
     alike = (some for records in by_metric.values() for some in comparable_sets(records, ignoring))
     if len(ranked := max(alike, key=len, default={})) < 2:
         return {}
@@ -43,6 +45,8 @@ def ranks(
     cheapest = min(allowed, key=_energy_j)
     pace = "latency_p50" if all("latency_p50" in record.metrics for record in allowed) else "time"
     fastest = min(allowed, key=lambda record: record.metrics[pace].value)
+    if all(MAX_LOAD in record.metrics for record in allowed):  # at which all have about the latency of the SLO
+        fastest = max(allowed, key=lambda record: record.metrics["tokens_per_second"].value)
 
     def rank(record: Record) -> Rank:
         apart = change(headline(record), cheapest, record, None)
@@ -71,6 +75,7 @@ class Row:
     is_unranked: bool = False
     """Whether it has candidates, but was not measured as they were."""
     in_sweep: quality.InSweep = dataclasses.field(default_factory=quality.InSweep)
+    costs: Costs | None = None
 
     @property
     def why_it_cannot_win(self) -> str | None:
@@ -101,7 +106,11 @@ class Row:
         if not verdict or self.record.faults:
             return None
         gated = [metric for metric, change in verdict.changes.items() if change.threshold is not None]
-        ordered = [metric for metric in (headline(self.record), *gated) if metric in verdict.changes]
+        ordered = [
+            metric
+            for metric in (*(() if gated else [MAX_LOAD]), headline(self.record), *gated)
+            if metric in verdict.changes
+        ]
         deciding = [
             metric for metric in ordered if metric in gated and verdict.changes[metric].status == verdict.status
         ]
@@ -176,7 +185,15 @@ def groups(run: Run) -> list[Group]:
             candidates = references.get((subject.workload, subject.entry), [])
             reference = next((one for one in candidates if not obstacles(one, record.replaced(parameters=None))), None)
         in_sweep = in_sweeps.get(nodeid, quality.InSweep())
-        row = Row(nodeid, names[nodeid], record, _status(record, run), reference, in_sweep=in_sweep)
+        row = Row(
+            nodeid,
+            names[nodeid],
+            record,
+            _status(record, run),
+            reference,
+            in_sweep=in_sweep,
+            costs=costs(record, run.factors),
+        )
         mode = record.method.get("mode")
         titles = (subject.workload, subject.entry) if subject.entry else (run.groups.get(nodeid),)
         title = record.contest or " ".join(dict.fromkeys(filter(None, titles)))
@@ -192,7 +209,11 @@ def _ranked(rows: list[Row]) -> list[Row]:
         return rows
     candidates = {row.nodeid: row.record for row in rows if stands(row.record) and _is_positive(row.record)}
     first, barred = rows[0].record, {row.nodeid for row in rows if row.why_it_cannot_win}
-    found = ranks(candidates, () if first.subject.entry and not first.contest else OF_THE_WORK, barred)
+    # A sweep may vary which cards a server takes, and how many. The intervals then allow for their differing.
+    of_the_cards = (ReasonCode.OTHER_DEVICE,) if first.contest else ()
+    found = ranks(
+        candidates, () if first.subject.entry and not first.contest else (*OF_THE_WORK, *of_the_cards), barred
+    )
     left_out = candidates.keys() - found.keys() if len(candidates) > 1 else set()
     rows = [dataclasses.replace(row, rank=found.get(row.nodeid), is_unranked=row.nodeid in left_out) for row in rows]
     return sorted(rows, key=lambda row: (stands(row.record), row.rank is None, row.nodeid in barred, row.figure.value))

@@ -16,6 +16,9 @@ WHOLE, PREFILL = "", "prefill"
 LATENCIES = ("ttft", "itl", "tpot", "latency")
 """Time to first token, the gap between streamed tokens, a request's mean time per output token, and its whole time."""
 PERCENTILES = {f"{latency}_p{percent}": (latency, percent) for latency in LATENCIES for percent in (50, 90, 99)}
+MAX_LOAD = "max_load"
+LOAD_UNITS = {"concurrency": "requests", "request_rate": "request/s"}
+"""The unit of `max_load`, by the key that was searched."""
 
 
 class MetricKind(NamedTuple):
@@ -39,6 +42,7 @@ METRICS = {
     "time_to_first_token": MetricKind("s"),
     "tokens_per_second": MetricKind("1/s", higher_is_better=True, derived_from=(WHOLE, "time")),
     "goodput": MetricKind("request/s", higher_is_better=True),
+    MAX_LOAD: MetricKind("request/s", higher_is_better=True),
     **dict.fromkeys(PERCENTILES, MetricKind("s")),
 }
 HIGHER_IS_BETTER = frozenset(name for name, kind in METRICS.items() if kind.higher_is_better)

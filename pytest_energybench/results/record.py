@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pytest_energybench.meters.readings import CPU_METERS
 from pytest_energybench.results.intervals import Metric
-from pytest_energybench.results.metrics import is_metered
+from pytest_energybench.results.metrics import LOAD_UNITS, MAX_LOAD, is_metered
 from pytest_energybench.results.units import readable
 
 SCHEMA = 1
@@ -48,6 +48,7 @@ class ReasonCode(enum.StrEnum):
     UNPROVEN_SAVING = "unproven-saving"
     RENAMED = "renamed"
     SAME_SERVER = "same-server"
+    OTHER_LOAD = "other-load"
 
 
 class Stored(BaseModel):
@@ -219,6 +220,45 @@ class LeftOver(Stored):
     """Spent on measuring the operators."""
 
 
+class LoadProbe(Stored):
+    """One load that was tried."""
+
+    load: float
+    kept: bool
+    """To the SLO."""
+    is_sure: bool
+    requests: int
+    metrics: dict[str, Metric]
+    """The SLO's percentiles, the median latency, and the energy per token of the whole probe, as far as known."""
+
+
+class AtLoad(Stored):
+    """Figures of a pass at one load."""
+
+    key: str
+    """concurrency or request_rate."""
+    load: float
+    requests: int
+    metrics: dict[str, Metric] = {}
+    """Empty where they are the record's own."""
+
+    def is_same_as(self, other: AtLoad) -> bool:
+        return (self.key, self.load, self.requests) == (other.key, other.load, other.requests)
+
+
+class LoadSearch(Stored):
+    """The search for the highest load within the SLO."""
+
+    key: str
+    """concurrency or request_rate."""
+    probes: list[LoadProbe]
+    """In the order in which they ran."""
+    measured: AtLoad
+    """The load that the record's other metrics are of."""
+    as_baseline: AtLoad | None = None
+    """A further pass, where the baseline was measured at another load."""
+
+
 class Heat(Stored):
     """The change that the difference in the GPU's temperature explains by itself, with its 95% interval."""
 
@@ -318,6 +358,7 @@ class Record(Stored):
     """What the item's config set, and the switches of torch and the environment that bear on energy. No secrets."""
     slo: dict[str, float] | None = None
     """By latency percentile, the most seconds that it may be."""
+    load_search: LoadSearch | None = None
     quality: Quality | None = None
     operators: list[Operator] | None = None
     """Costliest first."""
@@ -334,8 +375,31 @@ class Record(Stored):
     @property
     def is_within_slo(self) -> bool:
         """Whether the figures themselves keep to the SLO, whatever their intervals. True where there is none."""
+        if self.load_search:
+            return MAX_LOAD in self.metrics
         limits = (self.slo or {}).items()
         return all(name in self.metrics and self.metrics[name].value <= limit_s for name, limit_s in limits)
+
+    def has_load_of(self, other: Record) -> bool:
+        """False where two searches ended at different loads, so that only `max_load` can be compared."""
+        ours, theirs = self.load_search, other.load_search
+        return not (ours and theirs) or ours.measured.is_same_as(theirs.measured)
+
+    def at_load_of(self, other: Record) -> Record:
+        """The record with the figures that it has at the other's load, if it has any."""
+        ours, theirs = self.load_search, other.load_search
+        if not (ours and theirs and ours.as_baseline and ours.as_baseline.is_same_as(theirs.measured)):
+            return self
+        found = {name: one for name, one in self.metrics.items() if name == MAX_LOAD}
+        return self.replaced(
+            metrics=ours.as_baseline.metrics | found, load_search=ours.replaced(measured=ours.as_baseline)
+        )
+
+    def possible(self, metric: str) -> Metric:
+        """A metric with the values that it may have. A concurrency is a whole number below the one that failed."""
+        found = self.metrics[metric]
+        is_whole = metric == MAX_LOAD and found.unit == LOAD_UNITS["concurrency"]
+        return found.replaced(high=max(found.value, found.high - 1)) if is_whole else found
 
     def with_notes(self, *notes: str) -> Record:
         return self.replaced(notes=[*self.notes, *notes])

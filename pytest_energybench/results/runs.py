@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from pytest_energybench.errors import InputError
 from pytest_energybench.formats.text import read_json
 from pytest_energybench.formats.validation import NUMERIC, validate
+from pytest_energybench.results.costs import Factors
 from pytest_energybench.results.parameters import parameters_hash
 from pytest_energybench.results.record import INTERPRETED, SCHEMA, ReasonCode, Record
 from pytest_energybench.results.scope import Scope, split_call
@@ -53,6 +54,8 @@ class Run:
     """Tests of the baseline that this run lacks."""
     unmeasured: list[str] = dataclasses.field(default_factory=list)
     """Energy tests that failed before they had a figure."""
+    causes: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By test id, why another process, such as its server, failed it."""
     skipped: list[str] = dataclasses.field(default_factory=list)
     """Energy tests that ended with no figure and no failure, and files that skipped as a whole."""
     uncollected: list[str] = dataclasses.field(default_factory=list)
@@ -67,6 +70,8 @@ class Run:
     """Tests of the baseline that this run lacks, and whose loss was accepted."""
     groups: dict[str, str] = dataclasses.field(default_factory=dict)
     """By test id, the benchmark group of those that have one."""
+    factors: Factors = dataclasses.field(default_factory=Factors)
+    """What a kWh costs."""
 
     def note_commit(self, info: Mapping[str, Any]) -> None:
         """Take the commit and the branch from pytest-benchmark's `commit_info`."""
@@ -137,9 +142,11 @@ class _Marks(BaseModel):
     vanished: list[str] = []
     removed: list[str] = []
     unmeasured: list[str] = []
+    causes: dict[str, str] = {}
     skipped: list[str] = []
     uncollected: list[str] = []
     problems: list[str] = []
+    factors: Factors = Factors()
 
 
 class _Stats(BaseModel):

@@ -29,6 +29,8 @@ _SYNONYMS = (
 
 def readable(value: float, unit: str) -> str:
     """Format an amount to three significant digits, with the prefix that suits them: 12.3 mJ."""
+    if unit == "requests" and value == round(value):
+        return f"{value:,.0f} request{'s' * (value != 1)}"
     rounded, prefix = float(f"{value:.3g}"), ""
     if rounded and unit[:1] in ("J", "W", "s") and not (unit == "s" and abs(rounded) >= 1):
         prefix = next((name for name in reversed(_PREFIXES) if abs(rounded) >= _PREFIXES[name] * 0.9999), "f")

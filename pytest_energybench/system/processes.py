@@ -8,7 +8,8 @@ import re
 import select
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,6 +22,12 @@ from pytest_energybench.system.janitor import Scratch
 _PIPES = "ENERGYBENCH_PIPES"
 _LOG_BYTES, _LOG_LINES, _LINE_CHARACTERS = 2**16, 30, 300
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_ROUTINE = re.compile(r"\b(DEBUG|INFO|WARN(ING)?)\b|Warning: |Traceback \(most|File \".*\", line \d")
+_CRASH = re.compile(
+    r"\w(Error|Exception): \S|(?i:out of memory|segmentation fault|\bpanic(:|ked)|\bfatal( \w+)*:|what\(\):)|ASSERT"
+)
+_COMPLAINT = re.compile(r"\b(error|failed|fatal|cannot)\b", re.IGNORECASE)  # servers log some and then start well
+_LONGEST_ERROR = 600
 _POLL_S, _DYING_S = 0.5, 2
 
 
@@ -81,8 +88,18 @@ class ChildProcess:
     def output(self) -> str:
         """The end of its log, without colours."""
         with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - _LOG_BYTES))
+            log.seek(max(0, self.log_bytes - _LOG_BYTES))
             return _COLOUR.sub("", log.read().decode(errors="replace"))
+
+    @property
+    def log_bytes(self) -> int:
+        return self._log.stat().st_size
+
+    def output_lines(self, from_byte: int = 0) -> Iterator[str]:
+        """Its log, without colours."""
+        with self._log.open("rb") as log:
+            log.seek(from_byte)
+            yield from (_COLOUR.sub("", line.decode(errors="replace")) for line in log)
 
     def send(self, message: object) -> None:
         """Send a message. If the process has gone, the answer that does not come will say so."""
@@ -108,10 +125,7 @@ class ChildProcess:
 
     def family(self) -> list[psutil.Process]:
         """It, and all that it has started."""
-        with contextlib.suppress(psutil.Error):
-            root = psutil.Process(self.pid)
-            return [root, *root.children(recursive=True)]
-        return []
+        return family_of(self.pid)
 
     def freeze(self, has_new_processes: bool = True) -> None:
         """Stop its family until it is next sent something. Listing that takes milliseconds, so the last may do."""
@@ -148,10 +162,35 @@ class ChildProcess:
                 process.send_signal(number)
 
 
+def family_of(pid: int) -> list[psutil.Process]:
+    """A process, and all that it has started."""
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    return []
+
+
 def last_lines(output: str, most: int = _LOG_LINES) -> str:
     """The end of a process's output, indented, to follow a message."""
     lines = [line for line in output.splitlines() if line.strip()][-most:]
     return "".join(f"\n  {line[:_LINE_CHARACTERS]}" for line in lines)
+
+
+def first_error(lines: Iterable[str]) -> str | None:
+    """The line of a log that is likeliest to be the cause. What comes after it is often only its consequence."""
+    first_complaint = None
+    for line in (line.strip() for line in lines if not _ROUTINE.search(line)):
+        if _CRASH.search(line):
+            return line[:_LONGEST_ERROR]
+        first_complaint = first_complaint or (line[:_LONGEST_ERROR] if _COMPLAINT.search(line) else None)
+    return first_complaint
+
+
+def kept_log(lines: Iterable[str]) -> Path:
+    """Write a log where it outlasts the run, and where only this user can read it."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="energybench_", suffix=".log", delete=False) as log:
+        log.writelines(lines)
+    return Path(log.name)
 
 
 def pipes_to_parent() -> tuple[Connection, Connection]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.formats import text
 from pytest_energybench.kernels.formats import cases, definition, expressions, workloads
-from pytest_energybench.models.formats import prompts, sweep
+from pytest_energybench.models.formats import prompt_files, sweep
 
 def swept(path):
     cases.sweep_points(definition.read_definition(path), json.loads(path.read_text())["sweep"])
@@ -21,7 +21,7 @@ READERS = {
     "json": text.read_json,
     "config": sweep.read_config,
     "dataset": workloads.read_dataset,
-    "prompts": lambda path: list(prompts.read_prompts(path, 1)),
+    "prompts": lambda path: list(prompt_files.read_prompts(path)),
     "definition": lambda path: definition.read_definition(path).all_axes({"m": 9}),
     "swept": swept,
 }

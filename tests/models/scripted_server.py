@@ -88,7 +88,9 @@ class Handler(BaseHTTPRequestHandler):
         length = body["max_tokens"] if held else min(body["max_tokens"], NATURAL_LENGTH)
         entry = (text, body.get("cache_salt") if habit == "salted-cache" else None)
         uses_cache = habit.endswith("-cache") and (habit != "switched-cache" or body.get("cache_prompt", True))
-        cached = {"cached_tokens": prompt_tokens - 1 if uses_cache and entry in cache else 0}
+        cached = {
+            "cached_tokens": prompt_tokens - 1 if uses_cache and (entry in cache or habit == "total-cache") else 0
+        }
         cache.add(entry)
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": length, "prompt_tokens_details": cached}
         if habit == "never-streams":

@@ -8,10 +8,9 @@ import pytest
 from hypothesis import settings
 
 from pytest_energybench.errors import InputError
-from pytest_energybench.models.arrivals import at_rate_s, due_times_s
-from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import read_prompts
-from pytest_energybench.models.prompt_sets import PromptSet
+from pytest_energybench.models.arrivals import at_rate_s
+from pytest_energybench.models.formats.prompt_files import read_prompts
+from pytest_energybench.models.formats.timestamps import recorded_times_s
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
@@ -25,9 +24,9 @@ def test_gaps_have_the_rate_and_the_burstiness(burstiness, variation):
     assert due_s == at_rate_s(20_000, 8, burstiness, seed=1)
 
 
-def replayed(tmp_path, *rows):
+def replayed(tmp_path, *rows, unit=None):
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return due_times_s(ModelConfig(replay=True), PromptSet("", list(read_prompts(path, 8)), path))
+    return recorded_times_s([prompt.timing for prompt in read_prompts(path)], path, unit, replay_speed=1)
 
 
 @pytest.mark.parametrize(

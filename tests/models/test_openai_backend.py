@@ -26,7 +26,9 @@ def served(project, server):
     return {"backend": "openai", "base_url": server.url, "model": "plain", "max_new_tokens": 8, **dataset}
 
 
-@pytest.mark.parametrize("habit", ["plain", "strict", "chat-only", "never-streams", "salted-cache", "switched-cache"])
+@pytest.mark.parametrize(
+    "habit", ["plain", "strict", "chat-only", "never-streams", "salted-cache", "switched-cache", "stubborn-cache"]
+)
 def test_tokens_come_from_usage_and_replies_are_held_to_length(project, served, habit):
     record = project.run(**served | {"model": habit}).record
     assert record["counts"] == {"prompts": 2, "input_tokens": 5, "output_tokens": 13, "truncated_prompts": 0}
@@ -143,7 +145,7 @@ def test_the_servers_own_counts_size_the_prompts(project, served, path):
         ({"model": "cuts", "concurrency": 2}, "cut the stream off"),
         ({"model": "fails-midway"}, "out of memory"),
         ({"model": "no-usage"}, "sent no `usage`"),
-        ({"model": "stubborn-cache"}, "from its prompt cache"),
+        ({"model": "total-cache"}, "from its prompt cache"),
         ({"model": "strict", "extra_body": {"top_k": 1}}, "top_k"),
         ({"model": "unlisted-context", "max_new_tokens": 31}, "Set context_length"),
         ({"base_url": None}, "needs the server's address"),

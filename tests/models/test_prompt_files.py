@@ -5,16 +5,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_energybench.errors import InputError
-from pytest_energybench.models.formats.prompts import Prompt, read_prompts
+from pytest_energybench.models.formats.prompt import Prompt
+from pytest_energybench.models.formats.prompt_files import NO_LENGTH, read_prompts
 
 USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief"}
 REPLY = {"role": "assistant", "content": "Hello"}
-DEFAULT = 9
+DEFAULT = NO_LENGTH
 
 
 def read(path, text, encoding="utf-8"):
     path.write_bytes(text.encode(encoding))
-    return list(read_prompts(path, DEFAULT))
+    return list(read_prompts(path))
 
 
 @pytest.mark.parametrize(
@@ -80,8 +81,8 @@ def test_one_json_array(tmp_path, name):
         ('{"prompt": "a", "max_new_token": 4}', "Did you mean 'max_new_tokens'?"),
         *((f'{{"prompt": "a", "max_new_tokens": {bad}}}', "whole number") for bad in ("0", "4.5", "true", '"many"')),
         ('{"text": "a", "text_input": "b"}', "Remove one"),
-        ('{"text": "a", "image": "cat.png"}', "only text"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "only text"),
+        ('{"text": "a", "image": "cat.png"}', "among the parts of a message"),
+        ('{"messages": [{"role": "user", "content": [{"type": "text"}]}]}', "each part of messages[0]"),
         ('{"messages": [{"role": "user.", "content": "a"}]}', "Did you mean 'user'?"),
         ('{"messages": [{"role": "user"}]}', "messages[0]"),
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "nothing to reply to"),
@@ -109,7 +110,7 @@ def test_any_line_gives_one_prompt_or_our_own_error(tmp_path_factory, row):
     except InputError as error:
         place = error.place
     else:
-        place = "line 1" if prompt.text.strip() and prompt.max_new_tokens >= 1 else None
+        place = "line 1" if prompt.text.strip() else None
     assert place == "line 1"
 
 

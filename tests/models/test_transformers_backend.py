@@ -13,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_tokenizer import tiny_tokenizer
 
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.engines.pretrained import generation_settings
+from pytest_energybench.models.formats.model_config import ModelConfig
+from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.models.lengths import synthetic_prompt
 from pytest_energybench.models.prompt_sets import sha256_of
 
@@ -313,3 +315,15 @@ def test_compiling_is_warm_up_and_changes_no_reply(project, tiny):
     assert (compiled["details"]["compiled"], eager["details"]["compiled"]) == (True, False)
     assert compiled["details"]["replies_sha256"] == eager["details"]["replies_sha256"]
     assert compiled["metrics"]["time"]["value"] < 10 * eager["metrics"]["time"]["value"]
+
+
+@pytest.mark.parametrize("kind", ["Whisper", "ViT", "Wav2Vec2"])
+def test_a_model_of_another_kind_gets_the_pointer_to_the_fixture(project, kind):
+    getattr(transformers, f"{kind}Config")().save_pretrained(project.path / "other")
+    project.check(model="other", n=1).assert_refused("does not generate text from text", "the energybench fixture")
+
+
+def test_a_static_cache_is_not_compiled_unasked():
+    config = ModelConfig(model="m", generate={"cache_implementation": "static"})
+    assert generation_settings(transformers, config)["disable_compile"]
+    assert "disable_compile" not in generation_settings(transformers, config.model_copy(update={"compile": True}))

@@ -188,3 +188,24 @@ def test_a_pass_with_other_counts_of_tokens_is_not_comparable(project, changed, 
     assert project.run("--benchmark-save=main", **small, options=counts).record
     gate = ("--benchmark-compare", "--energybench-compare-fail=energy_per_token:900%")
     project.run(*gate, **small, options=counts | changed).assert_refused("not comparable", f"{side} tokens, and the")
+
+
+def test_an_engine_that_refers_to_itself_is_freed_before_the_next_is_made(project):
+    project.pytester.makeconftest("""
+        import weakref
+        from pytest_energybench import engine
+
+        alive = weakref.WeakSet()
+
+        class Model:
+            def generate(self, prompts):
+                return [sum(range(9999)) and prompt.max_new_tokens for prompt in prompts]
+
+        @engine
+        def holds_the_card(config):
+            assert not alive
+            alive.add(model := Model())
+            model.itself = model
+            return model
+    """)
+    project.run(n=2, sweep={"max_new_tokens": [4, 8]}).result.assert_outcomes(passed=2)

@@ -90,10 +90,11 @@ def test_a_kept_budget_is_not_called_new():
 
 
 def test_a_model_shows_energy_per_token_and_its_other_figures():
-    assert shown(model()).splitlines()[-3:] == [
+    assert shown(model()).splitlines()[-4:] == [
         "  transformers  200 mJ/token  ±0.4%  320 W  2.00 s",
-        "      64.0 J/request; 17.8 Wh/1,000 queries; 1600 tokens/s; first token 31.0 ms",
-        "      prefill 160 J/pass; decode 480 J/pass; dataset aienergyscore",
+        "      64.0 J/request; 55.6 Wh/million tokens; 17.8 Wh/1,000 queries",
+        "      1600 tokens/s; first token 31.0 ms; prefill 160 J/pass; decode 480 J/pass",
+        "      dataset aienergyscore",
     ]
 
 
@@ -101,7 +102,7 @@ def test_a_model_shows_energy_per_token_and_its_other_figures():
 def test_every_estimated_figure_is_marked(width):
     text = shown(model(meter=cpu_estimate()), width)
     figures = re.findall(r"(est\. )?[\d.]+ [mk]?(?:J|W)", text.partition("\n\n")[2])
-    assert figures == ["est. "] * 6
+    assert figures == ["est. "] * 7
     assert "estimated at 12.5 W for each busy core" in " ".join(text.split())
 
 

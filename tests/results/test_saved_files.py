@@ -13,6 +13,7 @@ from pytest_energybench.cli.recordings import load_recordings
 from pytest_energybench.cli.runs import compare
 from pytest_energybench.errors import InputError
 from pytest_energybench.gate.policy import Policy
+from pytest_energybench.results.costs import Factors
 from pytest_energybench.results.runs import load_run
 
 UNITS = {"energy": "J", "power": "W", "time": "s", "energy_per_request": "J/request"}
@@ -90,7 +91,10 @@ def test_a_run_with_any_one_change_is_compared_or_refused(tmp_path_factory, plac
         return
     reports = [folder / "report.md", folder / "report.csv"]
     for baseline, current in (paths, paths[::-1]):
-        assert compare(str(baseline), str(current), Path(), Policy.from_flags(["energy:5%"]), reports) in (0, 1)
+        assert compare(str(baseline), str(current), Path(), Policy.from_flags(["energy:5%"]), reports, Factors()) in (
+            0,
+            1,
+        )
 
 
 @quick

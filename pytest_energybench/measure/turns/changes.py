@@ -11,7 +11,7 @@ from pytest_energybench.estimation.differences import Difference
 from pytest_energybench.estimation.sampling_error import ALPHA
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.results.intervals import Z95
-from pytest_energybench.results.metrics import METRICS, WHOLE, status_of
+from pytest_energybench.results.metrics import MAX_LOAD, METRICS, WHOLE, status_of
 from pytest_energybench.results.record import Change, Record, Status
 
 _FEWEST_COMPARISONS = 5  # so that a lone test raises a false alarm at most 1 time in 200, whatever its threshold
@@ -116,4 +116,10 @@ def _difference_in(part: str, check: InterimCheck, metric: str) -> Difference | 
 def _has_own_interval(metric: str, check: InterimCheck) -> bool:
     """Whether this is a model's metric that no block shows, such as the time to first token."""
     is_model = "energy_per_request" in check.differences
-    return is_model and metric in METRICS and metric not in check.differences and not METRICS[metric].derived_from
+    return (
+        is_model
+        and metric != MAX_LOAD
+        and metric in METRICS
+        and metric not in check.differences
+        and not METRICS[metric].derived_from
+    )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.estimation.observations import Fault
 from pytest_energybench.measure.task import MeterTap
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Outline, Prompt
+from pytest_energybench.models.formats.prompt import Outline, Prompt
 from pytest_energybench.models.lengths import CountTokens, block_len_of, cut_to_fit, room_for_prompt, synthetic_prompt
 
 
@@ -29,6 +29,8 @@ class Reply:
     """How long it waited to be sent after it was due, for a limit on concurrency."""
     late_s: float = 0.0
     """How long it then waited for the client."""
+    answer: str = ""
+    """What a conversation sends back: the text without its reasoning."""
 
     @property
     def due_s(self) -> float:
@@ -46,9 +48,17 @@ class Reply:
 Pass = Callable[[], list[Reply]]
 
 
+class Fullest(NamedTuple):
+    """The request that leaves the least of the context free."""
+
+    prompt: Prompt
+    free_tokens: int
+
+
 class Engine:
-    gives_plain_replies = True
-    """Whether a pass's replies are greedy ones to the prompts as they stand, and so show the model's quality."""
+    is_greedy = True
+    alters_prompts = False
+    """Whether a pass puts words of its own before them."""
     is_repeatable = False
     """Whether `plain_replies` is known to give the same each time. Otherwise that is tested."""
 
@@ -57,12 +67,19 @@ class Engine:
         self.tap = MeterTap()
         self.context_length = config.context_length
         self.prompts_cut = 0
+        self.fullest: Fullest | None = None
+        """Of those that were counted, and that fill over half of it."""
         # Each of these goes into the record under the same name.
         self.faults: list[Fault] = []
         self.warnings: list[str] = []
         self.notes: list[str] = []
         self.details: dict[str, Any] = {}
         self.versions: dict[str, str] = {}
+
+    @property
+    def gives_plain_replies(self) -> bool:
+        """Whether a pass's replies are greedy ones to the prompts as they stand, and so show the model's quality."""
+        return self.is_greedy and not self.alters_prompts
 
     def warm_up_size(self, prompts: int) -> int:
         """How many of a pass's prompts make one batch."""
@@ -105,24 +122,30 @@ class Engine:
         """The most tokens that a prompt with such a reply may have."""
         return room_for_prompt(self.context_length, max_new_tokens) if self.context_length else None
 
-    def fit(self, prompt: Prompt) -> Prompt:
+    def fit(self, prompt: Prompt, spoken_for: int = 0) -> Prompt:
+        """The prompt, cut if it leaves no room for its reply and for `spoken_for` tokens more."""
         room = self.room(prompt.max_new_tokens)
-        # No token is shorter than a byte, which spares most prompts a count. The rest allows for a template.
-        if room is None or len(prompt.text.encode()) + 8 + 256 * len(prompt.messages) <= room:
+        if room is None or _is_surely_within(prompt, room := room - spoken_for):
             return prompt
+        if (tokens := self._count(prompt)) <= room:
+            return self._noted(prompt, room - tokens)
+        self.prompts_cut += 1
+        return self._noted(self.cut(prompt, room, self._count), 0)
+
+    def fits(self, prompt: Prompt, room: int) -> bool:
+        return _is_surely_within(prompt, room) or (room > 0 and self._count(prompt) <= room)
+
+    def _count(self, prompt: Prompt) -> int:
         if (count := self.counter()) is None:
             raise EnergybenchError("Cutting prompts to context_length takes a tokenizer. Set `tokenizer`.")
-        if count(prompt) <= room:
-            return prompt
-        self.prompts_cut += 1
-        return self.cut(prompt, room, count)
+        return count(prompt)
 
     def cut(self, prompt: Prompt, room: int, count: CountTokens) -> Prompt:
         return cut_to_fit(prompt, room, count)
 
     def written(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         """The prompts, each fitted to the context, and with a text made to measure for each outline."""
-        block_len = block_len_of(prompts)
+        block_len, self.prompts_cut, self.fullest = block_len_of(prompts), 0, None
         return [
             self._made(prompt, prompt.outline, index, block_len) if prompt.outline else self.fit(prompt)
             for index, prompt in enumerate(prompts)
@@ -141,8 +164,19 @@ class Engine:
             self.notes.append("With no tokenizer, a prompt's length is in words. Set `tokenizer` to make it exact.")
 
         def shape(text: str) -> Prompt:
-            made = dataclasses.replace(prompt, text=text, outline=outline._replace(input_len=input_len))
+            made = dataclasses.replace(prompt, plain_text=text, outline=outline._replace(input_len=input_len))
             return made.as_chat() if config.chat else made
 
         count = count or (lambda _: input_len)
-        return synthetic_prompt(config.random_seed, index, input_len, shape, count, outline.blocks, block_len)
+        made = synthetic_prompt(config.random_seed, index, input_len, shape, count, outline.blocks, block_len)
+        return made if room is None else self._noted(made, room - input_len)
+
+    def _noted(self, prompt: Prompt, free_tokens: int) -> Prompt:
+        if free_tokens < (self.fullest.free_tokens if self.fullest else (self.context_length or 0) / 2):
+            self.fullest = Fullest(prompt, free_tokens)
+        return prompt
+
+
+def _is_surely_within(prompt: Prompt, room: int) -> bool:
+    """No token is shorter than a byte, which spares most prompts a count. The rest allows for a template."""
+    return not prompt.has_media and len(prompt.text.encode()) + 8 + 256 * len(prompt.messages) <= room

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pytest_energybench.errors import EnergybenchError, MissingExtraError, suggestion
 from pytest_energybench.formats.dtypes import canonical
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.system import device as devices
 
 _LOCATING_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only", "token", "trust_remote_code")
@@ -21,6 +21,11 @@ TEMPLATE_FIELDS = {"tools", "chat_template_kwargs"}
 """The fields of a request that a chat template takes."""
 _MOST_ERROR_CHARACTERS = 600
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+_TO_THE_FIXTURE = (
+    "Measure a model of another kind with the energybench fixture: "
+    'energybench.pedantic(model, kwargs=batch, units={"token": ...}).'
+)
 
 Loaded = TypeVar("Loaded")
 
@@ -90,6 +95,8 @@ def _explained(error: BaseException) -> str:
         )
     elif isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
         way_out = "Try a lower precision, a smaller model or `device_map: auto`."
+    elif "`model_type` key" in str(error):  # as for a diffusion pipeline
+        way_out = f"If it is no language model, it takes no config. {_TO_THE_FIXTURE}"
     elif isinstance(error, TypeError | AttributeError | KeyError | NotImplementedError):
         way_out = "Check `options`, which are passed to from_pretrained, and that this transformers knows the model."
     else:
@@ -162,11 +169,7 @@ class LoadedModel:
         def load(**options: Any) -> Any:
             locating = {key: options[key] for key in _LOCATING_OPTIONS if key in options}
             settings = transformers.AutoConfig.from_pretrained(name, **locating)
-            _check_generates(name, settings)
-            kind = (
-                transformers.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else transformers.AutoModelForCausalLM
-            )
-            return kind.from_pretrained(name, **options).eval()
+            return _generating_class(transformers, name, settings).from_pretrained(name, **options).eval()
 
         refuse_generation_options(transformers, config.options)
         self.model = _load("model", name, load, options)
@@ -201,8 +204,8 @@ class LoadedModel:
         }
 
 
-def _check_generates(name: str, settings: Any) -> None:
-    """Raise for an encoder or a classifier, to which transformers would add a head of random weights."""
+def _generating_class(transformers: ModuleType, name: str, settings: Any) -> Any:
+    """Raises for a model of another kind. To an encoder or a classifier, transformers would add a random head."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as ENCODERS
 
     saved_as = list(settings.architectures or ())
@@ -218,12 +221,19 @@ def _check_generates(name: str, settings: Any) -> None:
     lacks_head = (
         is_bare and not getattr(settings, "tie_word_embeddings", True) and not getattr(settings, "auto_map", None)
     )
-    if has_other_head or lacks_head or (is_encoder and not any(re.search("CausalLM|LMHead", one) for one in saved_as)):
+    kind = transformers.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else transformers.AutoModelForCausalLM
+    takes_other_input = type(settings) not in kind._model_mapping and not getattr(settings, "auto_map", None)
+    if (
+        takes_other_input
+        or has_other_head
+        or lacks_head
+        or (is_encoder and not any(re.search("CausalLM|LMHead", one) for one in saved_as))
+    ):
         raise EnergybenchError(
-            f"{name} is a {', '.join(saved_as) or settings.model_type}, which does not generate text, so it has no "
-            "energy per generated token. Measure an encoder or a classifier with the energybench fixture: "
-            'energybench.pedantic(model, kwargs=batch, units={"token": ...}).'
+            f"{name} is a {', '.join(saved_as) or settings.model_type}, which does not generate text from text. "
+            f"{_TO_THE_FIXTURE} A model that answers images or audio in a chat can run on a `server`."
         )
+    return kind
 
 
 def load_key(config: ModelConfig) -> str | None:
@@ -281,6 +291,8 @@ def generation_settings(transformers: ModuleType, config: ModelConfig) -> dict[s
         compiling = transformers.CompileConfig()
         compiling._compile_all_devices = True  # otherwise it compiles only for accelerators
         settings = {"cache_implementation": "static", "compile_config": compiling} | settings
+    elif "cache_implementation" in settings:
+        settings["disable_compile"] = True  # on CUDA, transformers would compile a static cache unasked
     try:
         transformers.GenerationConfig(**settings).validate(strict=True)
     except (ValueError, TypeError) as error:

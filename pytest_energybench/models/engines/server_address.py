@@ -8,6 +8,7 @@ import ipaddress
 import os
 import re
 import socket
+import sys
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -18,8 +19,8 @@ from pytest_energybench.formats import privacy
 from pytest_energybench.models.formats.model_config import ModelConfig
 
 URL_VARIABLE = "OPENAI_BASE_URL"
-# These only pass bytes on, so their CPU time says nothing of the server's.
 _LISTENING = "0A"  # a socket's state in /proc/net/tcp
+# These only pass bytes on, so their CPU time says nothing of the server's.
 _RELAYS = ("docker-proxy", "rootlessport", "rootlesskit", "slirp4netns", "pasta", "socat", "ssh", "nginx")
 _SHORT_SECRET = 6  # characters; a shorter one is hidden only as a whole word, as it may be part of others
 
@@ -138,11 +139,19 @@ def listening_pid(port: int) -> int | None:
         return None
 
 
-def listening_sockets(port: int) -> list[str]:
-    """The inodes of the sockets that listen on the port. Unlike their process, they show in a sealed base too."""
+def listening_sockets(port: int) -> dict[str, ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    """By inode, where the port's sockets listen. Unlike their process, they show in a sealed base too."""
     tables = (path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*"))
     rows = (line.split() for table in tables for line in table)
-    return sorted(row[9] for row in rows if row[3] == _LISTENING and row[1].endswith(f":{port:04X}"))
+    own = sorted((row[9], row[1][:-5]) for row in rows if row[3] == _LISTENING and row[1].endswith(f":{port:04X}"))
+    return {inode: _address_in(digits) for inode, digits in own}
+
+
+def _address_in(digits: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """The kernel writes each four bytes as a number in this machine's byte order."""
+    words = (int(digits[at : at + 8], 16).to_bytes(4, sys.byteorder) for at in range(0, len(digits), 8))
+    address = ipaddress.ip_address(b"".join(words))
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 def _listens(process: psutil.Process, port: int) -> bool:

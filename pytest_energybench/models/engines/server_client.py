@@ -10,14 +10,14 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pytest_energybench.errors import MissingExtraError
+from pytest_energybench.errors import EnergybenchError, MissingExtraError
 from pytest_energybench.measure.task import MeterTap
 from pytest_energybench.models.engines.base import Reply
 from pytest_energybench.models.engines.server_address import Address
 from pytest_energybench.models.engines.server_reply import ReplyReader, ServerError
-from pytest_energybench.models.engines.traffic import Traffic
+from pytest_energybench.models.engines.traffic import Sender
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.system import garbage
 from pytest_energybench.system.clock import now_s
 
@@ -40,22 +40,27 @@ _MAX_ERROR_CHARACTERS = 600
 _HINTS = {
     401: "Put its key in OPENAI_API_KEY, or in the variable that api_key_env names.",
     403: "Check the key in OPENAI_API_KEY, or in the variable that api_key_env names.",
-    404: "Check base_url, and that `model` is the name that the server uses.",
+    404: "Check base_url, and that `model` is the name that the server uses. A model of another kind, such as an "
+    "encoder or a speech model, is measured with the energybench fixture.",
     429: "Lower the concurrency or the request_rate.",
 }
 _TAP_EVERY_S = 0.02
 _QUERY_TIMEOUT_S = 5.0
 _SUCCESSES, _SERVER_ERRORS, _NO_SUCH_PAGE = range(200, 300), range(500, 600), (404, 405, 501)
-_VERSIONS = {"version": "version", "props": "build_info", "server_info": "version", "get_server_info": "version"}
-"""Where vLLM, llama.cpp and SGLang give their versions: a path, and a key of its JSON."""
+_VERSIONS = {"version": "version", "props": "build_info", "api/version": "version"}
+_VERSIONS |= {"server_info": "version", "get_server_info": "version"}
+"""Where vLLM, llama.cpp, Ollama and SGLang give their versions: a path, and a key of its JSON."""
 
 
 class RequestOptions(NamedTuple):
     """How the requests of one pass are made."""
 
-    salt: str | None = None
-    """They may share the server's prompt cache with others that have this salt. None asks for no cache."""
-    refuses_hits: bool = False
+    salt: Callable[[Prompt], str | None] = lambda _: None
+    """A request may share the server's prompt cache with others that have its salt. None asks for no cache."""
+    opening: Callable[[Prompt], str] | None = None
+    """Words to put before a request's prompt."""
+    most_hits: int | None = None
+    """More tokens than this from the cache are an error."""
     is_greedy: bool = False
     """Whatever the config's `extra_body` says."""
 
@@ -154,7 +159,7 @@ class Client:
                     return self._address.scrubbed(version)[:_MAX_ERROR_CHARACTERS]
         return header
 
-    def complete(self, prompts: Sequence[Prompt], traffic: Traffic, options: RequestOptions) -> list[Reply]:
+    def complete(self, prompts: Sequence[Prompt], traffic: Sender, options: RequestOptions) -> list[Reply]:
         """Replies in the order of the prompts. The first call learns what the server accepts, if it refuses."""
         try:
             return self._session.run(self._all(prompts, traffic, options))
@@ -191,7 +196,7 @@ class Client:
                 self.extensions.append(name)
                 break
 
-    async def _all(self, prompts: Sequence[Prompt], traffic: Traffic, options: RequestOptions) -> list[Reply]:
+    async def _all(self, prompts: Sequence[Prompt], traffic: Sender, options: RequestOptions) -> list[Reply]:
         async def read_tap() -> None:
             while self._tap.joules_so_far:
                 self._tap.read()
@@ -200,31 +205,40 @@ class Client:
         reading = asyncio.create_task(read_tap())
         try:
             with garbage.collector_paused():  # a full collection would show as the server's latency
-                return await traffic.run(prompts, lambda prompt: self._one(prompt, self.extensions, options))
+                return await traffic.run(
+                    prompts, lambda prompt, token_s: self._one(prompt, self.extensions, options, token_s)
+                )
         finally:
             reading.cancel()
 
-    async def _one(self, prompt: Prompt, extensions: Sequence[str], options: RequestOptions | None = None) -> Reply:
+    async def _one(
+        self,
+        prompt: Prompt,
+        extensions: Sequence[str],
+        options: RequestOptions | None = None,
+        token_s: list[float] | None = None,
+    ) -> Reply:
         prompt, options = prompt.as_chat() if self.chat_only else prompt, options or RequestOptions()
+        prompt = prompt.opened_with(options.opening(prompt)) if options.opening else prompt
         endpoint = "chat/completions" if prompt.messages else "completions"
-        body, reader = self._body(prompt, extensions, options), ReplyReader(sent_s=now_s())
+        body, reader = self._body(prompt, extensions, options), ReplyReader(now_s(), token_s)
         with self._explained():
             async with asyncio.timeout(self._config.timeout):
                 await self._session.post(endpoint, body, reader)
             reply = reader.finish(now_s())
-            if options.refuses_hits and reply.cached_tokens:
-                raise ServerError(
-                    f"took {reply.cached_tokens} prompt tokens from its prompt cache, so their energy would be "
-                    "missing. Start it with the cache off: --no-enable-prefix-caching in vLLM, --disable-radix-cache "
-                    "in SGLang, enable_block_reuse: false in TensorRT-LLM. Or set `prefix_cache: true`."
-                )
-            return reply
+        if options.most_hits is not None and (reply.cached_tokens or 0) > options.most_hits:
+            raise EnergybenchError(
+                f"The server took {reply.cached_tokens} prompt tokens from its prompt cache, so their energy would be "
+                "missing. Start it with the cache off: --no-enable-prefix-caching in vLLM, --disable-radix-cache in "
+                "SGLang, enable_block_reuse: false in TensorRT-LLM. Or set `prefix_cache: true`."
+            )
+        return reply
 
     def _body(self, prompt: Prompt, extensions: Sequence[str], options: RequestOptions) -> bytes:
-        cached = {"cache_prompt": True, "cache_salt": options.salt} if options.salt else {}
+        cached = {"cache_prompt": True, "cache_salt": salt} if (salt := options.salt(prompt)) else {}
         body = {
             "model": self.model,
-            **({"messages": prompt.messages} if prompt.messages else {"prompt": prompt.text}),
+            **({"messages": list(prompt.messages)} if prompt.messages else {"prompt": prompt.text}),
             "max_tokens": prompt.max_new_tokens,
             "temperature": 0,
             "stream": True,
@@ -249,7 +263,10 @@ class Client:
             problem = f"cannot be reached: {error.os_error}."
             hint = "Start it and wait until it is ready, or correct base_url."
             if error.errno == errno.EMFILE:
-                hint = "Each request in flight needs one. Raise `ulimit -n`, or lower the load."
+                raise EnergybenchError(
+                    "pytest may open no more files, and each request in flight is one. Raise `ulimit -n`, or lower "
+                    "the load."
+                ) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             # aiohttp's own words quote the URL and what the server sent, which may be a secret or a reply.
             is_garbled = isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError)
@@ -259,6 +276,11 @@ class Client:
             problem, status = str(error), error.status
             hint = "" if status is None else _HINTS.get(status, "See its log.")
             if error.is_too_long:
-                hint = "Set context_length to the server's, and long prompts are cut to fit."
+                step = (
+                    "Lower context_length to what it takes"
+                    if self._config.context_length
+                    else "Set context_length to the server's"
+                )
+                hint = f"{step}, and long prompts are cut to fit."
         problem = self._address.scrubbed(problem)[:_MAX_ERROR_CHARACTERS]
         raise ServerError(f"The server at {self._address.shown_url} {problem}\n{hint}".strip(), status) from None

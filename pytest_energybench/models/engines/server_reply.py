@@ -24,6 +24,8 @@ _TEXT_KEYS = ("text", "reasoning_content", "reasoning", "content")
 _LABEL_KEYS = {"role", "index", "id", "type", "format", "finish_reason", "stop_reason", "matched_stop", "logprobs"}
 """The keys of a delta that are no output of the model's. Ids are random, and would change the replies' hash."""
 _TEXT_OR_LABEL_KEYS = {*_TEXT_KEYS, *_LABEL_KEYS}
+_THINKING = re.compile(r"\A(?:.*</think>\s*|\s*<think>.*)", re.DOTALL)
+"""Reasoning that a server has no parser for. The template may have opened it, and the length may have cut it off."""
 
 
 class ServerError(EnergybenchError):
@@ -39,14 +41,18 @@ class ServerError(EnergybenchError):
 
 
 class ReplyReader:
-    def __init__(self, sent_s: float) -> None:
+    def __init__(self, sent_s: float, token_s: list[float] | None = None) -> None:
+        """`token_s` is given the time of each piece as it comes."""
         self._cached_tokens: int | None = None
         self._sent_s = sent_s
-        self._token_s: list[float] = []
+        self._token_s = [] if token_s is None else token_s
+        self._textless: list[int] = []
+        """The places in that of the pieces with no text."""
         self._unread = b""
         self._is_stream: bool | None = None
         self._has_ended = False
         self._texts: list[str] = []
+        self._answers: list[str] = []
         self._usage: dict[str, Any] = {}
 
     def feed(self, data: bytes, now_s: float) -> None:
@@ -74,8 +80,22 @@ class ReplyReader:
                 "only when streaming, set `extra_body: {stream: false}`."
             )
         input_tokens = _count(self._usage.get("prompt_tokens"))
-        text = "".join(self._texts)
-        return Reply(output_tokens, input_tokens, text, self._sent_s, now_s, self._token_s, self._cached_tokens)
+        text, token_s = "".join(self._texts), self._pieces_with_tokens(output_tokens)
+        answer = _THINKING.sub("", "".join(self._answers), count=1)
+        return Reply(
+            output_tokens, input_tokens, text, self._sent_s, now_s, token_s, self._cached_tokens, answer=answer
+        )
+
+    def _pieces_with_tokens(self, output_tokens: int) -> list[float]:
+        """A piece with no text holds a special token, unless there are then more pieces than tokens.
+
+        The first to be taken for none is one that only closes the reply, and then those that came earliest.
+        """
+        closes = self._textless[-1:] == [len(self._token_s) - 1]
+        suspects = self._textless[-1:] + self._textless[:-1] if closes else self._textless
+        if not (empty := set(suspects[: max(0, len(self._token_s) - output_tokens)])):
+            return self._token_s
+        return [at_s for place, at_s in enumerate(self._token_s) if place not in empty]
 
     def _line(self, line: bytes, now_s: float) -> None:
         field, _, data = line.partition(b":")
@@ -122,8 +142,12 @@ class ReplyReader:
         text = "".join([_output_in(body[key]) for key in _TEXT_KEYS if key in body])
         if body is not choice and not body.keys() <= _TEXT_OR_LABEL_KEYS:
             text += "".join(_output_in(part) for key, part in body.items() if key not in _TEXT_OR_LABEL_KEYS)
+        only_opens = not (text or reason or self._texts) and body.get("role")
         self._texts.append(text)
-        if now_s is not None and (text or (reason and not self._token_s)):
+        self._answers.append(_output_in(body.get("content") or body.get("text")))
+        if now_s is not None and not only_opens:
+            if not text:
+                self._textless.append(len(self._token_s))
             self._token_s.append(now_s)
 
 

@@ -4,14 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import itertools
+import math
 import statistics
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
 
+from pytest_energybench.models.conversations import with_answers
 from pytest_energybench.models.engines.base import Reply
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.prompt import Prompt
+from pytest_energybench.system import progress
 from pytest_energybench.system.clock import now_s
 
-Send = Callable[[Prompt], Awaitable[Reply]]
+Send = Callable[[Prompt, list[float]], Awaitable[Reply]]
+"""Sends one request. The list is given the time of each piece of the reply as it comes."""
+
+
+class Sender(Protocol):
+    async def run(self, prompts: Sequence[Prompt], send: Send) -> list[Reply]: ...
+
+
+@dataclasses.dataclass
+class UnderWay:
+    """A pass as it goes."""
+
+    replies: dict[int, Reply] = dataclasses.field(default_factory=dict)
+    """By the prompt's position, in the order of sending. One that is unfinished is done at infinity."""
+    is_called_off: bool = False
+    """Once it is set, no more requests are sent."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,47 +40,57 @@ class Traffic:
     due_s: Sequence[float] | None = None
     """For each prompt, from the start of the pass. None for a closed loop."""
 
-    async def run(self, prompts: Sequence[Prompt], send: Send) -> list[Reply]:
+    async def run(self, prompts: Sequence[Prompt], send: Send, under_way: UnderWay | None = None) -> list[Reply]:
         """The replies, in the order of the prompts."""
-        replies: dict[int, Reply] = {}
-        slots, began_s = asyncio.Semaphore(self.most_in_flight or len(prompts)), now_s()
+        state = under_way or UnderWay()
+        slots, began_s, answered = asyncio.Semaphore(self.most_in_flight or len(prompts)), now_s(), 0
 
         async def converse(session: list[int]) -> None:
-            earlier: list[Reply] = []
+            nonlocal answered
+            answers: list[str] = []
+            reply = None
             for index in session:
                 prompt = prompts[index]
-                due_s = earlier[-1].done_s + prompt.timing.delay_s if earlier else now_s()
+                due_s = reply.done_s + prompt.timing.delay_s if reply else now_s()
                 if self.due_s:
-                    due_s = max(began_s + self.due_s[index], due_s if earlier else 0)
+                    due_s = max(began_s + self.due_s[index], due_s if reply else 0)
                 await _until(due_s)
                 is_full = slots.locked()
                 async with slots:
-                    free_s = now_s() if is_full else due_s
-                    reply = await send(_with_history(prompt, earlier))
+                    if state.is_called_off:
+                        return
+                    free_s, token_s = now_s() if is_full else due_s, list[float]()
+                    queued_s = free_s - due_s if self.due_s else 0.0
+                    state.replies[index] = Reply(
+                        prompt.max_new_tokens, None, None, now_s(), math.inf, token_s, queued_s=queued_s
+                    )
+                    reply = await send(with_answers(prompt, answers), token_s)
                 if self.due_s:
-                    reply = dataclasses.replace(reply, queued_s=free_s - due_s, late_s=max(0, reply.sent_s - free_s))
-                replies[index] = reply
-                earlier.append(reply)
+                    reply = dataclasses.replace(reply, queued_s=queued_s, late_s=max(0, reply.sent_s - free_s))
+                state.replies[index], answered = reply, answered + 1
+                answers.append(reply.answer)
 
         sessions = sessions_of(prompts)
-        waiting = iter(sessions)
+        waiting = itertools.takewhile(lambda _: not state.is_called_off, sessions)
 
         async def keep_busy() -> None:
             for session in waiting:
                 await converse(session)
 
         try:
-            async with asyncio.TaskGroup() as group:
-                if due_s := self.due_s:
-                    for session in sorted(sessions, key=lambda session: due_s[session[0]]):
-                        await _until(began_s + due_s[session[0]])
-                        group.create_task(converse(session))
-                else:
-                    for _ in sessions[: self.most_in_flight]:
-                        group.create_task(keep_busy())
+            with progress.stage(lambda: f"{answered:,} of {len(prompts):,} requests answered"):
+                async with asyncio.TaskGroup() as group:
+                    if due_s := self.due_s:
+                        sessions.sort(key=lambda session: due_s[session[0]])
+                        for session in waiting:
+                            await _until(began_s + due_s[session[0]])
+                            group.create_task(converse(session))
+                    else:
+                        for _ in range(min(len(sessions), self.most_in_flight or len(sessions))):
+                            group.create_task(keep_busy())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return [replies[index] for index in range(len(prompts))]
+        return [state.replies[index] for index in sorted(state.replies)]
 
     def steady_span(self, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> tuple[float, float] | None:
         """The part of a pass in which the server had its full load. None if there is none.
@@ -83,20 +113,10 @@ def sessions_of(prompts: Sequence[Prompt]) -> list[list[int]]:
     """The prompts' positions, by session. Most prompts are a session of their own."""
     sessions: dict[object, list[int]] = {}
     for index, prompt in enumerate(prompts):
-        sessions.setdefault(prompt.timing.session or index, []).append(index)
+        sessions.setdefault((prompt.timing.session or index, prompt.timing.lap), []).append(index)
     return list(sessions.values())
 
 
 async def _until(due_s: float) -> None:
     if (left_s := due_s - now_s()) > 0:
         await asyncio.sleep(left_s)
-
-
-def _with_history(prompt: Prompt, earlier: Sequence[Reply]) -> Prompt:
-    if not (earlier and prompt.timing.has_history):
-        return prompt
-    messages, replies = [], iter(earlier)
-    for message in prompt.messages:
-        reply = next(replies, None) if message["role"] == "assistant" else None
-        messages.append({**message, "content": reply.content} if reply and not message["content"] else message)
-    return dataclasses.replace(prompt, messages=tuple(messages))

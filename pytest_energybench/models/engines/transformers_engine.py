@@ -17,7 +17,7 @@ from pytest_energybench.models.engines.pretrained import (
     import_transformers,
 )
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.models.lengths import CountTokens
 from pytest_energybench.system import device as devices
 from pytest_energybench.system.clock import now_s
@@ -61,7 +61,7 @@ class TransformersEngine(Engine):
     def __init__(self, config: ModelConfig, loaded: LoadedModel) -> None:
         super().__init__(config)
         self._loaded, self._settings = loaded, generation_settings(import_transformers(), config)
-        self.gives_plain_replies = not self._settings.get("do_sample")
+        self.is_greedy = not self._settings.get("do_sample")
         settings = loaded.model.config
         self._is_causal = not settings.is_encoder_decoder
         limits = [config.context_length, context_length_in(settings.to_dict())]
@@ -81,6 +81,14 @@ class TransformersEngine(Engine):
 
     def counter(self) -> CountTokens:
         return self._loaded.tokenizer.count
+
+    def written(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        if prompt := next((one for one in prompts if one.has_media), None):
+            raise EnergybenchError(
+                f"{self.config.dataset}: {prompt.timing.place}: it has images or audio, and the transformers backend "
+                "takes only text. Use a server, or measure the model with the energybench fixture."
+            )
+        return super().written(prompts)
 
     def check_fields(self, prompts: Sequence[Prompt]) -> None:
         has_template = bool(self._loaded.tokenizer.inner.chat_template)
@@ -104,7 +112,7 @@ class TransformersEngine(Engine):
         return content if isinstance(content, str) else self._loaded.tokenizer.decode(content)
 
     def plain_replies(self, prompts: Sequence[Prompt]) -> list[Reply]:
-        settings = self._settings | ({} if self.gives_plain_replies else {"do_sample": True, "top_k": 1})
+        settings = self._settings | ({} if self.is_greedy else {"do_sample": True, "top_k": 1})
         if self.config.compile:  # other shapes would compile again, and replace the cache of the measured graphs
             settings |= {"cache_implementation": None, "compile_config": None}
         is_short = sum(len(prompt.text) for prompt in prompts) <= _SHORT_CHARACTERS

@@ -14,7 +14,7 @@ from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.models.engines.base import Engine, Pass, Reply
 from pytest_energybench.models.engines.pretrained import Tokenizer
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompts import Prompt
+from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.models.lengths import CountTokens
 from pytest_energybench.system.clock import now_s
 
@@ -96,6 +96,13 @@ class UserEngine(Engine):
             self.notes.append(
                 f"The prompts have {', '.join(names)}, which count only if the engine reads `prompt.fields`."
             )
+        if any(prompt.has_media for prompt in prompts):
+            self.notes.append(
+                "The prompts have images or audio, which count only if the engine reads `prompt.messages`."
+            )
+
+    def close(self) -> None:
+        self._generate = None  # with all that it holds on the card
 
     def why_no_phases(self, prompts: Sequence[Prompt]) -> str | None:
         if self._batch_size is None and len(prompts) > 1:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_energybench.errors import InputError
-from pytest_energybench.models.formats.prompts import read_prompts
+from pytest_energybench.models.formats.prompt import Prompt
 
 BUILT_IN_FILE = Path(__file__).with_name("data") / "aienergyscore.json"
 ORIGINAL_SHA256 = "027d3e7490da6f6251cc8df470d0899311c56f2eb8d669f7ff05a0e98a103698"
@@ -29,8 +30,8 @@ def built_in_texts() -> list[str]:
     return texts
 
 
-def is_original(path: Path) -> bool:
-    """Whether these are AI Energy Score's own prompts.
+def is_original(path: Path, prompts: Iterable[Prompt]) -> bool:
+    """Whether the file's prompts are AI Energy Score's own.
 
     The fingerprint is SHA-256 over each stripped prompt, followed by a zero byte.
     """
@@ -38,7 +39,9 @@ def is_original(path: Path) -> bool:
         return False
     digest = hashlib.sha256()
     try:
-        for prompt in itertools.islice(read_prompts(path, max_new_tokens=1), ORIGINAL_PROMPTS + 1):
+        for prompt in itertools.islice(prompts, ORIGINAL_PROMPTS + 1):
+            if prompt.timing.session:
+                return False
             digest.update(prompt.text.strip().encode() + b"\0")
     except InputError:  # past the lines in use, which were read before
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ from pytest_energybench.errors import InputError
 from pytest_energybench.formats.json_keys import top_level_keys
 from pytest_energybench.formats.text import MAX_CONFIG_BYTES, head, read_document
 from pytest_energybench.models.formats.model_config import ModelConfigFile
+from pytest_energybench.models.formats.other_forms import nested_settings
 
 _KNOWN = [field.alias or name for name, field in ModelConfigFile.model_fields.items()]
 _ESSENTIAL = {"model", "dataset", "sweep", "base_url"}
@@ -38,13 +40,19 @@ def is_model_config(path: Path, *, named: bool, matched: bool) -> bool:
     keys = set(_KEY.findall(text := head(path)))
     # Other JSON lives among the datasets too, and elsewhere a training config has a model and a dataset.
     is_likely = matched or bool(_TELLING & {key.lower() for key in keys}) or "aienergyscore" in text
+    if matched and {"model", "n_prompts"} <= keys and suffix != ".json":
+        return True
     has_a_sign = (
         named
         or is_likely
         or _OURS_ALONE & keys
         or re.search(r'\.jsonl|synthetic|\{port}|"(openai|transformers)"', text)
     )
-    if (_OF_TRAINING | _OF_ANY_PROGRAM) & {key.lower() for key in keys} and not has_a_sign:
+    may_be_nested = "model" in keys and (named or matched or "task" in keys)
+    if may_be_nested and _has_nested_settings(path, anywhere=named or (matched and suffix != ".json")):
+        return True
+    is_in_doubt = suffix != ".json" or (_OF_TRAINING | _OF_ANY_PROGRAM) & {key.lower() for key in keys}
+    if is_in_doubt and not has_a_sign:
         return False
     matched = matched and suffix != ".json"
     least_share = _MATCHED_SHARE if matched else _LIKELY_SHARE if is_likely else 1.0
@@ -66,6 +74,13 @@ def is_model_config(path: Path, *, named: bool, matched: bool) -> bool:
     return are_a_configs(_outer_keys(text, suffix)) or are_a_configs(keys)
 
 
+def _has_nested_settings(path: Path, anywhere: bool) -> bool:
+    with contextlib.suppress(InputError, OSError):
+        if path.stat().st_size <= MAX_CONFIG_BYTES and isinstance(data := read_document(path), dict | list):
+            return "machine_info" not in data and nested_settings(data, anywhere) is not None  # or it is a saved run
+    return False
+
+
 def _outer_keys(text: str, suffix: str) -> set[str]:
     if suffix == ".json":
         return top_level_keys(text) if text.lstrip().startswith("{") else set()
@@ -82,7 +97,7 @@ def _are_a_configs(keys: set[str], named: bool, matched: bool, least_share: floa
     meant = [near for key in keys for near in difflib.get_close_matches(key, _KNOWN, 1, _MISSPELT_SIMILARITY)]
     if named:
         return bool(meant)
-    if matched and "server" in keys and keys & {"n", *_OURS_ALONE}:
+    if matched and keys & {"server", "model", "base_url"} and keys & {"n", "max_new_tokens", *_OURS_ALONE}:
         return True
     if matched and len(keys & (_ESSENTIAL | _TELLING)) > 2:  # however many keys another tool has added
         return True

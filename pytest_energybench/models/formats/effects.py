@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.models.formats.model_config import MAX_SYNTHETIC_TOKENS, ModelConfig
+from pytest_energybench.models.formats.model_config import MAX, MAX_SYNTHETIC_TOKENS, ModelConfig
 from pytest_energybench.models.formats.server_command import filled_in, placeholders
 
 _OVERRIDDEN_BY = {"n": "n", "max_new_tokens": "output_len", "random_seed": "seed"}
@@ -40,8 +40,30 @@ def faults(config: ModelConfig) -> Iterator[tuple[list[str], str]]:
         yield ["burstiness"], "it shapes the gaps of a request_rate, and there is none. Add one."
     if config.request_rate and config.replay:
         yield ["replay"], "the timestamps and request_rate each say when to send. Remove one, or use replay_speed."
+    if config.searched_key:
+        yield from _search_faults(config, config.searched_key)
     if config.server:
         yield from _server_faults(config)
+
+
+def _search_faults(config: ModelConfig, key: str) -> Iterator[tuple[list[str], str]]:
+    if config.chosen_backend != "openai":
+        yield (
+            [key],
+            "only a server's highest load can be searched for. Add `server` or `base_url`, or sweep batch_size.",
+        )
+    if not config.slo:
+        yield (
+            [key],
+            "max is the highest load within the SLO, and there is none. Add one, as in slo: {ttft_p99: 200 ms}.",
+        )
+    if config.concurrency == MAX and config.is_open_loop:
+        yield ["concurrency"], "beside request_rate or replay it is only a limit, and cannot be searched. Remove one."
+    if key in placeholders(config):
+        yield (
+            [key],
+            f"the search has one start of the server, so its command cannot use {{{key}}}. Write a number there.",
+        )
 
 
 def _server_faults(config: ModelConfig) -> Iterator[tuple[list[str], str]]:

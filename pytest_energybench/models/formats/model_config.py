@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Final, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, StringConstraints, Tag
 
@@ -25,6 +25,8 @@ DEFAULT_PROMPTS = 100
 MAX_TOKENS = 10_000_000
 MAX_SYNTHETIC_TOKENS = 100_000_000
 MAX_CONCURRENCY = 10_000
+MAX: Final = "max"
+"""In place of a load: search for the highest that keeps to the SLO."""
 BUILT_IN_DATASETS = ("aienergyscore", "synthetic")
 BUILT_IN_BACKENDS = ("transformers", "openai")
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -47,12 +49,15 @@ def _dataset_kind(value: Any) -> str:
     return "mapping" if isinstance(value, dict | SyntheticDataset) else "text"
 
 
-def _all_or_number(value: Any) -> Any:
-    if isinstance(value, str) and value.strip()[:1].isalpha():
-        if value.strip().lower() != "all":
-            raise ValueError(f"should be a whole number or 'all', but is {value!r:.60}. {suggestion(value, ['all'])}")
-        return "all"
-    return value
+def _word_or_number(word: str, number: str) -> BeforeValidator:
+    def checked(value: Any) -> Any:
+        if isinstance(value, str) and (text := value.strip().lower())[:1].isalpha() and text not in ("inf", "infinity"):
+            if text != word:
+                raise ValueError(f"should be {number} or {word!r}, but is {value!r:.60}. {suggestion(value, [word])}")
+            return word
+        return value
+
+    return BeforeValidator(checked)
 
 
 def _share(value: Any) -> Any:
@@ -98,10 +103,19 @@ PathText = Annotated[Text, AfterValidator(without_escapes)]
 _WHOLE = get_args(Integer)[1]
 Positive = Annotated[int, Field(ge=1), _WHOLE]
 TokenCount = Annotated[int, Field(ge=1, le=MAX_TOKENS), _WHOLE]
+_IS_WORD = Discriminator(lambda value: "word" if value in ("all", MAX) else "number")
 PromptCount = Annotated[
     Annotated[Literal["all"], Tag("word")] | Annotated[Positive, Tag("number")],
-    Discriminator(lambda value: "word" if value == "all" else "number"),
-    BeforeValidator(_all_or_number),
+    _IS_WORD,
+    _word_or_number("all", "a whole number"),
+]
+Concurrency = Annotated[
+    Annotated[Literal["max"], Tag("word")] | Annotated[int, Field(ge=1, le=MAX_CONCURRENCY), _WHOLE, Tag("number")],
+    _IS_WORD,
+    _word_or_number(MAX, "a whole number"),
+]
+RequestRate = Annotated[
+    Annotated[Literal["max"], Tag("word")] | Annotated[Rate, Tag("number")], _IS_WORD, _word_or_number(MAX, "a number")
 ]
 
 
@@ -158,7 +172,7 @@ class ModelConfig(ClosedModel):
         | Annotated[SyntheticDataset, Tag("mapping")],
         Discriminator(_dataset_kind),
     ] = "aienergyscore"
-    """aienergyscore, synthetic, the path of a JSONL file, or {synthetic: {...}}."""
+    """aienergyscore, synthetic, the path of a JSONL or CSV file, or {synthetic: {...}}."""
     n: PromptCount = DEFAULT_PROMPTS
     """Use the first n prompts, or all."""
     max_new_tokens: TokenCount = 128
@@ -191,16 +205,18 @@ class ModelConfig(ClosedModel):
 
     base_url: Text | None = Field(default=None, repr=False)
     """The server's address; ${NAME} is read from the environment. Default: a `base_url` fixture, or OPENAI_BASE_URL."""
-    concurrency: Annotated[int, Field(ge=1, le=MAX_CONCURRENCY), _WHOLE] = 1
-    """Requests kept in flight. With `request_rate` or `replay`, the most in flight, and by default no limit."""
-    request_rate: Rate | None = None
-    """Requests a second, sent when they are due however slow the server is."""
+    concurrency: Concurrency = 1
+    """Requests kept in flight, or max for the most within `slo`. In an open loop a limit, and by default none."""
+    request_rate: RequestRate | None = None
+    """Requests a second, sent when they are due however slow the server is, or max for the most within `slo`."""
     burstiness: Rate = 1.0
     """The shape of the gamma distribution of the gaps between requests: 1 is Poisson, less is burstier."""
     replay: bool | None = None
     """Send each prompt at its line's `timestamp`. Default: true for a trace of lengths, if no other load is set."""
     replay_speed: Finite = 1.0
     """How many times faster than it was recorded."""
+    timestamp_unit: Annotated[Literal["s", "ms", "us", "ns"], Folded] | None = None
+    """That of a trace's timestamps, where they do not show it themselves."""
     server: Server | None = None
     """Start the server, in place of `base_url`."""
     prefix_cache: bool = False
@@ -246,7 +262,23 @@ class ModelConfig(ClosedModel):
 
     @property
     def most_in_flight(self) -> int | None:
-        return None if self.is_open_loop and "concurrency" not in self.model_fields_set else self.concurrency
+        """None for no limit, or for one that is still to be searched for."""
+        is_unlimited = self.is_open_loop and "concurrency" not in self.model_fields_set
+        return None if is_unlimited or self.concurrency == MAX else self.concurrency
+
+    @property
+    def rate(self) -> float | None:
+        """The `request_rate`, once it is a number."""
+        return None if self.request_rate == MAX else self.request_rate
+
+    @property
+    def searched_key(self) -> Literal["concurrency", "request_rate"] | None:
+        """The load whose highest value within the SLO is to be searched for."""
+        return "request_rate" if self.request_rate == MAX else "concurrency" if self.concurrency == MAX else None
+
+    @property
+    def has_overlapping_requests(self) -> bool:
+        return self.is_open_loop or self.concurrency != 1
 
     @property
     def synthetic(self) -> Synthetic | None:

@@ -21,6 +21,7 @@ from pytest_energybench.formats.text import MAX_NESTING, read_document
 from pytest_energybench.formats.validation import MAX_SWEEP_POINTS, Location, place_in, validate
 from pytest_energybench.models.formats.effects import faults, why_no_effect
 from pytest_energybench.models.formats.model_config import ModelConfig, ModelConfigFile, Synthetic, SyntheticDataset
+from pytest_energybench.models.formats.other_forms import refuse_other_forms
 
 MAX_SWEPT_KEYS = 100
 _SYNTHETIC_KEYS = [f"dataset.synthetic.{name}" for name in Synthetic.model_fields]
@@ -86,6 +87,7 @@ def read_config(path: Path) -> tuple[str, list[SweepPoint]]:
     """The config's name, and its points."""
     if (data := read_document(path)) is None:
         raise InputError(path, None, "the file holds no settings. Add `model` or `dataset`, or delete it.")
+    refuse_other_forms(data, path)
     file = validate(ModelConfigFile, data, path)
     fixed = file.model_dump(include=set(ModelConfig.model_fields), exclude_unset=True)
     sweep: dict[str, list[_Swept]] = {}

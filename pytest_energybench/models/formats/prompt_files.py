@@ -1,21 +1,27 @@
-"""Prompt files, in our shape and in those of vLLM bench, guidellm, AIPerf, Mooncake, OpenAI batch and chat logs."""
+"""Prompt files and traces: in our shape, in other benchmarks', as OpenAI batches, and as chat logs."""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from pytest_energybench.errors import InputError, suggestion
-from pytest_energybench.formats.text import head, read_json, read_json_lines
+from pytest_energybench.formats.text import head, read_csv, read_json, read_json_lines
 from pytest_energybench.formats.validation import NUMERIC
 from pytest_energybench.models.formats.model_config import MAX_TOKENS, TokenCount
+from pytest_energybench.models.formats.prompt import Outline, Prompt, SoFar, Timing, text_of
+from pytest_energybench.models.formats.responses_api import as_chat_request
+
+NO_LENGTH = 0
+"""The `max_new_tokens` of a line that gives none."""
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _WHOLE_TEXT_KEYS = ("prompt", "text", "text_input", "content", "conversation", "turn")
@@ -30,7 +36,14 @@ _LENGTH_KEYS = (
     "completion_tokens_count",
     "output_length",
     "output_len",
+    "max_output_tokens",
+    "generated_tokens",  # Azure
+    "response_tokens",  # BurstGPT
 )
+_INPUT_LENGTH_KEYS = ("input_length", "context_tokens", "request_tokens")  # Mooncake, Azure and BurstGPT
+_COUNTED_IN_SECONDS = {"request_tokens", "parent_chat_id"}
+"""Keys of the traces whose timestamps are in seconds: BurstGPT's, and Alibaba's Bailian."""
+_OF_THE_RESPONSES_API = {"instructions", "max_output_tokens", "input"}
 _REQUEST_KEYS = (
     *("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call", "response_format"),
     *("reasoning_effort", "chat_template_kwargs", "logprobs", "top_logprobs", "logit_bias", "stop", "suffix", "echo"),
@@ -48,6 +61,9 @@ _SET_BY_THE_CONFIG = (
     "store",
 )
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+_MEDIA_EXAMPLE = (
+    '{"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:..."}}]}]}'
+)
 _QUESTION_KEYS = {*_CHAT_KEYS, *_WHOLE_TEXT_KEYS, *_PART_KEYS}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLE_SPELLINGS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
@@ -56,70 +72,48 @@ _MILLISECONDS: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, le=
 _LIKE_PROMPT, _LIKE_MAX_NEW_TOKENS = 0.7, 0.85  # how alike a key must be to be taken for a misspelling
 
 
-class Outline(NamedTuple):
-    """A prompt whose text is still to be made, once the tokenizer is known."""
-
-    input_len: int
-    blocks: tuple[str, ...] = ()
-    """A trace's `hash_ids`. Prompts begin alike for as long as these do."""
-
-
-class Timing(NamedTuple):
-    """When a line says that its request was sent."""
-
-    place: str = ""
-    timestamp: Any = None
-    """As it was written, since it is read only for a replay."""
-    session: str | None = None
-    """The requests of a session are sent in order, each once the one before is answered."""
-    delay_s: float = 0.0
-    """After that answer."""
-    has_history: bool = False
-    """Whether the assistant's messages are blanks, which stand for the replies to the session's earlier requests."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Prompt:
-    text: str
-    """With messages, their contents joined."""
-    max_new_tokens: int
-    messages: tuple[dict[str, Any], ...] = ()
-    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The rest of its request that changes the work, such as `tools`."""
-    outline: Outline | None = None
-    timing: Timing = dataclasses.field(default=Timing(), compare=False)
-
-    @classmethod
-    def of_messages(cls, messages: list[dict[str, Any]], max_new_tokens: int) -> Prompt:
-        return cls("\n\n".join(message["content"] for message in messages), max_new_tokens, tuple(messages))
-
-    def as_chat(self) -> Prompt:
-        return dataclasses.replace(self, messages=self.messages or ({"role": "user", "content": self.text},))
-
-
 class _RowError(Exception):
     pass
 
 
-def read_prompts(path: Path, max_new_tokens: int) -> Iterator[Prompt]:
-    """Read the prompts lazily, in file order. `max_new_tokens` is for the lines that give no length."""
+def read_prompts(path: Path) -> Iterator[Prompt | None]:
+    """Read the prompts lazily, in file order. None stands for a request that had failed when a trace was recorded."""
     for index, (place, row) in enumerate(_rows(path)):
         is_header = index == 0 and isinstance(row, dict) and row and all(key.startswith("_") for key in row)
         if not is_header:
             try:
-                yield from _prompts(_fields(row, "each line"), max_new_tokens, place)
+                yield from _prompts(_fields(row, "each line"), place)
             except _RowError as error:
                 raise InputError(path, place, str(error)) from None
 
 
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     opening = r"\s*\[" if path.suffix.lower() == ".json" else r"\s*\[\s*\n"
-    if re.match(opening, head(path)):  # one JSON array
+    if path.suffix.lower() in (".csv", ".tsv"):
+        for number, cells in read_csv(path):
+            _require_known_columns(cells, path)
+            yield f"line {number}", cells
+    elif re.match(opening, head(path)):  # one JSON array
         for number, row in enumerate(read_json(path), start=1):
             yield f"item {number}", {"prompt": row} if isinstance(row, str) else row
     else:
         for number, row in read_json_lines(path):
             yield f"line {number}", row
+
+
+def _require_known_columns(cells: dict[str, str], path: Path) -> None:
+    if {*_QUESTION_KEYS, *_INPUT_LENGTH_KEYS}.isdisjoint(map(_folded, cells)):
+        raise InputError(
+            path,
+            "its first line",
+            "no column holds a prompt or its length. That line must name the columns: `prompt`, Azure's "
+            "`ContextTokens` or BurstGPT's `Request tokens`. Remove any title above it.",
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _folded(key: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", key.strip()).lower()
 
 
 def _fields(row: Any, what: str) -> dict[str, Any]:
@@ -128,8 +122,7 @@ def _fields(row: Any, what: str) -> dict[str, Any]:
         raise _RowError(f'{what} should be an object such as {{"prompt": "..."}}, but is {row!r:.60}. Correct it.')
     fields = {}
     for key, value in row.items():
-        folded = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", key.strip()).lower()
-        if folded in fields:
+        if (folded := _folded(key)) in fields:
             raise _RowError(f"duplicate key {key!r}, in two spellings. Remove one of the two.")
         is_nan = isinstance(value, float) and math.isnan(value)
         is_empty = is_nan or value in (None, "", [])
@@ -138,24 +131,52 @@ def _fields(row: Any, what: str) -> dict[str, Any]:
     return fields
 
 
-def _prompts(fields: dict[str, Any], default_length: int, place: str) -> Iterator[Prompt]:
+def _prompts(fields: dict[str, Any], place: str) -> Iterator[Prompt | None]:
     """The requests of one line. Beside a prompt, keys such as `turns` and `input_length` are the user's own notes."""
-    timing, has_question = Timing(place, fields.get("timestamp")), bool(_QUESTION_KEYS & fields.keys())
+    timing = Timing(place, fields.get("timestamp"), "s" if _COUNTED_IN_SECONDS & fields.keys() else None)
+    has_question = any(not str(fields[key]).isdecimal() or key != "turn" for key in _QUESTION_KEYS & fields.keys())
     if not has_question and "turns" in fields:
-        yield from _turns(fields, default_length, timing._replace(session=place, has_history=True))
-    elif not has_question and "input_length" in fields:
-        session = f"session {fields['session_id']}" if "session_id" in fields else None
-        timing = timing._replace(session=session, delay_s=_delay_s(fields))
-        yield Prompt("", _length(fields) or default_length, outline=_outline(fields), timing=timing)
+        yield from _turns(fields, timing._replace(session=place, has_history=True))
+    elif not has_question and (key := next((key for key in _INPUT_LENGTH_KEYS if key in fields), None)):
+        yield _traced(fields, key, timing)
     else:
         key = "body" if has_question or "body" in fields else "payload"
         if is_request := isinstance(fields.get(key), dict):
-            fields = _fields(fields[key], key)
-        prompt = _question(fields, default_length)
-        yield dataclasses.replace(prompt, fields=_request_fields(fields, is_request), timing=timing)
+            fields = _request(_fields(fields[key], key), str(fields.get("url", "")))
+        yield dataclasses.replace(_question(fields), fields=_request_fields(fields, is_request), timing=timing)
 
 
-def _turns(fields: dict[str, Any], default_length: int, timing: Timing) -> Iterator[Prompt]:
+def _traced(fields: dict[str, Any], key: str, timing: Timing) -> Prompt | None:
+    """A request of which only the lengths were recorded."""
+    if not _is_zero(fields.get("num_images", 0)):
+        raise _RowError("it had images, which the trace does not hold. Remove the column to replay it as text alone.")
+    if any(_is_zero(fields.get(name)) for name in ("generated_tokens", "response_tokens", *_INPUT_LENGTH_KEYS[1:])):
+        return None
+    if key != "input_length" and not _length(fields):
+        raise _RowError("it has no length of its reply, as GeneratedTokens or Response tokens. Add that.")
+    session = f"session {fields['session_id']}" if "session_id" in fields else None
+    timing = timing._replace(session=session, delay_s=_delay_s(fields))
+    return Prompt("", _length(fields), outline=_outline(fields, key), timing=timing)
+
+
+def _is_zero(value: Any) -> bool:
+    return re.fullmatch(r"\s*0(\.0*)?\s*", str(value)) is not None
+
+
+def _request(body: dict[str, Any], url: str) -> dict[str, Any]:
+    """A batch's request, as one for a completion or a chat."""
+    endpoint = url.rstrip("/").rpartition("/v1/")[2]
+    if url.startswith("/v1/") and endpoint not in ("completions", "chat/completions", "responses"):
+        raise _RowError(f"a request to {url!r:.60} generates no text. Measure it with the energybench fixture.")
+    if endpoint == "responses" or (_OF_THE_RESPONSES_API & body.keys() and not {"messages", "prompt"} & body.keys()):
+        try:
+            return as_chat_request(body)
+        except ValueError as error:
+            raise _RowError(str(error)) from None
+    return body
+
+
+def _turns(fields: dict[str, Any], timing: Timing) -> Iterator[Prompt]:
     if not isinstance(turns := fields["turns"], list):
         raise _RowError(f'turns should be a list such as [{{"text": "..."}}], but is {turns!r:.60}. Correct it.')
     history = [{"role": "system", "content": _text(fields[key], key)} for key in _SYSTEM_KEYS if key in fields][:1]
@@ -163,13 +184,14 @@ def _turns(fields: dict[str, Any], default_length: int, timing: Timing) -> Itera
     for index, written in enumerate(turns):
         turn = {"text": written} if isinstance(written, str) else _fields(written, f"turns[{index}]")
         try:
-            asked = _question(turn, _length(fields) or default_length)
-            history.append(_message({"role": turn.get("role", "user"), "content": asked.text}, "it"))
+            asked = _question(turn)
+            content = asked.messages[-1]["content"] if asked.has_media else asked.text
+            history.append(_message({"role": turn.get("role", "user"), "content": content}, "it"))
             timing = timing._replace(timestamp=turn.get("timestamp", timing.timestamp), delay_s=_delay_s(turn))
         except _RowError as error:
             raise _RowError(f"turns[{index}]: {error}") from None
         if history[-1]["role"] not in ("system", "assistant"):
-            yield dataclasses.replace(Prompt.of_messages(history, asked.max_new_tokens), timing=timing)
+            yield Prompt("", asked.max_new_tokens or _length(fields), SoFar(history), timing=timing)
             history.append({"role": "assistant", "content": ""})
             has_question = True
         elif [one["content"] for one in history[-2:-1]] == [""]:  # the log has the reply itself
@@ -178,11 +200,11 @@ def _turns(fields: dict[str, Any], default_length: int, timing: Timing) -> Itera
         raise _RowError("turns holds nothing to reply to. Add a turn of the user's.")
 
 
-def _outline(fields: dict[str, Any]) -> Outline:
+def _outline(fields: dict[str, Any], key: str) -> Outline:
     blocks = fields.get("hash_ids", [])
     if not isinstance(blocks, list) or not all(isinstance(one, int | str | float) for one in blocks):
         raise _RowError(f"hash_ids should be a list of numbers, but is {blocks!r:.60}. Correct it.")
-    return Outline(_token_count(fields, "input_length"), tuple(str(one).removesuffix(".0") for one in blocks))
+    return Outline(_token_count(fields, key), tuple(str(one).removesuffix(".0") for one in blocks))
 
 
 def _delay_s(fields: dict[str, Any]) -> float:
@@ -212,10 +234,12 @@ def _request_fields(fields: dict[str, Any], is_request: bool) -> dict[str, Any]:
     }
 
 
-def _question(fields: dict[str, Any], default_length: int) -> Prompt:
+def _question(fields: dict[str, Any]) -> Prompt:
     if media := next((key for key in _MEDIA_KEYS if key in fields), None):
-        raise _RowError(f"only text can be sent, and this has {media!r}. Remove it.")
-    length = _length(fields) or default_length
+        raise _RowError(
+            f"{media!r} cannot be sent as it is. Put it among the parts of a message, as in {_MEDIA_EXAMPLE}."
+        )
+    length = _length(fields)
     system = [_text(fields[key], key) for key in _SYSTEM_KEYS if key in fields]
     opening = [{"role": "system", "content": text} for text in system[:1]]
     for key in (*_CHAT_KEYS, "prompt"):
@@ -259,13 +283,13 @@ def _text(value: Any, key: str) -> str:
     return value
 
 
-def _length(fields: dict[str, Any]) -> int | None:
+def _length(fields: dict[str, Any]) -> int:
     key = next((key for key in _LENGTH_KEYS if key in fields), None)
     if key is None:
         # Other keys are the user's own business, but a misspelt length would change the work in silence.
         if near := difflib.get_close_matches("max_new_tokens", fields, n=1, cutoff=_LIKE_MAX_NEW_TOKENS):
             raise _RowError(f"unknown key {near[0]!r}. Did you mean 'max_new_tokens'?")
-        return None
+        return NO_LENGTH
     return _token_count(fields, key)
 
 
@@ -281,7 +305,7 @@ def _messages(turns: list[Any], key: str) -> list[dict[str, Any]]:
     messages = [_message(turn, f"{key}[{index}]") for index, turn in enumerate(turns)]
     while messages and messages[-1]["role"] == "assistant":  # a log ends with the reply that we are to generate
         messages.pop()
-    if not any(message["content"].strip() for message in messages):
+    if not any(isinstance(message["content"], list) or text_of(message).strip() for message in messages):
         raise _RowError(f"{key} holds nothing to reply to. Add a message from the user.")
     return messages
 
@@ -294,10 +318,15 @@ def _message(turn: Any, place: str) -> dict[str, Any]:
     if role is None or (content is None and not tool_use and not is_blank):
         raise _RowError(f'{place} should be like {{"role": "user", "content": "..."}}, but is {turn!r:.60}.')
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and "text" in part for part in content):
-            raise _RowError(f"only text can be sent, and {place} has another kind of content. Remove it.")
-        content = "\n".join(_text(part["text"], place) for part in content)
+        if not all(
+            isinstance(part, dict) and ("text" in part or part.get("type", "text") != "text") for part in content
+        ):
+            raise _RowError(f'each part of {place} should be like {{"type": "text", "text": "..."}}. Correct it.')
+        texts = [_text(part["text"], place) for part in content if "text" in part]
+        content = "\n".join(texts) if len(texts) == len(content) else content
+    else:
+        content = _text("" if content is None else content, place)
     role = _text(role, f"{place}.role").strip().lower()
     if (role := _ROLE_SPELLINGS.get(role, role)) not in _ROLES:
         raise _RowError(f"{place} has the unknown role {role!r:.60}. {suggestion(role, _ROLES)}")
-    return {"role": role, "content": _text("" if content is None else content, place), **tool_use}
+    return {"role": role, "content": content, **tool_use}

@@ -6,12 +6,14 @@ python dev.py test --all [arguments]       the same, with those marked `thorough
 python dev.py lint                         ruff, strict mypy and the import layers
 python dev.py setup                        only make .venv; setup-cuda only makes .venv-cuda
 python dev.py cuda [pytest's arguments]    run the gpu tests and the demo on simulated CUDA (.venv-cuda, 6 GB)
+python dev.py servers [arguments]          run the tests on real vLLM and Ollama (.venv-servers, 3 GB; setup-servers)
 python dev.py bundle [PYTHON [MACHINE]]    pack the validation into .bundle, for an offline GPU host (3.12, x86_64)
 """
 
 from __future__ import annotations
 
 import hashlib
+import importlib.metadata
 import os
 import re
 import shutil
@@ -22,8 +24,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV, CUDA_VENV, BUNDLE = ROOT / ".venv", ROOT / ".venv-cuda", ROOT / ".bundle"
+SERVERS_VENV = ROOT / ".venv-servers"
+VLLM, OLLAMA = "vllm==0.28.0", "ollama=0.24.0=cpu*"  # tests/servers/vllm_ops is written for that vLLM
+ONLY_FOR_A_GPU = "torch|nvidia|flashinfer|tilelang|quack|apache-tvm|humming|tokenspeed|fastsafetensors|pynv|nvtx"
 PINS = {VENV: ("-c", ROOT / ".ci/constraints.txt"), CUDA_VENV: ("-r", ROOT / ".ci/cuda.txt")}
-EXTRAS = {"demo": "models", "test": "test", "lint": "test,lint", "setup": "test,lint"}
+EXTRAS = {"demo": "models", "test": "test", "lint": "test,lint", "setup": "test,lint", "servers": "test"}
 IN_PARALLEL = ("-n3", "--maxschedchunk=1")  # one test at a time keeps the order that tests/conftest.py sets
 QUICK = ("-m", "not thorough")
 DEMO = ("datasets", "--energybench", "--benchmark-quiet")
@@ -47,6 +52,25 @@ def install(folder: Path, extras: str) -> None:
         venv.create(folder, with_pip=True, symlinks=True)
     run(folder / "bin/python", "-m", "pip", "install", "--quiet", flag, pins, "-e", f".[{extras}]")
     (folder / f"{digest}-{extras}").touch()
+
+
+def install_servers() -> None:
+    """vLLM's own wheel without what needs a GPU, and Ollama from conda-forge if there is micromamba."""
+    if not (done := SERVERS_VENV / VLLM).exists():
+        print(f"Installing vLLM into {SERVERS_VENV}. That takes a few minutes.", flush=True)
+        venv.create(SERVERS_VENV, with_pip=True, symlinks=True)
+        pip = (SERVERS_VENV / "bin/python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *PINS[VENV])
+        run(*pip, "torch")
+        run(*pip, "--no-deps", VLLM)
+        [vllm] = importlib.metadata.distributions(name="vllm", path=list(map(str, SERVERS_VENV.glob("lib/*/site-*"))))
+        needs = [
+            one for one in vllm.requires or () if "extra ==" not in one and not re.match(ONLY_FOR_A_GPU, one, re.I)
+        ]
+        run(*pip, *needs, "pandas", "-e", ROOT / "tests/servers/vllm_ops")  # `vllm bench serve` reads JSONL by pandas
+        run(*pip[:3], "uninstall", "--quiet", "--yes", "triton")
+        done.touch()
+    if not (SERVERS_VENV / "ollama/bin/ollama").exists() and (micromamba := shutil.which("micromamba")):
+        run(Path(micromamba), "create", "--quiet", "-y", "-p", SERVERS_VENV / "ollama", "-c", "conda-forge", OLLAMA)
 
 
 def run(program: Path, *arguments: str | Path, **variables: str) -> None:
@@ -106,6 +130,8 @@ def main(command: str = "", *arguments: str) -> None:
         install(VENV, EXTRAS[command])
     elif command in ("cuda", "setup-cuda"):
         install(CUDA_VENV, "test")
+    if command in ("servers", "setup-servers"):
+        install_servers()
     if command == "demo":
         run(VENV / "bin/pytest", *DEMO, *arguments)
     elif command == "test":
@@ -117,11 +143,13 @@ def main(command: str = "", *arguments: str) -> None:
         run(VENV / "bin/ruff", "format", "--check")
         run(VENV / "bin/mypy")
         run(VENV / "bin/lint-imports")
+    elif command == "servers":
+        run(VENV / "bin/pytest", "tests/servers", "-m", "real_servers", "-ra", *arguments)
     elif command == "cuda":
         on_simulated_cuda(*arguments)
     elif command == "bundle" and len(arguments) <= 2:
         bundle(*arguments)
-    elif command not in ("setup", "setup-cuda"):
+    elif command not in ("setup", "setup-cuda", "setup-servers"):
         sys.exit(__doc__)
 
 

@@ -228,6 +228,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and item.config.option.markexpr != "slow":
         pytest.skip("takes minutes: run it with -m slow")
+    if item.get_closest_marker("real_servers") and item.config.option.markexpr != "real_servers":
+        pytest.skip("needs real servers: run it with `python dev.py servers`")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -22,7 +22,7 @@ _OURS = rf"\{{[A-Za-z_][\w.-]*\}}|#[0-9a-f]{{6}}|{re.escape(HIDDEN)}"  # a place
 _HARMLESS = re.compile(rf"(?i:{_NUMBER}(,{_NUMBER})*|{_NUMBER_FORMAT})|{_SWITCH}|{_OURS}|[\w./-]+\.(py|sh|gguf)")
 _WORDS = frozenset(
     """
-    true false null none on off yes no auto default all half cpu cuda localhost 127.0.0.1 0.0.0.0
+    true false null none on off yes no auto default all max ms us ns half cpu cuda localhost 127.0.0.1 0.0.0.0
     sh bash exec env python python3 uv docker podman run serve v1
     vllm sglang.launch_server llama-server trtllm-serve ollama transformers
     eager sdpa flash_attention_2 flash_attention_3 flex_attention flash_attn flashinfer triton triton_attn xformers fa3

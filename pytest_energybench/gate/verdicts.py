@@ -294,8 +294,7 @@ def _of_replies(
 
 def _against_slo(record: Record, policy: Policy) -> Iterator[_Finding]:
     for metric in sorted(set(record.slo or ()) - set(record.metrics)):
-        problem = f"the SLO limits {metric}, which takes streamed replies of several tokens. Limit latency_p99 instead."
-        yield _Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, problem))
+        yield _Finding("not comparable", True, Reason(ReasonCode.MISSING_METRIC, untimed_limit(metric)))
     if not record.load_search:
         yield from _against_limits(record, record.slo or {}, ReasonCode.SLO, policy.strict)
     elif found := record.metrics.get(MAX_LOAD):  # at which the latency is near its limit by design
@@ -303,6 +302,10 @@ def _against_slo(record: Record, policy: Policy) -> Iterator[_Finding]:
         yield _Finding("unchanged", False, Reason(ReasonCode.SLO, text))
     else:
         yield _Finding("regressed", True, Reason(ReasonCode.SLO, _no_load_keeps(record.load_search, record.slo or {})))
+
+
+def untimed_limit(metric: str) -> str:
+    return f"the SLO limits {metric}, which takes streamed replies of several tokens. Limit latency_p99 instead."
 
 
 def _no_load_keeps(search: LoadSearch, slo_s: Mapping[str, float]) -> str:

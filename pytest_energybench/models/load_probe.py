@@ -19,7 +19,7 @@ import numpy as np
 from pytest_energybench.estimation.sampling_error import ALPHA, fewest_samples, percentile, share_of, student_t
 from pytest_energybench.models.arrivals import at_rate_s
 from pytest_energybench.models.engines.base import Reply
-from pytest_energybench.models.engines.traffic import Send, Traffic, UnderWay
+from pytest_energybench.models.engines.traffic import Send, Traffic, UnderWay, sessions_of
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.models.load_search import Finding
@@ -49,11 +49,13 @@ class _State(NamedTuple):
     pressure: Interval
 
 
-def requests_in_a_pass(config: ModelConfig, prompts: int, latency_s: float) -> int:
+def requests_in_a_pass(config: ModelConfig, prompts: Sequence[Prompt], latency_s: float) -> int:
     """Enough for the config's percentiles and to be mostly steady, in whole laps of its prompts."""
-    steady = _WAVES_IN_A_PASS * (config.rate * latency_s if config.rate else config.most_in_flight or 1)
+    turns = len(prompts) / len(sessions_of(prompts))  # in a closed loop, a conversation has only one in flight
+    in_a_wave = config.rate * latency_s if config.rate else (config.most_in_flight or 1) * turns
     for_percentiles = max(fewest_samples(PERCENTILES[name][1]) for name in config.slo_s)
-    return prompts * math.ceil(max(steady, for_percentiles, _FEWEST_IN_A_PASS) / prompts)
+    requests = max(round(_WAVES_IN_A_PASS * in_a_wave), for_percentiles, _FEWEST_IN_A_PASS)
+    return len(prompts) * math.ceil(requests / len(prompts))
 
 
 def in_laps(prompts: Sequence[Prompt], requests: int, first_lap: int = 0) -> list[Prompt]:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.gate.verdicts import untimed_limit
 from pytest_energybench.measure.task import Load
 from pytest_energybench.models import metrics
 from pytest_energybench.models.engines import load_checks
@@ -69,9 +71,7 @@ class MaxLoad:
         expected = earlier if earlier and earlier.key == self.key else None
         self._search.run(expected.amount if expected else _FIRST_IN_FLIGHT * self._per_request, bool(expected))
         if not (kept := self._search.kept):
-            return Load(
-                "concurrency", 1, requests_in_a_pass(at_load(self._config, "concurrency", 1), len(self._prompts), 0)
-            )
+            return Load("concurrency", 1, requests_in_a_pass(at_load(self._config, "concurrency", 1), self._prompts, 0))
         if expected and expected.amount == kept.load:
             return expected
         return Load(self.key, kept.load, self._requests(kept.load, _mean_latency_s(self._replies[kept.load])))
@@ -96,7 +96,7 @@ class MaxLoad:
         return self._replies[load.amount] if finding and finding.is_whole and finding.keeps else None
 
     def _requests(self, amount: float, latency_s: float) -> int:
-        return requests_in_a_pass(at_load(self._config, self.key, amount), len(self._prompts), latency_s)
+        return requests_in_a_pass(at_load(self._config, self.key, amount), self._prompts, latency_s)
 
     def _one_request(self) -> list[Reply]:
         """It also waits for the server to work off any that were abandoned."""
@@ -136,6 +136,8 @@ class MaxLoad:
         self._replies[amount] = replies
         self._latency_s = _mean_latency_s(replies) if finding.keeps else self._latency_s
         figures = metrics.percentiles(replies, dict.fromkeys(["latency_p50", *self._config.slo_s]))
+        if untimed := [name for name in self._config.slo_s if name not in figures]:
+            raise EnergybenchError(untimed_limit(untimed[0]))
         if "energy_per_token" in measured and not probes[-1].has_abandoned_requests:
             figures["energy_per_token"] = measured["energy_per_token"]
         self._note(finding, len(replies), figures)

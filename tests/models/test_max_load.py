@@ -13,8 +13,10 @@ from test_serving import logged, value
 from test_serving import server as batching_server
 
 from pytest_energybench.cli import main
+from pytest_energybench.models.engines.traffic import sessions_of
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompt import Prompt
+from pytest_energybench.models.formats.prompt import Prompt, Timing
+from pytest_energybench.models.load_probe import in_laps, requests_in_a_pass
 from pytest_energybench.models.load_search import Finding, Scale, Search
 from pytest_energybench.models.max_load import MaxLoad
 
@@ -161,8 +163,10 @@ def test_max_load_is_gated_and_budgeted_and_energy_compared_at_equal_loads(proje
     assert change["baseline"] * (1 + change["share"]) == pytest.approx(value(at_12, "energy_per_token"))
     assert lower["verdict"]["changes"]["ttft_p50"]["share"] > 2
 
+    [saved] = project.path.glob(".benchmarks/*/0002_lower.json")
+    saved.write_text(saved.read_text().replace('"as_baseline"', '"unread"'))  # as if it had not been compared
     capsys.readouterr()
-    assert main(["compare", "0002", "0001", "--fail=energy_per_token:5%"]) == 1
+    assert main(["compare", "0001", "0002", "--fail=energy_per_token:500%"]) == 1
     assert "compared only at equal loads" in " ".join(capsys.readouterr().out.split())
 
 
@@ -199,3 +203,14 @@ def test_a_search_that_cannot_work_is_refused_at_collection(project, settings, p
     project.check("--collect-only", **SEARCH | {"server": server(1)} | settings).assert_refused(
         "chat.yaml: line", phrase
     )
+
+
+def test_a_pass_has_conversations_enough_to_reach_its_concurrency():
+    turns = [Prompt("a", 1, timing=Timing(session="one")) for _ in range(50)]
+    requests = requests_in_a_pass(ModelConfig(concurrency=8, slo={"ttft_p50": "1 s"}), turns, latency_s=1)
+    assert len(sessions_of(in_laps(turns, requests))) == 12 * 8
+
+
+def test_a_limit_that_cannot_be_timed_ends_the_search_at_once(project):
+    one_token = {"dataset": {"synthetic": {"input_len": 4, "output_len": 1}}, "slo": {"itl_p50": "1 s"}}
+    project.run(**SEARCH | one_token, server=server(4)).assert_refused("takes streamed replies of several tokens")

@@ -190,3 +190,8 @@ def test_a_config_outside_the_globs_is_mentioned_and_another_tools_is_not(projec
     project.check().result.stdout.fnmatch_lines(
         ["*not collected, though it looks like a model config: configs/chat.yaml. *"]
     )
+
+
+def test_a_json_config_with_a_command_is_ours_whatever_else_it_has(project):
+    project.write("chat.json", json.dumps({"server": server(), "owner": "a", "team": "b", "ticket": 1}))
+    project.check().assert_refused("unknown key 'owner'")

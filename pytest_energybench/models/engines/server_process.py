@@ -100,9 +100,8 @@ class ServerProcess:
     def _require_loopback(self) -> None:
         """Raise if other machines can reach the port, unless the command asks for that. A server seldom has a key."""
         given = [*self._command.arguments, *self._command.environment.values()]
-        is_published = any(
-            re.match(rf"(-p|--publish=)?{PORT}:\d", text) for text in given
-        )  # by Docker, with no address
+        # Docker opens a port that is published with no address to all, whatever the server inside listens on.
+        is_published = any(re.search(rf"(^|[\s=]|-p){PORT}:\d", text) for text in given)
         for address in listening_sockets(self.address.port).values():
             names = ["0.0.0.0", "::"] if address.is_unspecified else [str(address), socket.gethostname()]
             asks = re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, names))})(?![\w.])")

@@ -48,6 +48,8 @@ def is_model_config(path: Path, *, named: bool, matched: bool) -> bool:
         or _OURS_ALONE & keys
         or re.search(r'\.jsonl|synthetic|\{port}|"(openai|transformers)"', text)
     )
+    if {"server", "command"} <= keys and "{port}" in text and "server" in _outer_keys(text, suffix):
+        return True
     may_be_nested = "model" in keys and (named or matched or "task" in keys)
     if may_be_nested and _has_nested_settings(path, anywhere=named or (matched and suffix != ".json")):
         return True

@@ -19,6 +19,7 @@ from pytest_energybench.measure.task import Count, Task, candidate_tasks
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison, compare
+from pytest_energybench.reports import ticker
 from pytest_energybench.results.record import Record
 
 _one_thread_at_a_time = threading.Lock()  # the sensors' locks only keep other processes out
@@ -81,7 +82,10 @@ def compare_energy(
 
     The first arguments are those of `energybench.compare`, and the keyword-only ones those of `measure_energy`.
     """
-    with _bench(meter, gpus, max_time, min_time, precision, watts_per_core, powercap) as bench:
+    with (
+        _bench(meter, gpus, max_time, min_time, precision, watts_per_core, powercap) as bench,
+        ticker.in_lines(sys.stderr, "compare_energy"),
+    ):
         return compare(bench, candidate_tasks(candidates, args, kwargs, sync, units, cycle), threshold)
 
 

@@ -80,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     history.add_argument(
         "--threshold", metavar="5%", help="The rise that counts as drift. Default: the gate's, or 5%%."
     )
+    history.add_argument("--runs", type=int, metavar="N", help="How many of each test's runs to read. Default: 50.")
     history.add_argument("--all-branches", action="store_true", help="Also the runs that HEAD does not descend from.")
     _add(history, "--storage", "--benchmark-storage", default=".benchmarks", metavar="DIR", help=_STORAGE)
 
@@ -132,7 +133,9 @@ def _report(options: argparse.Namespace) -> int:
 def _history(options: argparse.Namespace) -> int:
     from pytest_energybench.cli.runs import history
 
-    return history(options.tests, _storage(options), options.metric, options.threshold, options.all_branches)
+    return history(
+        options.tests, _storage(options), options.metric, options.threshold, options.all_branches, options.runs
+    )
 
 
 def _doctor(options: argparse.Namespace) -> int:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 from pytest_energybench.errors import EnergybenchError, InputError, suggestion
@@ -15,10 +17,11 @@ from pytest_energybench.gate.policy import Policy
 from pytest_energybench.gate.run_comparison import judge_saved_run
 from pytest_energybench.gate.trends import load_trends
 from pytest_energybench.reports import phrases, terminal
-from pytest_energybench.reports.files import check_path, write_report
+from pytest_energybench.reports.files import check_path, wants_history, write_report
 from pytest_energybench.reports.text import aligned, counted, printable
 from pytest_energybench.results.costs import Factors
 from pytest_energybench.results.metrics import headline, unit_of
+from pytest_energybench.results.outlines import HISTORY_RUNS, Outline, read_outline
 from pytest_energybench.results.runs import Run, load_run
 from pytest_energybench.results.storage import paths_named, saved_beside, saved_paths
 from pytest_energybench.results.units import parse_share
@@ -64,12 +67,14 @@ def report(names: Sequence[str], storage: Path, reports: Sequence[Path], factors
     """Reports the last of the runs, with the others as its history. The verdicts are those that it was saved with."""
     for path in reports:
         check_path(path)
-    if names:
-        runs = [load_run(path) for name in names for path in paths_named(name, storage)]
-    else:
-        runs = sorted(map(load_run, saved_paths(storage)), key=lambda run: run.datetime)
+    paths = [path for name in names for path in paths_named(name, storage)] or saved_paths(storage)
+    outlines = list(map(read_outline, paths))
+    if not names:
+        outlines.sort(key=lambda one: one.run.datetime)
     # A run of plain pytest-benchmark has no energy to report, or to draw.
-    runs = [run for run in runs if run.records] or runs
+    outlines = [one for one in outlines if one.tests] or outlines
+    earlier = max(HISTORY_RUNS, len(names)) if any(map(wants_history, reports)) else 0
+    runs = [load_run(one.path) for one in outlines[-1 - earlier :]]
     runs[-1].factors = runs[-1].factors.overridden_by(factors)
     write_reports(reports, runs)
     if not reports:
@@ -89,17 +94,28 @@ def write_reports(reports: Sequence[Path], runs: Sequence[Run]) -> None:
         print(f"Wrote {printable(str(path))}", file=sys.stderr)
 
 
-def history(globs: Sequence[str], storage: Path, metric: str | None, threshold: str | None, all_branches: bool) -> int:
+def history(
+    globs: Sequence[str],
+    storage: Path,
+    metric: str | None,
+    threshold: str | None,
+    all_branches: bool,
+    most_runs: int | None = None,
+) -> int:
     share = parse_share(threshold) if threshold else None
     if metric:
         unit_of(metric)
-    runs = _runs(storage, all_branches)
-    latest = {nodeid: record for run in runs for nodeid, record in run.records.items()}
-    chosen = list(filter(Policy(accept=tuple(globs or "*")).accepts, latest))
-    if not chosen:
-        hint = suggestion(globs[0], [nodeid.rpartition("::")[2] for nodeid in latest][:50]) if globs and latest else ""
+    if most_runs is not None and most_runs < 1:
+        raise EnergybenchError(f"--runs={most_runs} leaves no run to show. Give 1 or more.")
+    outlines = _outlines(storage, all_branches)
+    known = sorted({nodeid for one in outlines for nodeid in one.tests})
+    wanted = set(filter(Policy(accept=tuple(globs or "*")).accepts, known))
+    if not wanted:
+        hint = suggestion(globs[0], [nodeid.rpartition("::")[2] for nodeid in known][:50]) if globs and known else ""
         raise EnergybenchError(f"no saved run in {storage} has energy for {' or '.join(globs) or 'any test'}. {hint}")
-    shown = {nodeid: metric or headline(latest[nodeid]) for nodeid in chosen}
+    runs = _latest_runs(outlines, wanted, most_runs or HISTORY_RUNS)
+    latest = {nodeid: record for run in runs for nodeid, record in run.records.items()}
+    shown = {nodeid: metric or headline(record) for nodeid, record in latest.items()}
     found = {nodeid: entries for nodeid, name in shown.items() if (entries := drift.series(nodeid, name, runs))}
     if not found:
         raise EnergybenchError(f"none of those tests has a result with {metric or 'figures that stand'}.")
@@ -109,24 +125,45 @@ def history(globs: Sequence[str], storage: Path, metric: str | None, threshold: 
     return 0
 
 
-def _runs(storage: Path, all_branches: bool) -> list[Run]:
+def _outlines(storage: Path, all_branches: bool) -> list[Outline]:
     """Oldest first: in the order of HEAD's history, or else in the order in which they were saved."""
-    runs = []
+    outlines = []
     for path in saved_paths(storage):
-        try:
-            runs.append(load_run(path))
-        except InputError as error:
-            print(printable(f"Left out: {error}"))
-    runs.sort(key=lambda run: run.datetime)
+        with _left_out_if_corrupt():
+            outlines.append(read_outline(path))
+    outlines.sort(key=lambda one: one.run.datetime)
     here = Path.cwd()
     lineage = Lineage(here, "HEAD", Repository(here).answer("branch", "--show-current") or "")
     if all_branches:
-        return runs
-    if not (ancestors := lineage.ancestors(runs[::-1])[::-1]):
+        return outlines
+    ancestors = [one for one in outlines if lineage.is_ancestor(one.run)]
+    if not ancestors:
         print(f"The runs are in the order in which they were saved, as {lineage.why_no_ancestor()}.\n")
-    elif len(ancestors) < len(runs):
-        print(f"Left out: {counted(len(runs) - len(ancestors), 'run')} of other branches. Add --all-branches.\n")
-    return ancestors or runs
+    elif len(ancestors) < len(outlines):
+        print(f"Left out: {counted(len(outlines) - len(ancestors), 'run')} of other branches. Add --all-branches.\n")
+    return sorted(ancestors, key=lambda one: -lineage.distance(one.run)) or outlines
+
+
+def _latest_runs(outlines: Sequence[Outline], tests: Set[str], most_runs: int) -> list[Run]:
+    """The runs with each of these tests' last `most_runs` records, and no others. Oldest first."""
+    runs: list[Run] = []
+    counts = collections.Counter[str]()
+    for one in reversed(outlines):
+        counts.update(here := one.tests & tests)
+        if needed := {nodeid for nodeid in here if counts[nodeid] <= most_runs}:
+            with _left_out_if_corrupt():
+                runs.append(load_run(one.path, only=needed))
+    if (longest := max(counts.values())) > most_runs:
+        print(f"Left out: all but each test's last {counted(most_runs, 'run')}. Add --runs={longest}.\n")
+    return runs[::-1]
+
+
+@contextlib.contextmanager
+def _left_out_if_corrupt() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        print(printable(f"Left out: {error}"))
 
 
 def _of_test(

@@ -15,12 +15,12 @@ from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.gate.comparability import MEND_THE_BASE, Reason, obstacles
 from pytest_energybench.gate.heat import Trends
 from pytest_energybench.gate.policy import Policy
+from pytest_energybench.results.outlines import HISTORY_RUNS, Outline, read_outline
 from pytest_energybench.results.record import ReasonCode, Record
 from pytest_energybench.results.runs import Run, load_run
 from pytest_energybench.results.scope import enclosing, split_call
 from pytest_energybench.system.git import Repository
 
-DRIFT_RUNS = 50
 _MOST_RESULTS = 8  # for one test, each under conditions of its own
 
 _TRUNKS = ("main", "master")
@@ -159,7 +159,7 @@ def find_baseline(
     sound: dict[Path, Run] = {}
     flawed: list[Run] = []
     unreadable: list[InputError] = []
-    for path, run in _newest_first(asked, unreadable):
+    for path, run in _newest_first(_worth_loading(asked, lineage, HISTORY_RUNS), unreadable):
         if whatever_it_is or not _flaw(run):
             sound[path] = run
         else:
@@ -169,7 +169,8 @@ def find_baseline(
     if not sound:
         passed_over = ", ".join(f"{run.name} ({_flaw(run)})" for run in flawed[:5])
         raise EnergybenchError(f"passed over {passed_over}" if flawed else "no run is saved there")
-    others = [run for _, run in _newest_first(sorted(set(earlier) - set(asked)), unreadable)]
+    unasked = _worth_loading(sorted(set(earlier) - set(asked)), lineage, nearest=0)
+    others = [run for _, run in _newest_first(unasked, unreadable)]
     newest, reserves = list(sound.values()), [*others, *flawed]
     if runs := lineage.ancestors(newest):
         reserves = list(
@@ -177,7 +178,7 @@ def find_baseline(
         )
     reserves.sort(key=lambda run: (not _is_from(run, uuids), bool(_flaw(run))))
     baseline = Baseline.of(runs or newest, reserves, uuids)
-    baseline.runs = (runs or newest)[:DRIFT_RUNS][::-1]
+    baseline.runs = (runs or newest)[:HISTORY_RUNS][::-1]
     if not runs and not whatever_it_is:
         baseline.note = f"{baseline.name} is the baseline for being the newest, as {lineage.why_no_ancestor()}."
     elif runs and runs[0] is not newest[0]:
@@ -187,6 +188,42 @@ def find_baseline(
     if unreadable:
         baseline.why_incomplete = f"an earlier run cannot be read: {unreadable[0]} Restore or delete it."
     return next(path for path, run in sound.items() if run.name == baseline.name), baseline
+
+
+def _worth_loading(paths: Sequence[Path], lineage: Lineage, nearest: int) -> list[Path]:
+    """The `nearest` runs that would be preferred, and any other that has something which no run before it has.
+
+    That is a test, or a result under other conditions, among the runs of one standing and scope. Both lists are oldest
+    first, and go back only to the last file that cannot be read.
+    """
+    if len(paths) <= nearest:
+        return list(paths)
+    outlines: list[Outline] = []
+    chosen: set[Path] = set()
+    for path in reversed(paths):
+        try:
+            outlines.append(read_outline(path))
+        except InputError:
+            chosen.add(path)
+            break
+    sound = [one for one in outlines if one.has_a_pass and not (one.run.partial or one.run.gate_failed)]
+    ancestors = sorted(
+        (one for one in sound if lineage.is_ancestor(one.run)), key=lambda one: lineage.distance(one.run)
+    )
+    preferred = ancestors or sound
+    chosen.update(one.path for one in preferred[:nearest])
+    # Reserves are searched newest first, and ancestors nearest first.
+    for order in (outlines, preferred):
+        seen: dict[str, set[int]] = {}
+        for one in order:
+            run = one.run
+            standing = (lineage.is_ancestor(run), lineage.may_be_ancestor(run), run.partial, run.gate_failed)
+            lacking = (run.scope, run.selection, run.removed, run.skipped, run.unmeasured, run.uncollected)
+            kind = repr((standing, one.has_a_pass, lacking))
+            if kind not in seen or not one.results <= seen[kind]:
+                seen.setdefault(kind, set()).update(one.results)
+                chosen.add(one.path)
+    return [path for path in paths if path in chosen]
 
 
 def _newest_first(paths: Sequence[Path], unreadable: list[InputError]) -> Iterator[tuple[Path, Run]]:
@@ -224,7 +261,10 @@ class Lineage:
 
     def ancestors(self, runs: Sequence[Run]) -> list[Run]:
         """Those of the runs that are, nearest first. Runs of one commit keep their order."""
-        return sorted(filter(self.is_ancestor, runs), key=lambda run: self._distances[run.commit])
+        return sorted(filter(self.is_ancestor, runs), key=self.distance)
+
+    def distance(self, ancestor: Run) -> int:
+        return self._distances[ancestor.commit]
 
     def is_ancestor(self, run: Run) -> bool:
         is_another_branchs_draft = run.is_dirty and run.branch not in (self._branch, *_TRUNKS) and bool(self._branch)

@@ -8,12 +8,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, MeterError, option
+from pytest_energybench.estimation.differences import FEWEST_ROUNDS
 from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.task import Task
 from pytest_energybench.measure.turns.blocks import RunBlock
 from pytest_energybench.measure.turns.changes import ChangeRule
 from pytest_energybench.measure.turns.interleaving import Interleaving
 from pytest_energybench.measure.turns.side import Guest
+from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import Change, Record
 from pytest_energybench.results.units import parse_share, readable
 
@@ -23,11 +25,20 @@ __tracebackhide__ = True
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
     records: dict[str, Record]
-    """By candidate."""
+    """By candidate, the cheapest first."""
     metric_changes: dict[str, dict[str, Change]]
     """By candidate but the first, and then by metric."""
     results: dict[str, Any]
     """What each candidate's last call returned."""
+    first: str
+    """The candidate that the others are compared with."""
+    dropped: frozenset[str]
+    """Those that left before the final, and whose figures are of one short block."""
+
+    @property
+    def best(self) -> str:
+        """The name of the candidate whose call takes the least energy."""
+        return next(iter(self.records))
 
     @property
     def changes(self) -> dict[str, Change]:
@@ -36,11 +47,11 @@ class Comparison:
 
     def noted_in(self, record: Record) -> Record:
         """A record of the first candidate with the changes added, so that they are saved and reported with it."""
-        first = next(iter(self.records))
         changes = {name: one.model_dump(exclude_none=True) for name, one in self.changes.items()}
         notes = (
-            f"the figures are those of {first}. Against it, {name}: {_described(change)}."
+            f"the figures are those of {self.first}. Against it, {name}: {_described(change)}."
             for name, change in self.changes.items()
+            if name not in self.dropped
         )
         return record.replaced(details=record.details | {"comparison": changes}).with_notes(*notes)
 
@@ -49,7 +60,8 @@ class Comparison:
         for name, record in self.records.items():
             energy = readable(record.metrics["energy"].value, "J") + (" (estimated)" if record.meter.estimated else "")
             change = self.changes.get(name)
-            lines.append(f"{name:{width}}  {energy:>9}  {_described(change) if change else ''}".rstrip())
+            remark = (_described(change) if change else "") + (", dropped early" if name in self.dropped else "")
+            lines.append(f"{name:{width}}  {energy:>9}  {remark}".rstrip())
         warnings = dict.fromkeys(text for record in self.records.values() for text in record.warnings)
         return "\n".join([*lines, *(f"Warning: {text}" for text in warnings)])
 
@@ -91,15 +103,29 @@ def compare(bench: Bench, tasks: Mapping[str, Task], threshold: float | str | No
     with bench.warmed_up(tasks[first]):
         interleaving = Interleaving(list(candidates.values()), rule, are_apart=False)
         measured, turns = bench.measure_in_turns(bench.limits, interleaving)
-    comparison = Comparison({first: measured.record}, {}, {first: bench.result})
+    records, results = {first: measured.record}, {first: bench.result}
+    changes, dropped = {}, set()
     for side, (name, candidate) in enumerate(candidates.items(), start=1):
-        own = comparison.records[name] = candidate.guest.measured(turns.measurements_of(side)).record
-        comparison.metric_changes[name] = rule.changes(measured.record, own, turns.checks_of(side))
-        comparison.results[name] = candidate.guest.result
-    for name, own in comparison.records.items():
+        records[name] = candidate.guest.measured(turns.measurements_of(side)).record
+        changes[name] = rule.changes(measured.record, records[name], turns.checks_of(side))
+        results[name] = candidate.guest.result
+        if turns.checks_of(side)[WHOLE].rounds < FEWEST_ROUNDS:
+            dropped.add(name)
+    for name, own in records.items():
         if own.faults:
             raise MeterError(f"the figures of {name!r} may be wrong, so nothing is compared: {' '.join(own.faults)}")
-    return comparison
+    # By the changes, which are paired, as the records of different heats are not.
+    shares = {first: 0.0} | {name: found["energy"].share for name, found in changes.items() if "energy" in found}
+    ranked = sorted(shares, key=shares.__getitem__)
+    best = next(name for name in ranked if name not in dropped)  # one block can flatter a loser
+    order = dict.fromkeys([best, *ranked, *tasks])
+    return Comparison(
+        {name: records[name] for name in order},
+        {name: changes[name] for name in order if name != first},
+        results,
+        first,
+        frozenset(dropped),
+    )
 
 
 def _described(change: Change) -> str:

@@ -25,13 +25,13 @@ from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.reports import files, terminal
 from pytest_energybench.reports.text import counted, printable
 from pytest_energybench.results import storage
+from pytest_energybench.results.outlines import HISTORY_RUNS
 from pytest_energybench.results.record import Record
 from pytest_energybench.results.runs import KEY, Run
 from pytest_energybench.results.scope import split_call
 from pytest_energybench.results.storage import save_run
 from pytest_energybench.system.writing import write_whole
 
-_HISTORY_RUNS = 50
 _SKIPS_SHOWN = 5
 
 
@@ -66,7 +66,7 @@ class SessionResults:
             self._benchmarks.save_with(lambda name, text: self._save(folder, name, text))
             self._recover(folder)
         self._benchmarks.write_json_with(self._write_json)
-        self._history = self._benchmarks.saved_runs()[-_HISTORY_RUNS:]
+        self._history = self._benchmarks.saved_runs()[-HISTORY_RUNS:]
         if self._source.is_asked:
             if isinstance(self._source, SavedBaseline):
                 self._source.load(self._benchmarks, self._uuids(), self._history, self._run)

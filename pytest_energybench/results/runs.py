@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -125,14 +125,16 @@ class Run:
         )
 
     def marks(self) -> dict[str, Any]:
-        kept = _Marks(**{name: getattr(self, name) for name in _Marks.model_fields}).model_dump()
+        kept = Marks(**{name: getattr(self, name) for name in Marks.model_fields}).model_dump()
         # A sweep is meant to cross its SLO, and a fault spoils one test. The other results still make a baseline.
         sound = (one for one in self.records.values() if not one.faults)
         failed = (failed_its_gate(one) and not failed_only_its_slo(one) for one in sound)
         return kept | {"schema": SCHEMA, "gate_failed": self.gate_failed or bool(self.problems) or any(failed)}
 
 
-class _Marks(BaseModel):
+class Marks(BaseModel):
+    """What a run stores of itself, beside its rows."""
+
     partial: bool = False
     gate_failed: bool = False
     selection: str = ""
@@ -163,7 +165,7 @@ class _SavedRow(BaseModel):
 
 class _Document(BaseModel):
     benchmarks: list[_SavedRow]
-    energybench: _Marks = _Marks()
+    energybench: Marks = Marks()
 
 
 def failed_its_gate(record: Record) -> bool:
@@ -183,7 +185,8 @@ def failed_only_its_slo(record: Record) -> bool:
     return bool(record.verdict and record.verdict.failed and record.verdict.codes == [ReasonCode.SLO])
 
 
-def load_run(path: Path) -> Run:
+def load_run(path: Path, only: Container[str] | None = None) -> Run:
+    """Read a saved run, with the records of all its tests or `only` of these."""
     document = read_json(path)
     rows = document.get("benchmarks") if isinstance(document, dict) else None
     if not isinstance(rows, list):
@@ -199,7 +202,7 @@ def load_run(path: Path) -> Run:
             run.plain_seconds[row.fullname] = row.stats.mean
         elif row.fullname in run.records:
             raise InputError(path, row.fullname, "the run is corrupt: this test has two rows. Remove one of the two.")
-        else:
+        elif only is None or row.fullname in only:
             record = run.records[row.fullname] = _record(row.extra_info[KEY], path, row.fullname)
             run.note_group(row.fullname, row.group)
             # Earlier releases stored no hash, but pytest-benchmark kept the parameters that are plain data.

@@ -5,6 +5,8 @@ import json
 import pytest
 from burning import DEARER, GATE, MODULE, QUICK, SAME
 
+from pytest_energybench.cli import main
+
 SHARD = "def pytest_collection_modifyitems(items): del items[1:]"
 
 
@@ -102,3 +104,47 @@ def test_last_failed_misses_no_test(run, pytester):
     result = pytester.runpytest(*QUICK, *GATE, "--lf")
     assert result.parseoutcomes()["failed"] == 1
     result.stdout.no_fnmatch_line("*anished*")
+
+
+def copied(pytester, name, copies):
+    """Save the newest run again that many times."""
+    newest = max(pytester.path.glob(".benchmarks/*/*.json"))
+    for number in range(int(newest.name[:4]) + 1, int(newest.name[:4]) + 1 + copies):
+        newest.with_name(f"{number:04}_{name}.json").write_text(newest.read_text())
+
+
+@pytest.mark.parametrize(
+    ("source", "flags"),
+    [
+        ("def test_it(energybench): pytest.skip()", ()),
+        (f"{DEARER}; assert False", ()),
+        (SAME, ("--energybench-watts-per-core=7",)),
+    ],
+    ids=["skipped", "failed", "other conditions"],
+)
+def test_however_long_the_history_since(run, baseline, pytester, source, flags):
+    run(source, "--benchmark-save=main", *flags)
+    copied(pytester, "main", 60)
+    assert_regressed_against_the_first_run(run(DEARER, *GATE))
+
+
+def test_a_test_that_was_removed_long_ago_has_not_vanished_now(run, baseline, pytester):
+    run("", "--benchmark-save=main")
+    copied(pytester, "main", 3)
+    run("", "--benchmark-save=main", "--deselect=test_cost.py::test_it")
+    copied(pytester, "main", 60)
+    result = run("", *GATE)
+    result.assert_outcomes(passed=1)
+    result.stdout.no_fnmatch_line("Vanished*")
+
+
+def test_the_records_of_runs_that_add_nothing_are_not_read(run, baseline, pytester, capsys):
+    copied(pytester, "main", 60)
+    [oldest] = pytester.path.glob(".benchmarks/*/0001_main.json")
+    oldest.write_text(oldest.read_text().replace('"metrics"', '"lost"'))
+    run(f"{SAME}\ndef test_new(energybench): energybench(int)", *GATE).assert_outcomes(passed=3)
+    for command in (["report"], ["report", "-o", "page.html"], ["history"]):
+        assert main(command) == 0
+    assert "all but each test's last 50 runs. Add --runs=61." in capsys.readouterr().out
+    assert main(["history", "--runs=61"]) == 0
+    assert "0001_main.json" in capsys.readouterr().out

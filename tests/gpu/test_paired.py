@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+from pathlib import Path
 
 import pytest
 from validate import duration_share
@@ -42,6 +43,28 @@ def twice(x, y, n, BLOCK: tl.constexpr):
 
 def launch(x, y):
     twice[lambda meta: (len(x) // meta["BLOCK"],)](x, y, len(x))
+"""
+TUNED = """
+import itertools, torch, triton, triton.language as tl
+
+times_ms, compared = itertools.cycle([9, 8, 7, 6, 5, 4, 3, 2, 1, 0.5, 10, float("inf")]), []
+blocks = [256] * 3 + [4096] + [256] * 6 + [8192] * 2
+configs = [triton.Config({"BLOCK": block}, num_stages=1 + at) for at, block in enumerate(blocks)]
+
+@triton.autotune(configs, key=[], do_bench=lambda call, quantiles: [next(times_ms)] * 3)
+@triton.jit
+def twice(x, y, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, 2 * tl.load(x + at))
+
+def compare_energy(launches, whole=compare_energy):
+    compared.extend(launches)
+    return whole(launches, max_time=0.3, meter="estimate")
+
+x = torch.ones(8192)
+config = cheapest_config(twice, lambda meta: (len(x) // meta["BLOCK"],), x, y := torch.zeros_like(x))
+assert torch.equal(y, 2 * x)
+print("BLOCK", config.kwargs["BLOCK"], "of", len(compared))
 """
 TRITON = """
 import pytest, torch
@@ -121,3 +144,13 @@ def test_an_autotuner_takes_the_other_sides_choice_only_for_the_same_source(pyte
     finally:
         follower.close()
         leader.close()
+
+
+@pytest.mark.simulated_cuda
+@pytest.mark.skipif(not is_simulated, reason="needs Triton's interpreter: run `python dev.py cuda`")
+def test_the_manuals_recipe_picks_among_an_autotuners_ten_fastest(pytester):
+    manual = Path(__file__).parents[2] / "docs/paired.md"
+    [recipe] = [block for block in manual.read_text().split("```") if "def cheapest_config" in block]
+    script = pytester.makepyfile(recipe.removeprefix("python") + TUNED)
+    result = pytester.runpython(script)
+    assert result.outlines[-1] == "BLOCK 4096 of 10", result.stderr.str()

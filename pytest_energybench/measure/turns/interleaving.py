@@ -14,6 +14,7 @@ from pytest_energybench.measure.sampler import BlockPlan, Sampler
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.turns.blocks import Outcome, RunBlock, alternate
 from pytest_energybench.measure.turns.changes import ChangeRule, InterimCheck
+from pytest_energybench.measure.turns.heats import MOST_WITHOUT_HEATS, after_heats
 from pytest_energybench.measure.turns.side import Side, Turn
 from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import Record
@@ -135,7 +136,11 @@ class Interleaving:
 
     def _alternate(self, work: WarmedUp, plan: BlockPlan, sides: Sequence[RunBlock], limits: Limits) -> Outcome:
         rule = dataclasses.replace(self.rule, part=work.part)
-        outcome = alternate(work.sampler, plan, sides, limits, rule, self.are_apart, work.loop.clock)
+        # A threshold asks about each side, and so none is dropped.
+        if len(sides) > MOST_WITHOUT_HEATS and not rule.thresholds:
+            outcome = after_heats(work.sampler, plan, sides, limits, rule, work.loop.clock)
+        else:
+            outcome = alternate(work.sampler, plan, sides, limits, rule, self.are_apart, work.loop.clock)
         self.turns = Turns({**self.turns.outcomes, work.part: outcome})
         return outcome
 

@@ -67,7 +67,7 @@ def test_the_readmes_example_runs(pytester):
 
 
 def test_every_option_is_on_the_options_page():
-    listed = set(re.findall(r"^\| `(--energybench-[a-z-]+)", (ROOT / "docs/options.md").read_text(), re.M))
+    listed = set(re.findall(r"^\| `(--energybench-[a-z0-9-]+)", (ROOT / "docs/options.md").read_text(), re.M))
     assert listed == set(map(option, TABLE))
 
 

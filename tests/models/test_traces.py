@@ -47,12 +47,18 @@ def test_a_trace_as_a_spreadsheet_saves_it(tmp_path, change, encoding):
     assert read(tmp_path, AZURE.replace(*change), encoding=encoding) == read(tmp_path, AZURE)
 
 
+@pytest.mark.parametrize("recased", [str.lower, str.upper])
+def test_the_case_of_a_column_does_not_matter(tmp_path, recased):
+    assert read(tmp_path, recased(AZURE)) == read(tmp_path, AZURE)
+
+
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [
         (f"My trace,,\n{AZURE}", "Remove any title"),
         (AZURE.replace(",4,", ",4.5,"), "line 3: context_tokens should be a whole number"),
         (AZURE.replace(",4,", ",4,000,"), "line 3: not valid CSV: it has 4 cells"),
+        (AZURE.replace(",4,3", ",,3"), "line 3: it has no length of its prompt"),
         (AZURE.replace(",4,3", ",4"), "line 3: it has no length of its reply"),
         ("TIMESTAMP,NumImages,ContextTokens,GeneratedTokens\n1,0,5,5\n2,1,5,5", "line 3: it had images"),
         ('prompt\n"never closed', "not valid CSV"),

@@ -41,6 +41,8 @@ _LENGTH_KEYS = (
     "response_tokens",  # BurstGPT
 )
 _INPUT_LENGTH_KEYS = ("input_length", "context_tokens", "request_tokens")  # Mooncake, Azure and BurstGPT
+_RUN_TOGETHER = {key.replace("_", ""): key for key in (*_LENGTH_KEYS, *_INPUT_LENGTH_KEYS)}
+"""What is left of CamelCase once a database or a spreadsheet has changed its case."""
 _COUNTED_IN_SECONDS = {"request_tokens", "parent_chat_id"}
 """Keys of the traces whose timestamps are in seconds: BurstGPT's, and Alibaba's Bailian."""
 _OF_THE_RESPONSES_API = {"instructions", "max_output_tokens", "input"}
@@ -113,7 +115,8 @@ def _require_known_columns(cells: dict[str, str], path: Path) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _folded(key: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", key.strip()).lower()
+    folded = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", key.strip()).lower()
+    return _RUN_TOGETHER.get(folded, folded)
 
 
 def _fields(row: Any, what: str) -> dict[str, Any]:
@@ -139,6 +142,8 @@ def _prompts(fields: dict[str, Any], place: str) -> Iterator[Prompt | None]:
         yield from _turns(fields, timing._replace(session=place, has_history=True))
     elif not has_question and (key := next((key for key in _INPUT_LENGTH_KEYS if key in fields), None)):
         yield _traced(fields, key, timing)
+    elif not has_question and {"generated_tokens", "response_tokens"} & fields.keys():
+        raise _RowError("it has no length of its prompt, as ContextTokens or Request tokens. Add that.")
     else:
         key = "body" if has_question or "body" in fields else "payload"
         if is_request := isinstance(fields.get(key), dict):

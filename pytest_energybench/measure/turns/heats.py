@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ from pytest_energybench.system.clock import Clock
 
 MOST_WITHOUT_HEATS = 12
 _HEAT_SIDES, _FINALISTS, _KEPT_SHARE = 12, 5, 0.2
+_LONGEST_FINAL_S = 3.5  # for each side; more would only sharpen a tie with the first
 _MOST_BLOCKS_TO_SETTLE = 4  # while a side's one-off costs keep coming
 
 
@@ -45,6 +47,8 @@ def after_heats(
                 done += len(heat)
             field.sort(key=lambda side: checks[side].differences["energy"].log_ratio)
             field, done = field[: max(_FINALISTS, math.ceil(_KEPT_SHARE * len(field)))], 0
+    if not limits.precision_share:
+        limits = dataclasses.replace(limits, max_s=min(limits.max_s, _LONGEST_FINAL_S))
     with progress.stage(lambda: f"the cheapest {len(field)} candidates take turns"):
         final = alternate(sampler, plan, [sides[0], *(sides[side] for side in field)], limits, rule, False, clock)
     measurements |= zip([0, *field], final.measurements, strict=True)

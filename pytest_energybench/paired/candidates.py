@@ -118,14 +118,8 @@ def compare(bench: Bench, tasks: Mapping[str, Task], threshold: float | str | No
     shares = {first: 0.0} | {name: found["energy"].share for name, found in changes.items() if "energy" in found}
     ranked = sorted(shares, key=shares.__getitem__)
     best = next(name for name in ranked if name not in dropped)  # one block can flatter a loser
-    order = dict.fromkeys([best, *ranked, *tasks])
-    return Comparison(
-        {name: records[name] for name in order},
-        {name: changes[name] for name in order if name != first},
-        results,
-        first,
-        frozenset(dropped),
-    )
+    cheapest_first = {name: records[name] for name in (best, *ranked, *tasks)}
+    return Comparison(cheapest_first, changes, results, first, frozenset(dropped))
 
 
 def _described(change: Change) -> str:

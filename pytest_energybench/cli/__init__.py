@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     _add(compare, "--other-card", action="store_true", help="Allow a baseline from another card of the same model.")
 
     report = command("report", _report, "Show a saved run, or write it as a report.")
-    report.add_argument("runs", nargs="*", metavar="RUN", help=f"Oldest first, each {_RUN}. Default: all there.")
+    report.add_argument("runs", nargs="*", metavar="RUN", help=f"Oldest first, each {_RUN}. Default: the newest.")
     for reader in (compare, report):
         _add(reader, "--report -o", "--output", **repeated, metavar="FILE", help=_FORMS)
         _add(reader, "--price", metavar="0.15", help="The price of a kWh. Default: the run's own, if any.")

@@ -136,12 +136,11 @@ def _outlines(storage: Path, all_branches: bool) -> list[Outline]:
     lineage = Lineage(here, "HEAD", Repository(here).answer("branch", "--show-current") or "")
     if all_branches:
         return outlines
-    ancestors = [one for one in outlines if lineage.is_ancestor(one.run)]
-    if not ancestors:
+    if not (ancestors := lineage.ancestors(outlines[::-1], lambda one: one.run)[::-1]):
         print(f"The runs are in the order in which they were saved, as {lineage.why_no_ancestor()}.\n")
     elif len(ancestors) < len(outlines):
         print(f"Left out: {counted(len(outlines) - len(ancestors), 'run')} of other branches. Add --all-branches.\n")
-    return sorted(ancestors, key=lambda one: -lineage.distance(one.run)) or outlines
+    return ancestors or outlines
 
 
 def _latest_runs(outlines: Sequence[Outline], tests: Set[str], most_runs: int) -> list[Run]:

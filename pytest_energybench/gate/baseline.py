@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, SkipValidation
 
@@ -24,6 +24,8 @@ from pytest_energybench.system.git import Repository
 _MOST_RESULTS = 8  # for one test, each under conditions of its own
 
 _TRUNKS = ("main", "master")
+
+Saved = TypeVar("Saved", Run, Outline)
 
 
 class Result(BaseModel):
@@ -172,7 +174,7 @@ def find_baseline(
     unasked = _worth_loading(sorted(set(earlier) - set(asked)), lineage, nearest=0)
     others = [run for _, run in _newest_first(unasked, unreadable)]
     newest, reserves = list(sound.values()), [*others, *flawed]
-    if runs := lineage.ancestors(newest):
+    if runs := lineage.ancestors(newest, lambda run: run):
         reserves = list(
             filter(lineage.may_be_ancestor, [*(run for run in newest if not lineage.is_ancestor(run)), *reserves])
         )
@@ -207,10 +209,7 @@ def _worth_loading(paths: Sequence[Path], lineage: Lineage, nearest: int) -> lis
             chosen.add(path)
             break
     sound = [one for one in outlines if one.has_a_pass and not (one.run.partial or one.run.gate_failed)]
-    ancestors = sorted(
-        (one for one in sound if lineage.is_ancestor(one.run)), key=lambda one: lineage.distance(one.run)
-    )
-    preferred = ancestors or sound
+    preferred = lineage.ancestors(sound, lambda one: one.run) or sound
     chosen.update(one.path for one in preferred[:nearest])
     # Reserves are searched newest first, and ancestors nearest first.
     for order in (outlines, preferred):
@@ -259,12 +258,10 @@ class Lineage:
                 self._distances = {one: place for place, one in enumerate(repository.ancestors(commit))}
                 self._is_shallow = repository.is_shallow()
 
-    def ancestors(self, runs: Sequence[Run]) -> list[Run]:
-        """Those of the runs that are, nearest first. Runs of one commit keep their order."""
-        return sorted(filter(self.is_ancestor, runs), key=self.distance)
-
-    def distance(self, ancestor: Run) -> int:
-        return self._distances[ancestor.commit]
+    def ancestors(self, saved: Sequence[Saved], run_of: Callable[[Saved], Run]) -> list[Saved]:
+        """Those that are, nearest first. Runs of one commit keep their order."""
+        found = (one for one in saved if self.is_ancestor(run_of(one)))
+        return sorted(found, key=lambda one: self._distances[run_of(one).commit])
 
     def is_ancestor(self, run: Run) -> bool:
         is_another_branchs_draft = run.is_dirty and run.branch not in (self._branch, *_TRUNKS) and bool(self._branch)

@@ -86,7 +86,7 @@ class Probe:
     def replies(self) -> list[Reply]:
         """In the order of sending. One that is unfinished is taken to end now, which is the least that it takes."""
         at_s = now_s()
-        latest = (one if one.done_s < math.inf else _ended(one, at_s) for one in self._under_way.replies.values())
+        latest = (one if _is_done(one) else _ended(one, at_s) for one in self._under_way.replies.values())
         return [*self._earlier, *latest]
 
     async def run(self, prompts: Sequence[Prompt], send: Send) -> list[Reply]:

@@ -20,7 +20,7 @@ _GROWING_LATENCY = 2.0
 
 def fault_of_the_client(replies: Sequence[Reply], busy_share: float) -> Fault | None:
     late_s = statistics.fmean(reply.late_s for reply in replies)
-    wait_s = statistics.fmean((reply.first_token_s or reply.done_s) - reply.due_s for reply in replies)
+    wait_s = statistics.fmean(map(_wait_s, replies))
     if busy_share > _MOST_BUSY_SHARE and pass_s(replies) > _SHORTEST_JUDGED_S:
         cause = (
             f"it was busy for {min(busy_share, 1):.0%} of the pass, so the figures hold time in which the server "
@@ -55,9 +55,13 @@ def warnings_of_the_load(config: ModelConfig, replies: Sequence[Reply], unsteady
 
 
 def _queue_grew(replies: Sequence[Reply]) -> bool:
-    waits_s = [(one.first_token_s or one.done_s) - one.due_s for one in sorted(replies, key=lambda one: one.due_s)]
+    waits_s = [_wait_s(one) for one in sorted(replies, key=lambda one: one.due_s)]
     third = len(waits_s) // 3
     return third > 1 and statistics.median(waits_s[-third:]) > _GROWING_LATENCY * statistics.median(waits_s[:third])
+
+
+def _wait_s(reply: Reply) -> float:
+    return (reply.first_token_s or reply.done_s) - reply.due_s
 
 
 def pass_s(replies: Sequence[Reply]) -> float:

@@ -1,4 +1,4 @@
-"""How often a paired gate is wrong, at a 1% threshold, on simulated cards that warm from cold.
+"""How often a paired gate is wrong, on simulated cards that warm from cold. A change is twice the threshold.
 
 python benchmarks/paired.py recorded    # the cards that were fitted to recordings
 python benchmarks/paired.py drawn       # cards and loads drawn at random
@@ -8,6 +8,7 @@ python benchmarks/paired.py host-bound  # small kernels that wait for Python, at
 python benchmarks/paired.py repository -- FOLDER PYTHON ARGUMENTS...  # a real suite against its own HEAD, at 5%
 
 --tool saved-run and --tool zeus measure one side after the other instead. Zeus needs --peer-python.
+--source FOLDER scores another version of the plugin, such as a worktree of an earlier commit.
 """
 
 from __future__ import annotations
@@ -98,7 +99,7 @@ sides = [json.loads(pathlib.Path(side, "loads.txt").read_text()) for side in ("b
 print(json.dumps([[joules(base), joules(change)] for base, change in zip(*sides)]))
 """
 CHANGES = ("unchanged", "unchanged", "power", "time")
-DEARER, THRESHOLD, CPU_THRESHOLD, ZEUS_WINDOW_S = 1.02, 0.01, 0.05, 2.5
+CPU_THRESHOLD, ZEUS_WINDOW_S = 0.05, 2.5
 ACTIONS_THRESHOLD = 0.02
 COLD_C, USUAL_K = 35, 10
 FAILING = ("regressed", "not comparable", "discredited", "no evidence")
@@ -134,20 +135,22 @@ def true_joules(card: rig.Card, phases: loads.Phases, warm_k: float) -> float:
     return step * sum(s * (w + fixed_w * max(1, w / (card.limit_w / step - fixed_w))) for w, s in paces)
 
 
-def changed(card: rig.Card, phases: loads.Phases, change: str) -> loads.Phases:
-    """The load, 2% dearer by its power alone or by its time alone. At the cap, more power takes longer."""
+def changed(card: rig.Card, phases: loads.Phases, change: str, rise: float) -> loads.Phases:
+    """The load, dearer by that share through its power alone or its time alone. At the cap, more power takes longer."""
     factor = 1.0
     for _ in range(20 * (change != "unchanged")):
         dearer = [
             one and ((one[0] * factor, one[1]) if change == "power" else (one[0], one[1] * factor)) for one in phases
         ]
-        factor *= DEARER * true_joules(card, phases, USUAL_K) / true_joules(card, dearer, USUAL_K)
+        factor *= (1 + rise) * true_joules(card, phases, USUAL_K) / true_joules(card, dearer, USUAL_K)
     return phases if change == "unchanged" else dearer
 
 
-def cases_for(card: rig.Card, shares: dict[str, loads.Phases], changes: Sequence[str], seed: int) -> list[Case]:
+def cases_for(
+    card: rig.Card, shares: dict[str, loads.Phases], changes: Sequence[str], seed: int, rise: float
+) -> list[Case]:
     in_watts = {name: [one and (one[0] * card.limit_w, one[1]) for one in phases] for name, phases in shares.items()}
-    cases = [Case(name, one, own, changed(card, own, one)) for name, own in in_watts.items() for one in changes]
+    cases = [Case(name, one, own, changed(card, own, one, rise)) for name, own in in_watts.items() for one in changes]
     return random.Random(seed).sample(cases, len(cases))
 
 
@@ -176,17 +179,19 @@ def on_card(card: rig.Card, cases: Sequence[Case], seed: int, options: argparse.
             (folder / side / "test_load.py").write_text(ON_GPU)
             (folder / side / "loads.txt").write_text(json.dumps(phases))
         env = powered_on(folder, [card], seed)
+        if options.source:
+            env["PYTHONPATH"] += f"{os.pathsep}{options.source.resolve()}"
         if options.tool == "zeus":
             command = [options.peer_python, "-c", WITH_ZEUS, str(ZEUS_WINDOW_S)]
             said = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=True).stdout
             shares = [after / before - 1 for before, after in json.loads(said.splitlines()[-1])]
-            statuses = ["regressed" if share > THRESHOLD else "unchanged" for share in shares]
-            truths = [0 if one.change == "unchanged" else DEARER - 1 for one in cases]
+            statuses = ["regressed" if share > options.threshold else "unchanged" for share in shares]
+            truths = [0 if one.change == "unchanged" else 2 * options.threshold for one in cases]
             return [
                 Score(card.name, case.load, case.change, status, share, None, None, truth, "", 2 * ZEUS_WINDOW_S)
                 for case, status, share, truth in zip(cases, statuses, shares, truths, strict=True)
             ]
-        results = gated(folder, env, options.tool, "--energybench-gpus=0", THRESHOLD)
+        results = gated(folder, env, options.tool, "--energybench-gpus=0", options.threshold)
         return [scored(card, case, *found) for case, found in zip(cases, results, strict=True)]
 
 
@@ -250,19 +255,18 @@ def report(scores: Sequence[Score]) -> None:
             print(f"  {one.card}, {one.load}, {one.change}: {one.status}: {one.reason}")
     tally("unchanged code is inconclusive", unchanged, lambda one: one.status == "inconclusive")
     for change in sorted({one.change for one in scores} - {"unchanged"}):
-        tally(
-            f"{change} is caught",
-            [one for one in scores if one.change == change],
-            lambda one: one.status == "regressed",
-        )
+        dearer = [one for one in scores if one.change == change]
+        for title, among in (("", dearer), (" below the cap", [one for one in dearer if not one.is_capped])):
+            tally(f"{change} is caught{title}", among, lambda one: one.status == "regressed")
     bounded = [one for one in scores if one.low is not None]
     tally("the change's interval holds the truth", bounded, lambda one: one.low <= one.truth <= one.high)
     known = [one for one in scores if one.holds_energy is not None]
     tally("the energy's own interval holds the truth", known, lambda one: one.holds_energy)
     print(f"median error of the change: {statistics.median(abs(one.share - one.truth) for one in scores):.2%}")
+    print(f"median time of all: {statistics.median(one.seconds for one in scores):.1f} s")
     for is_capped in (False, True):
         if seconds := [one.seconds for one in scores if one.is_capped == is_capped]:
-            print(f"median time{' at the cap' if is_capped else ''}: {statistics.median(seconds):.1f} s")
+            print(f"median time {'at' if is_capped else 'below'} the cap: {statistics.median(seconds):.1f} s")
 
 
 def main() -> None:
@@ -273,6 +277,8 @@ def main() -> None:
     parser.add_argument("--cards", nargs="+", choices=list(rig.all_cards()), help="In place of the fitted two.")
     parser.add_argument("--tool", choices=["paired", "saved-run", "zeus"], default="paired")
     parser.add_argument("--runs", type=int, default=12, help="How many runs of pytest. Default: %(default)s.")
+    parser.add_argument("--threshold", type=float, default=0.01, help="On cards, as a share. Default: %(default)s.")
+    parser.add_argument("--source", type=Path, help="The folder that holds another pytest_energybench.")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=4, help="Runs. Default: %(default)s.")
     parser.add_argument("--peer-python", default=sys.executable)
@@ -290,7 +296,7 @@ def main() -> None:
         if options.part == "drawn":
             card, shares = drawn.card(seed), drawn.loads(seed)
         changes = ["unchanged"] * (100 // len(shares)) if options.part == "many-tests" else CHANGES
-        return on_card(card, cases_for(card, shares, changes, seed), seed, options)
+        return on_card(card, cases_for(card, shares, changes, seed, 2 * options.threshold), seed, options)
 
     with ThreadPoolExecutor(options.at_once) as pool:
         runs = list(pool.map(one_run, range(options.first_seed, options.first_seed + options.runs)))

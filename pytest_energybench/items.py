@@ -191,6 +191,10 @@ class ItemKind(Protocol[Job]):
         """The files and folders of data that the item's own file names. A paired run's base may read them."""
         return ()
 
+    def content_of(self, job: Job) -> object:
+        """All that the item takes from its files as it is collected, as plain data. With None it is always measured."""
+        return None
+
     def prefetch(self, job: Job) -> None:
         """Download what the item needs. Called for every item before any is measured."""
         return

@@ -282,6 +282,7 @@ class Options:
     against_both_fit: bool = _switch(
         "Two servers fit on the card at once, each as large as alone, so they may take short turns."
     )
+    affected: bool = _switch("In a paired run, measure only the tests that the change can reach.")
 
     operators: bool = _switch("Also find what each torch operator of the work costs.")
     operators_time: float = _single(

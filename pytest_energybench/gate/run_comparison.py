@@ -29,7 +29,7 @@ def judge_run(run: Run, baseline: Baseline | None, policy: Policy, deleted: Coll
             renamed = {one.verdict.baseline_id for one in run.records.values() if one.verdict}
             absent = sorted(_absent(run, baseline, deleted) - renamed)
     has_failure = problems or run.unmeasured or run.uncollected or any(map(failed_its_gate, run.records.values()))
-    if not has_failure and not run.partial:
+    if not (has_failure or run.partial or run.unaffected):  # a test that was left out may have any metric
         problems += [*(_nothing_compared(run, baseline, policy) if baseline else ()), *_unbudgeted(run, policy)]
     vanished = [nodeid for nodeid in absent if not policy.accepts(nodeid)]
     problems += [

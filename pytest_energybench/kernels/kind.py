@@ -77,6 +77,11 @@ class Kernels(ItemKind[Job]):
                 with contextlib.suppress(EnergybenchError):  # the item says so when it runs
                     yield self._locator.locate(descriptor.path, self._catalog.folders(job.case.listed.path))
 
+    def content_of(self, job: Job) -> object:
+        read = (job.case.entry, job.case.workload.definition, job.spec.solution)
+        dumped = [one and one.model_dump(exclude_unset=True) for one in read]
+        return [*dumped, job.case.axes, job.case.listed.is_sol, job.spec.skip_reason, job.spec.problem]
+
     def prefetch(self, job: Job) -> None:
         for descriptor in () if job.searches else job.case.entry.inputs.values():
             if descriptor.path and is_remote(descriptor.path):

@@ -68,6 +68,9 @@ class Models(ItemKind[ModelCase]):
             if os.path.exists(path) and (text in named or not _is_program(path)):
                 yield path
 
+    def content_of(self, job: ModelCase) -> object:
+        return [job.config.model_dump(), job.selection]
+
     def run(self, job: ModelCase, test: RunningTest) -> None:
         __tracebackhide__ = True
         run_case(job, test, self._loaded, self._servers, self._options)

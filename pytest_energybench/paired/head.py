@@ -17,7 +17,7 @@ from pytest_energybench.paired.autotuning import Autotuners
 from pytest_energybench.paired.messages import ListedTest, Listing
 from pytest_energybench.paired.seal import WRITABLE
 from pytest_energybench.paired.side_process import SideLostError, SideProcess
-from pytest_energybench.paired.sides import Sides
+from pytest_energybench.paired.sides import SideCommand, Sides
 from pytest_energybench.paired.witness import Witness
 from pytest_energybench.results.scope import enclosing
 
@@ -28,21 +28,23 @@ _PATH = re.compile(r"""(?<=['"])/[^'"\n]+(?=['"])|(?<![\w.'"])/[^\s:'",]+""")
 class Head:
     def __init__(self, sides: Sides, root: Path, helpers: set[int], workers_variables: Mapping[str, str]) -> None:
         """`helpers` is given the ids of the sides' processes. An xdist worker adds variables of its own."""
-        base, change = (
-            dataclasses.replace(one, variables={**one.variables, **workers_variables})
-            for one in (sides.base, sides.change)
-        )
-        self.base = SideProcess("the base", base, helpers, sides.timeout_s)
+        self._helpers, self._view, self._timeout_s = helpers, sides.view, sides.timeout_s
+        self._workers_variables, self._processes = workers_variables, list[SideProcess]()
+        self.base = self.add_process("the base", sides.base)
         # These two are started only for a test that needs them.
-        self.second_base = SideProcess("the base", base, helpers, sides.timeout_s)
-        self.rerun = SideProcess("the change's further runs", change, helpers, sides.timeout_s)
-        self._processes, self._helpers, self._view = (self.rerun, self.second_base, self.base), helpers, sides.view
+        self.second_base = self.add_process("the base", sides.base)
+        self.rerun = self.add_process("the change's further runs", sides.change)
         self.witness, self.autotuners = Witness(sides.view, sides.changed_at_s, root), Autotuners()
         self.tests: dict[str, ListedTest] = {}
         """The base's."""
         self.revisions = (sides.name, sides.own_revision)
         self.comparisons = 1
         """How many the whole run makes."""
+
+    def add_process(self, name: str, command: SideCommand) -> SideProcess:
+        command = dataclasses.replace(command, variables={**command.variables, **self._workers_variables})
+        self._processes.insert(0, SideProcess(name, command, self._helpers, self._timeout_s))
+        return self._processes[0]
 
     def share(self, paths: Iterable[Path]) -> None:
         """Let the base read these too. A seal cannot be widened, so if any is new, the base is started again."""

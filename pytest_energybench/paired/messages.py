@@ -16,6 +16,8 @@ class ListedTest(NamedTuple):
     has_thresholds: bool
     asks_for_a_fixture: bool
     """False for a test that only might get one of ours as it runs, or that is marked to skip."""
+    make_up: str | None = None
+    """With --energybench-affected, a hash of its fixtures' names and of its entry."""
 
 
 class Listing(NamedTuple):
@@ -24,6 +26,8 @@ class Listing(NamedTuple):
     tests: Mapping[str, ListedTest]
     errors: Mapping[str, str]
     """What became of each file or folder that gave no tests, as it failed or skipped."""
+    modules: Mapping[str, str] = {}
+    """With --energybench-affected, the file of each module that is loaded."""
 
 
 class RunTest(NamedTuple):
@@ -96,5 +100,9 @@ class Finished(NamedTuple):
     """The names of the calls that it made after its first."""
     lacks_the_call: bool = False
     """It passed, and has no further call of the name that was asked for."""
+    holds_for_all: bool = False
+    """From the scout: its reason to measure this test is one for every test."""
+    stored: Mapping[str, dict[str, str]] | None = None
+    """From a scout that ends with this test: what the next one must know."""
     is_last: bool = False
     """The process can run no more tests."""

@@ -77,6 +77,7 @@ class Sides:
     name: str
     """The base's, as reports show it."""
     is_same_code: bool
+    has_other_python: bool
     own_revision: str
     base: SideCommand
     change: SideCommand
@@ -125,6 +126,7 @@ def prepare_sides(
     return Sides(
         name=" under ".join(filter(None, [checkout.name, other_python])),
         is_same_code=checkout.has_same_files() and not other_python,
+        has_other_python=bool(other_python),
         own_revision=_revision_of(root) or "this tree",
         base=dataclasses.replace(base, variables={**seeded, **base.variables}),
         change=dataclasses.replace(change, variables={**seeded, **change.variables}),
@@ -140,7 +142,8 @@ def shared_flags(options: Options) -> list[str]:
     if options.data_root and "data_root" not in options.invocation.flagged:
         texts["data_root"] = str(options.data_root)
     flags = [option(name, text) for name, text in texts.items()]
-    return ["--energybench", *flags, *([option("operators")] if options.wants_operators else [])]
+    switches = {"operators": options.wants_operators, "affected": options.affected}
+    return ["--energybench", *flags, *(option(name) for name, is_on in switches.items() if is_on)]
 
 
 @contextlib.contextmanager

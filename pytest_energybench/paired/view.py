@@ -43,6 +43,8 @@ _NAMES_A_DOWNLOAD = re.compile(
 )
 _NAMES_A_CACHE = re.compile("CACHE|JIT_DIR|WORKSPACE_BASE|TRITON_HOME")
 _OWN_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "HF_MODULES_CACHE")
+_SYSTEM_FOLDERS = ("usr", "lib", "lib64", "bin", "sbin", "opt", "nix", "dev", "run")
+_DRIVERS = re.compile("lib(nv|cuda|cublas|cudnn|nccl)")
 MOST_SEARCHED_BEHIND_A_LINK = 100_000  # entries, for further links. It may lead to a whole file server.
 _MOST_SINGLY_SHARED = 256  # each takes a mount, so a folder of more is shared whole if all of it is asked for
 
@@ -215,12 +217,12 @@ class View:
         names = [name for name in self._started_with if _NAMES_A_CACHE.search(name) or name in (*_OWN_CACHES, "TMPDIR")]
         return [Path(self._started_with[name]).resolve() for name in names if self._started_with[name]]
 
-    def _is_the_changes(self, path: Path) -> bool:
+    def is_the_changes(self, path: Path) -> bool:
         own = self.stand_in_for(path)
         return own is not None and own.is_relative_to(self.base) and self.access_to(path) == HIDDEN
 
     def _moved(self, text: str) -> str:
-        if os.path.isabs(text) and self._is_the_changes(real := Path(os.path.realpath(text))):
+        if os.path.isabs(text) and self.is_the_changes(real := Path(os.path.realpath(text))):
             own = self.stand_in_for(real)
             return str(own) if own and (self.is_revision or own.exists()) else text
         return text
@@ -235,13 +237,18 @@ class View:
         """Write the redirection of imports into a scratch folder, and return the PYTHONPATH that switches it on."""
         (site := scratch / "site").mkdir()
         py_compile.compile(str(shutil.copy(redirect.__file__, site / "sitecustomize.py")))
-        stand_ins = {
-            str(path): str(self.stand_ins[path]) if self._is_the_changes(path) else None for path in self.rules
-        }
+        stand_ins = {str(path): str(self.stand_ins[path]) if self.is_the_changes(path) else None for path in self.rules}
         stand_ins[str(scratch)] = None
         settings = (stand_ins, str(PACKAGE.parent), self.method != "mount")  # there, a path leads to the stand-in
         (site / redirect.SETTINGS_FILE).write_bytes(marshal.dumps(settings))
         return os.pathsep.join(filter(None, [str(site), python_path]))
+
+
+def is_installed(path: Path) -> bool:
+    """Whether a file outside the tree came with the system, a package or a download, and so is not made from it."""
+    is_the_systems = not set(path.parts[1:2]).isdisjoint(_SYSTEM_FOLDERS) or bool(_DRIVERS.match(path.name))
+    is_a_packages = not {"site-packages", "dist-packages", "huggingface"}.isdisjoint(path.parts)
+    return is_the_systems or is_a_packages or path.is_relative_to(Path(sys.base_prefix).resolve())
 
 
 def _cache_rules(cache: Path, others: Iterable[Path], variables: Mapping[str, str]) -> dict[Path, str]:

@@ -7,14 +7,10 @@ the base out of the tree, so no such open is the base's.
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import glob
 import os
 import re
 import shlex
-import struct
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,16 +18,12 @@ from pathlib import Path
 from pytest_energybench.errors import EnergybenchError, first_names, option
 from pytest_energybench.paired.checkout import entries_in, is_a_tools_folder, is_environment
 from pytest_energybench.paired.seal import HIDDEN, WRITABLE
-from pytest_energybench.paired.view import VERSION_FILES, View
+from pytest_energybench.paired.view import VERSION_FILES, View, is_installed
+from pytest_energybench.system.opened_files import OpenedFiles
+from pytest_energybench.system.processes import libraries_in, module_files
 
-_IN_OPEN, _IN_ISDIR = 0x20, 0x40000000
-_EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows
-_READ_BYTES = 2**16
 _SNIFFED = (".json", ".jsonl", ".yaml", ".yml", ".toml")  # collection opens these, to see whether they hold tests
-_SYSTEM_FOLDERS = ("usr", "lib", "lib64", "bin", "sbin", "opt", "nix", "dev", "run")
-_DRIVERS = re.compile("lib(nv|cuda|cublas|cudnn|nccl)")
 _NAMES_SHOWN = 3
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Witness:
@@ -39,7 +31,7 @@ class Witness:
         """`root` is pytest's, at which the ini file's globs start."""
         self._view, self._changed_at_s, self._root = view, changed_at_s, root
         self._began_s = time.time()
-        self._inotify, self._folders = -1, dict[int, Path]()
+        self._opens = OpenedFiles()
         self._left_out = [*view.users_caches(), *(path for path in view.rules if path != view.tree)]
         self._left_out = [path for path in self._left_out if not view.tree.is_relative_to(path)]
         self._lasting: set[Path] = set()
@@ -51,19 +43,15 @@ class Witness:
     def start(self) -> None:
         if self._view.base == self._view.tree:
             return
-        self._inotify = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         for folder in dict.fromkeys(self._folders_with_untracked_files()):
-            self._folders[_libc.inotify_add_watch(self._inotify, bytes(folder), _IN_OPEN)] = folder
-            if -1 in self._folders and os.access(self._folders.pop(-1), os.R_OK):
+            if not self._opens.watch(folder):
                 raise EnergybenchError(
                     f"{folder} cannot be watched for the files that the base lacks, as inotify is at its limit. Raise "
                     f"fs.inotify.max_user_watches and max_user_instances, or name data with {option('against_share')}."
                 )
 
     def close(self) -> None:
-        if self._inotify >= 0:
-            os.close(self._inotify)
-            self._inotify = -1
+        self._opens.close()
 
     def note_collection(self, energy_test_files: set[Path], test_files: set[Path], has_fellows: bool) -> None:
         """Note the files that the collection has opened.
@@ -92,11 +80,11 @@ class Witness:
         """What the base lacks of all that this side has used, or has loaded of this side's, and the way out."""
         if self._view.base == self._view.tree:
             return None
-        libraries, modules = _libraries_in(own_pids), _modules(self._hidden_places())
+        libraries, modules = libraries_in(own_pids), _modules(self._hidden_places())
         used = {*self._lasting, *self._of_this_test, *libraries, *modules} - self._disregarded
         if lacking := sorted(path for path in used if self._is_lacking(path, surely=True)):
             return self._what_to_add(lacking, modules)
-        if shared := sorted(filter(self._may_be_the_changes, libraries & _libraries_in(base_pids))):
+        if shared := sorted(filter(self._may_be_the_changes, libraries & libraries_in(base_pids))):
             return (
                 f"the base cannot run its own code: it has loaded {shared[0]}, as this side has, which is newer "
                 "than the change. Keep builds in the tree or under XDG_CACHE_HOME, where the base has its own. If it "
@@ -119,15 +107,7 @@ class Witness:
 
     def _opened(self) -> set[Path]:
         """The files that were opened since this was last asked. Code stays loaded, so it lasts."""
-        opened = set()
-        with contextlib.suppress(OSError):  # there are no more
-            while events := os.read(self._inotify, _READ_BYTES):
-                while events:
-                    watch, mask, _, length = _EVENT.unpack_from(events)
-                    name, events = events[_EVENT.size : _EVENT.size + length], events[_EVENT.size + length :]
-                    if watch in self._folders and name and not mask & _IN_ISDIR:
-                        opened.add(self._folders[watch] / os.fsdecode(name.rstrip(b"\0")))
-        opened = set(filter(self._view.is_untracked, opened))
+        opened = set(filter(self._view.is_untracked, self._opens.since_last_asked()))
         self._all_opened |= opened
         self._lasting |= set(filter(_is_library, opened))
         return opened
@@ -157,10 +137,8 @@ class Witness:
     def _may_be_the_changes(self, library: Path) -> bool:
         """Whether a library outside the tree may have been built from it."""
         view, preloaded = self._view, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))
-        is_installed = library.parts[1] in _SYSTEM_FOLDERS or library.is_relative_to(Path(sys.base_prefix).resolve())
-        is_installed |= not {"site-packages", "dist-packages", "huggingface"}.isdisjoint(library.parts)
-        is_known = _DRIVERS.match(library.name) or library in map(Path.resolve, map(Path, preloaded))
-        if is_installed or is_known or view.access_to(library) != WRITABLE:
+        is_preloaded = library in map(Path.resolve, map(Path, preloaded))
+        if is_installed(library) or is_preloaded or view.access_to(library) != WRITABLE:
             return False
         return library.is_file() and library.stat().st_mtime >= self._changed_at_s
 
@@ -203,15 +181,4 @@ def _is_library(path: Path) -> bool:
 
 def _modules(places: tuple[str, ...]) -> dict[Path, str]:
     """By file, this process's modules in these places. One with cached bytecode loads without being opened."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    return {Path(file): name for name, file in files.items() if isinstance(file, str) and file.startswith(places)}
-
-
-def _libraries_in(pids: Iterable[int]) -> set[Path]:
-    """The files whose code is mapped in these processes."""
-    found = set()
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            lines = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
-            found |= {fields[5] for line in lines if len(fields := line.split(maxsplit=5)) > 5 and b"x" in fields[1]}
-    return {Path(os.fsdecode(name)) for name in found if name.startswith(b"/")}
+    return {Path(file): name for name, file in module_files().items() if file.startswith(places)}

@@ -127,6 +127,10 @@ class Session:
         self._config = config
         self._session = config._benchmarksession  # type: ignore[attr-defined]
 
+    def stop_timing(self) -> None:
+        """Have the stock fixture make one plain call, as under xdist. While it times, it switches tracers off."""
+        self._session.disabled = True
+
     @property
     def folder(self) -> Path | None:
         """Where this platform's runs are saved. None for storage that is not files."""

@@ -119,7 +119,7 @@ class EnergyBench:
             task = Task.of_function(target, args, kwargs, prepare, sync, units, fingerprint, cycle, self._timed)
             for _ in range(warmup_rounds * iterations * cycle if test.measuring else 0):
                 task.work.run_once()
-            return cast("Result", test.measure(task))
+            return cast("Result", test.repeat(task))
 
     def kernel(
         self,
@@ -189,7 +189,7 @@ class EnergyBench:
             if test.recorder:
                 return test.recorder.compare(tasks, threshold)
             for task in tasks.values():
-                task.work.run_once()
+                test.repeat(task)
             return cast("Comparison", Unmeasured(self._item))
 
 

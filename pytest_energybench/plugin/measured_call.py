@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import pytest
@@ -22,6 +23,8 @@ CALLS: pytest.StashKey[list[str]] = pytest.StashKey()
 """The names of the calls that it has made through our fixtures, measured or not."""
 IS_IN_CALL: pytest.StashKey[bool] = pytest.StashKey()
 """While it is set, a report is that of a subtest."""
+REHEARSAL: pytest.StashKey[Callable[[Work], Any]] = pytest.StashKey()
+"""In the scout of --energybench-affected: what runs a function in place of its measurement."""
 _CALL_NAME = r"[\w.,=+-]+"
 
 
@@ -105,6 +108,11 @@ class FixtureTest:
     def measure(self, task: Task) -> Any:
         __tracebackhide__ = True
         return self.recorder.measure(task) if self.recorder else task.work.run_once()
+
+    def repeat(self, task: Task) -> Any:
+        """Measure a user's function, which must bear being called any number of times."""
+        __tracebackhide__ = True
+        return rehearse(task.work) if (rehearse := self.item.stash.get(REHEARSAL, None)) else self.measure(task)
 
     def begin(self, task: Task) -> Measured:
         __tracebackhide__ = True

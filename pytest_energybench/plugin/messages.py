@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_energybench.plugin.benchmark_compat import BenchmarkRow
+
+if TYPE_CHECKING:
+    from pytest_energybench.paired.affected.follower import Follower
 
 BASELINE = "energybench_baseline"
 """The key of the saved baseline in a worker's input."""
@@ -17,6 +21,10 @@ GROUPS = "energybench_groups"
 """The key of a channel in a worker's input, on which it says which tests are ranked against each other."""
 LEFT_OUT = "energybench_left_out"
 """The key under which an xdist worker tells the controller, which collects nothing itself."""
+FOLLOWER: pytest.StashKey[Follower] = pytest.StashKey()
+"""In the config of the scout of --energybench-affected."""
+WHY_MEASURED: pytest.StashKey[str] = pytest.StashKey()
+"""With --energybench-affected, on an energy test. Empty if the change cannot reach it."""
 
 
 @dataclasses.dataclass
@@ -34,6 +42,8 @@ class Attachment:
     skip_reason: str | None = None
     has_no_figure: bool = False
     """The test skipped, or passed without measuring."""
+    why_measured: str | None = None
+    """As WHY_MEASURED, on the report of its set-up."""
     was_only_timed: bool = False
     """The test used the stock fixture, and its energy was not measured."""
 

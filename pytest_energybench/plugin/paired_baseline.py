@@ -25,6 +25,7 @@ from pytest_energybench.paired.against_base import EXCLUSIVE_MODE, AgainstBase, 
 from pytest_energybench.paired.head import Head
 from pytest_energybench.paired.messages import ListedTest, Listing, RunTest
 from pytest_energybench.paired.sides import PytestCommand, Sides, prepare_sides, shared_flags
+from pytest_energybench.plugin.affected import AffectedTests
 from pytest_energybench.plugin.data_tests import collected_item
 from pytest_energybench.plugin.messages import BASE
 from pytest_energybench.plugin.options import is_comparing
@@ -54,6 +55,8 @@ class PairedBaseline:
         self._head = Head(self._sides, config.rootpath.resolve(), meters.helpers if meters else set(), variables)
         config.add_cleanup(self._head.close)
         self._next: pytest.Item | None = None
+        if options.affected:
+            config.pluginmanager.register(AffectedTests(config, self._sides, self._head, self.id_of))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -23,7 +23,7 @@ from pytest_energybench.plugin.data_tests import DataModule, collected_item
 from pytest_energybench.plugin.fixtures import BENCHMARK
 from pytest_energybench.plugin.gate import Gate, now_skips
 from pytest_energybench.plugin.measured_call import IS_IN_CALL, RECORDERS
-from pytest_energybench.plugin.messages import Attachment
+from pytest_energybench.plugin.messages import WHY_MEASURED, Attachment
 from pytest_energybench.plugin.problem_item import GATE, ProblemItem
 from pytest_energybench.plugin.recorder import Recorder, Recorders
 from pytest_energybench.plugin.selection import is_energy_test, was_only_timed
@@ -166,6 +166,9 @@ class Runner:
 
     def _attach(self, item: pytest.Item, recorders: Recorders, report: pytest.TestReport) -> None:
         first, measured = recorders.first, recorders.measured()
+        if item.stash.get(WHY_MEASURED, None) == "":
+            Attachment(why_measured="").attach_to(report)
+            return
         if report.skipped and self._gate and first and first.measurer.is_missed():
             _fail_the_skip(item, report)
         sent, is_expected = _attachment(item, report), is_energy_test(item) or bool(first and first.expected.results)
@@ -230,6 +233,7 @@ class CudaFaults:
 
 def _attachment(item: pytest.Item, report: pytest.TestReport) -> Attachment:
     sent = Attachment(problem=item.stash.get(_PROBLEM, None) if report.failed else None)
+    sent.why_measured = item.stash.get(WHY_MEASURED, None) if report.when == "setup" else None
     if report.failed:
         sent.cause, sent.log = item.stash.get(_LOGGED, (None, None))
     if report.skipped and isinstance(report.longrepr, tuple) and isinstance(item.parent, DataModule):

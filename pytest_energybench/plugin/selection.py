@@ -6,6 +6,7 @@ It compares what was found with what is run, and so knows no filter by name: any
 from __future__ import annotations
 
 import functools
+import hashlib
 import inspect
 import os
 from collections.abc import Generator, Iterable
@@ -15,6 +16,7 @@ from typing import Any
 import pytest
 
 from pytest_energybench.plugin import benchmark_compat
+from pytest_energybench.plugin.data_tests import collected_item
 from pytest_energybench.plugin.fixtures import BENCHMARK
 from pytest_energybench.plugin.messages import LEFT_OUT
 from pytest_energybench.plugin.options import read_options
@@ -46,6 +48,15 @@ def may_measure(item: pytest.Item) -> bool:
         return True
     has_request = isinstance(item, pytest.Function) and "request" in item.fixturenames
     return has_request and "request" in inspect.signature(item.function).parameters  # type: ignore[attr-defined]
+
+
+def make_up_of(item: pytest.Item) -> str | None:
+    """A hash of what pytest and the item's file put into a test, beside its code. None if its kind cannot say."""
+    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    fixtures = [(name, [one.baseid for one in each]) for name, each in definitions.items()]
+    if (content := ours.kind.content_of(ours.spec.job) if (ours := collected_item(item)) else ()) is None:
+        return None
+    return hashlib.sha256(ascii([fixtures, content]).replace(str(item.config.rootpath), "").encode()).hexdigest()
 
 
 class Selection:

@@ -34,12 +34,12 @@ from pytest_energybench.paired.remote_turns import ServedTurns
 from pytest_energybench.plugin.measured_call import CALLS, RECORDERS
 from pytest_energybench.plugin.messages import Attachment
 from pytest_energybench.plugin.recorder import Recorder
-from pytest_energybench.plugin.selection import Selection, may_measure, will_measure
+from pytest_energybench.plugin.selection import Selection, make_up_of, may_measure, will_measure
 from pytest_energybench.results.record import MeterInfo
 from pytest_energybench.results.runs import KEY
 from pytest_energybench.results.scope import call_id
 from pytest_energybench.system import device, janitor
-from pytest_energybench.system.processes import pipes_to_parent
+from pytest_energybench.system.processes import module_files, pipes_to_parent
 
 STORING: dict[str, object] = {
     **dict.fromkeys(["benchmark_save", "benchmark_autosave", "benchmark_json", "energybench_report"]),
@@ -112,11 +112,14 @@ class ServingSide:
     def pytest_collection_finish(self) -> None:
         tests = {
             item.nodeid: ListedTest(
-                self._selection.parameters.get(item.nodeid), _has_thresholds(item), will_measure(item)
+                self._selection.parameters.get(item.nodeid),
+                _has_thresholds(item),
+                will_measure(item),
+                make_up_of(item) if self._options.affected else None,
             )
             for item in filter(may_measure, self._selection.found)
         }
-        self._responses.send(Listing(tests, self._errors))
+        self._responses.send(Listing(tests, self._errors, module_files() if self._options.affected else {}))
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {item.nodeid: item for item in self._selection.found}

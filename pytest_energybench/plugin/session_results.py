@@ -57,6 +57,7 @@ class SessionResults:
         self._messages: list[str] = []
         self._faults: list[str] = []
         self._only_timed: set[str] = set()
+        self._why_measured: dict[str, str] = {}
         self._skips: collections.Counter[str] = collections.Counter()
 
     @pytest.hookimpl(tryfirst=True)
@@ -107,6 +108,10 @@ class SessionResults:
         crashed = report.when not in ("setup", "call", "teardown")  # xdist's report for a worker that died
         if (sent := Attachment() if crashed else Attachment.of(report)) is None:
             return
+        if sent.why_measured:
+            self._why_measured[report.nodeid] = sent.why_measured
+        elif sent.why_measured == "" and report.when == "setup":
+            self._run.unaffected.append(report.nodeid)
         if sent.skip_reason is not None:
             self._skips[sent.skip_reason] += 1
         if sent.was_only_timed:
@@ -165,8 +170,10 @@ class SessionResults:
 
     def _summarise(self, terminalreporter: pytest.TerminalReporter) -> None:
         run, writer = self._run, self._config.get_terminal_writer()
-        if run.records or run.problems or run.causes:
+        if run.records or run.problems or run.causes or run.unaffected:
             terminalreporter.section("energy")
+            for nodeid, reason in self._why_measured.items() if self._config.get_verbosity() > 0 else ():
+                terminalreporter.write_line(printable(f"{nodeid} is affected: {reason}."))
             for line in terminal.render(run, writer.fullwidth, writer.hasmarkup):
                 terminalreporter.write_line(line)
         skips = [] if terminalreporter.hasopt("s") else self._skips.most_common()
@@ -188,6 +195,7 @@ class SessionResults:
         stopped = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         partial = exitstatus in stopped or bool(session.shouldfail or session.shouldstop or unrun)
         scope, baseline, policy = self._selection.scope(), self._source.baseline, self._options.policy
+        scope.left_out += self._run.unaffected  # so that a later gate does not take them for removed
         run = dataclasses.replace(self._run, partial=partial, scope=scope, selection=str(scope))
         if not run.records and not self._config.getoption("energybench_budget"):
             policy = dataclasses.replace(policy, budgets={})  # the ini file's also serve runs with no energy test

@@ -16,7 +16,7 @@ from pytest_energybench.plugin.collection import Collection
 from pytest_energybench.plugin.fixtures import StockTests
 from pytest_energybench.plugin.gate import BaselineSource, Gate
 from pytest_energybench.plugin.isolation import TorchSettings
-from pytest_energybench.plugin.messages import GROUPS
+from pytest_energybench.plugin.messages import FOLLOWER, GROUPS
 from pytest_energybench.plugin.options import gate_flag, is_pairing, read_options, sign_of_a_gate, switched_off_by
 from pytest_energybench.plugin.problem_item import UnmeasuredLimits
 from pytest_energybench.plugin.runner import WHY_NO_FORK, RecorderSource, Runner
@@ -58,6 +58,10 @@ def register(config: pytest.Config) -> None:
     source, ranks = None, None if off_by else _ranks(config, options, is_distributed)
     if ranks and not ranks.is_leader:
         recorders = ranks
+    elif FOLLOWER in config.stash:
+        from pytest_energybench.plugin.scout import Scout
+
+        recorders = plugins["side"] = Scout(options, selection, config.stash[FOLLOWER])
     elif config.getoption("energybench_as_side"):
         from pytest_energybench.plugin.serving_side import ServingSide
 
@@ -166,6 +170,8 @@ def _checked_options(config: pytest.Config) -> Options:
                 "--energybench-compare-fail has no baseline. Add --benchmark-compare to use the last saved run, "
                 "after saving one with --benchmark-save=NAME, or measure one now with --energybench-against=REV."
             )
+    if "affected" in options.invocation.flagged and not is_pairing(config):
+        raise EnergybenchError("--energybench-affected has no change to follow. Add --energybench-against=REV.")
     for path in options.report:
         check_path(path)
     return options

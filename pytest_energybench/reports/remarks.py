@@ -49,6 +49,7 @@ def summary(run: Run, rows: Sequence[Row]) -> str:
     if tally := collections.Counter(row.status for row in rows if row.status):
         text += ": " + ", ".join(f"{number:,} {status}" for status, number in tally.items())
     text += f"; {len(set(run.unmeasured)):,} failed with no figure" if run.unmeasured else ""
+    text += f"; {len(run.unaffected):,} not affected" if run.unaffected else ""
     text += f"; {len(run.vanished):,} vanished" if run.vanished else ""
     return f"{text}." + (" The gate failed." if run.failed or run.gate_failed else "")
 

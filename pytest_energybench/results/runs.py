@@ -58,6 +58,8 @@ class Run:
     """By test id, why another process, such as its server, failed it."""
     skipped: list[str] = dataclasses.field(default_factory=list)
     """Energy tests that ended with no figure and no failure, and files that skipped as a whole."""
+    unaffected: list[str] = dataclasses.field(default_factory=list)
+    """Tests that were left out, as the change cannot reach them."""
     uncollected: list[str] = dataclasses.field(default_factory=list)
     """Files and folders whose collection failed."""
     problems: list[str] = dataclasses.field(default_factory=list)
@@ -146,6 +148,7 @@ class Marks(BaseModel):
     unmeasured: list[str] = []
     causes: dict[str, str] = {}
     skipped: list[str] = []
+    unaffected: list[str] = []
     uncollected: list[str] = []
     problems: list[str] = []
     factors: Factors = Factors()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import re
 import select
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from multiprocessing import Pipe
@@ -199,3 +201,19 @@ def pipes_to_parent() -> tuple[Connection, Connection]:
     for descriptor in (requests, responses):
         os.set_inheritable(descriptor, False)
     return Connection(requests, writable=False), Connection(responses, readable=False)
+
+
+def module_files() -> dict[str, str]:
+    """By name, the file of each module that this process has loaded. A lazy module is left as it is."""
+    files = {name: inspect.getattr_static(module, "__file__", None) for name, module in list(sys.modules.items())}
+    return {name: file for name, file in files.items() if isinstance(file, str)}
+
+
+def libraries_in(pids: Iterable[int]) -> set[Path]:
+    """The files whose code is mapped in these processes."""
+    found = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            lines = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
+            found |= {fields[5] for line in lines if len(fields := line.split(maxsplit=5)) > 5 and b"x" in fields[1]}
+    return {Path(os.fsdecode(name)) for name in found if name.startswith(b"/")}

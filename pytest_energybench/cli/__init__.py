@@ -84,6 +84,10 @@ def _parser() -> argparse.ArgumentParser:
     history.add_argument("--all-branches", action="store_true", help="Also the runs that HEAD does not descend from.")
     _add(history, "--storage", "--benchmark-storage", default=".benchmarks", metavar="DIR", help=_STORAGE)
 
+    bisect = command("bisect", _bisect, "Find the commit at which a test regressed, by paired comparisons.")
+    bisect.add_argument("span", metavar="GOOD..BAD", help="A revision from before the regression, and one from after.")
+    bisect.add_argument("arguments", nargs=argparse.REMAINDER, metavar="-- ...", help="pytest's, such as the test.")
+
     doctor = command("doctor", _doctor, "Test this machine's energy sensors, and say what they can measure.")
     _add(doctor, "--gpus", default="", metavar="0,1", help="The GPUs to test, by NVML index or UUID.")
     _add(doctor, "--meter", metavar="NAME", help="The GPU back end. Default: the first that finds a GPU.")
@@ -136,6 +140,12 @@ def _history(options: argparse.Namespace) -> int:
     return history(
         options.tests, _storage(options), options.metric, options.threshold, options.all_branches, options.runs
     )
+
+
+def _bisect(options: argparse.Namespace) -> int:
+    from pytest_energybench.cli.bisect import bisect
+
+    return bisect(options.span, options.arguments[options.arguments[:1] == ["--"] :])
 
 
 def _doctor(options: argparse.Namespace) -> int:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
-from pytest_energybench.errors import EnergybenchError, InputError, suggestion
+from pytest_energybench.errors import EnergybenchError, InputError, option, suggestion
 from pytest_energybench.gate import drift, explanation
 from pytest_energybench.gate.baseline import Lineage, find_baseline
 from pytest_energybench.gate.policy import Policy
@@ -23,11 +24,13 @@ from pytest_energybench.results.costs import Factors
 from pytest_energybench.results.metrics import headline, unit_of
 from pytest_energybench.results.outlines import HISTORY_RUNS, Outline, read_outline
 from pytest_energybench.results.runs import Run, load_run
+from pytest_energybench.results.scope import split_call
 from pytest_energybench.results.storage import paths_named, saved_beside, saved_paths
 from pytest_energybench.results.units import parse_share
 from pytest_energybench.system.git import Repository
 
 _DEFAULT_THRESHOLD = 0.05
+_BISECTED_COMMIT = 10  # characters, enough to be unique in a large repository
 _ROWS_SHOWN = 20
 
 
@@ -182,11 +185,21 @@ def _of_test(
         if move.change.status != "unchanged":
             differing = "".join(f" {text}." for text in explanation.differences(move.before.record, move.after.record))
             yield f"  Step: {move} between {move.before} and {move.after}.{differing}"
+            yield from _how_to_bisect(nodeid, metric, move)
     threshold = threshold if threshold is not None else _gated_at(entries, metric)
     if found := drift.drift(entries, metric, threshold):
         yield f"  Drift: {drift.described(found, metric, threshold)}"
     if left_out:
         yield f"  Left out: {counted(left_out, 'result')} that failed, or had another card, method or input."
+
+
+def _how_to_bisect(nodeid: str, metric: str, move: drift.Move) -> Iterator[str]:
+    before, after = move.before.run, move.after.run
+    is_between_commits = before.sha and after.sha and before.sha != after.sha and not after.is_dirty
+    if move.change.status == "regressed" and is_between_commits:
+        limit = option("compare_fail", f"{metric}:{abs(move.change.share) / 2:.1%}")
+        span = f"{before.sha[:_BISECTED_COMMIT]}..{after.sha[:_BISECTED_COMMIT]}"
+        yield f"    To find the commit: energybench bisect {span} -- {shlex.quote(split_call(nodeid)[0])} {limit}"
 
 
 def _gated_at(entries: Sequence[drift.SavedResult], metric: str) -> float:

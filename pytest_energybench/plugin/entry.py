@@ -35,6 +35,10 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         from pytest_energybench.plugin.serving_side import take_over
 
         take_over(config)
+    elif (plan := config.getoption("energybench_two_commits")) and plan.exists():
+        from pytest_energybench.plugin.two_commits import Leader
+
+        config.pluginmanager.register(Leader(config, plan), "energybench-leader")
     return (yield)
 
 

@@ -50,6 +50,7 @@ def add_options(parser: pytest.Parser) -> None:
     # These two are given to a paired run's other processes.
     group.addoption(option("as_side"), action="store_true", help=argparse.SUPPRESS)
     group.addoption(option("head_root"), type=Path, help=argparse.SUPPRESS)
+    group.addoption(option("two_commits"), type=Path, help=argparse.SUPPRESS)  # by `energybench bisect`
     parser.addini("energybench_files", "Globs of the YAML and TOML configs to collect.", "args", DEFAULT_FILES)
 
 

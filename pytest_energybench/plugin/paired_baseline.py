@@ -8,7 +8,8 @@ import functools
 import os
 import pickle
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -48,14 +49,17 @@ class PairedBaseline:
             raise EnergybenchError("--energybench-against needs its workers on this host. Use -n in place of --tx.")
         self._config, self._options, self._selection = config, options, selection
         sent = getattr(config, "workerinput", {}).get(BASE)
-        self._sides: Sides = pickle.loads(sent) if sent else _prepare(config, options)
+        self._leader: Any = config.pluginmanager.get_plugin("energybench-leader")  # of a comparison of two commits
+        self._sides: Sides = (
+            pickle.loads(sent) if sent else self._leader.plan.sides if self._leader else _prepare(config, options)
+        )
         name = f"{self._sides.name}, which is the same code" if self._sides.is_same_code else self._sides.name
         self.baseline = Baseline(name=name, own_revision=self._sides.own_revision)
         variables = {name: text for name, text in os.environ.items() if sent and name.startswith(_WORKERS_OWN)}
         self._head = Head(self._sides, config.rootpath.resolve(), meters.helpers if meters else set(), variables)
         config.add_cleanup(self._head.close)
         self._next: pytest.Item | None = None
-        if options.affected:
+        if options.affected and not self._leader:
             config.pluginmanager.register(AffectedTests(config, self._sides, self._head, self.id_of))
 
     @pytest.hookimpl(optionalhook=True)
@@ -101,10 +105,7 @@ class PairedBaseline:
     def pytest_collection_modifyitems(self) -> None:
         """Share the files that the items name with the base, and wait for its list of tests."""
         head, found = self._head, self._selection.found
-        ours = list(filter(None, map(collected_item, found)))
-        named = {path for one in ours for path in one.kind.files_named(one.spec.job)}
-        data_root = self._options.data_root
-        head.share(sorted(named | ({data_root} if data_root else set())))
+        head.share([] if self._leader else files_named_by(found, self._options))
         test_files, is_worker = {one.path for one in found}, hasattr(self._config, "workerinput")
         head.witness.note_collection({one.path for one in found if will_measure(one)}, test_files, is_worker)
         if isinstance(head.listing, Listing):
@@ -157,13 +158,15 @@ class PairedBaseline:
         return renames.earlier_ids.get(nodeid) or self.id_of(nodeid)
 
 
-def _prepare(config: pytest.Config, options: Options) -> Sides:
-    for name in ("against_timeout", "against_python", "against"):
-        if name not in options.texts and config.getoption(f"energybench_{name}") is not None:
-            raise EnergybenchError(f"{option(name)}=: it is empty, perhaps because a variable is not set.")
+def files_named_by(items: Iterable[pytest.Item], options: Options) -> list[Path]:
+    named = {path for one in filter(None, map(collected_item, items)) for path in one.kind.files_named(one.spec.job)}
+    return sorted(named | ({options.data_root} if options.data_root else set()))
+
+
+def command_of(config: pytest.Config, options: Options) -> PytestCommand:
     environment: Any = config.pluginmanager.get_plugin("energybench-environment")
     cwd = config.invocation_params.dir
-    started = PytestCommand(
+    return PytestCommand(
         arguments=[*shared_flags(options), *map(str, config.invocation_params.args)],
         positional=config.args,
         variables=environment.variables(config),
@@ -173,7 +176,13 @@ def _prepare(config: pytest.Config, options: Options) -> Sides:
         has_cache=config.pluginmanager.has_plugin("cacheprovider"),
         imports_from_cwd=any(os.path.realpath(entry) == os.path.realpath(cwd) for entry in sys.path),
     )
+
+
+def _prepare(config: pytest.Config, options: Options) -> Sides:
+    for name in ("against_timeout", "against_python", "against"):
+        if name not in options.texts and config.getoption(f"energybench_{name}") is not None:
+            raise EnergybenchError(f"{option(name)}=: it is empty, perhaps because a variable is not set.")
     config.add_cleanup((cleanup := contextlib.ExitStack()).close)
     if config.getoption("collectonly"):  # the base is not started, so it need not be built
         options = dataclasses.replace(options, against_build=None)
-    return prepare_sides(options, started, cleanup, functools.partial(say, config))
+    return prepare_sides(options, command_of(config, options), cleanup, functools.partial(say, config))

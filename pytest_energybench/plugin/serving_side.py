@@ -48,10 +48,10 @@ STORING: dict[str, object] = {
 }
 """The options that store or load a run, switched off. One process does that for all."""
 # What selects, repeats, distributes or reports tests is the head's business, in pytest and in common plugins.
-_SWITCHED_OFF: dict[str, object] = {
-    **dict.fromkeys(["keyword", "markexpr"], ""),
+_SELECTING = {"keyword": "", "markexpr": "", "deselect": None}
+_REPORTING: dict[str, object] = {
     **dict.fromkeys(["lf", "failedfirst", "stepwise", "usepdb", "trace", "cacheclear", "looponfail", "reruns"], False),
-    **dict.fromkeys(["deselect", "maxfail", "numprocesses", "xmlpath", "log_file", "htmlpath", "report_log"]),
+    **dict.fromkeys(["maxfail", "numprocesses", "xmlpath", "log_file", "htmlpath", "report_log"]),
     **STORING,
     "dist": "no",
     "tx": [],
@@ -65,11 +65,17 @@ _LONGEST_PROBLEM, _LONGEST_OUTPUT = 300, 20_000
 
 def take_over(config: pytest.Config) -> None:
     """Switch off what is the head's business. Called before any plugin is configured."""
-    vars(config.option).update({name: value for name, value in _SWITCHED_OFF.items() if name in config.option})
-    config.option.basetemp = Path(os.environ[janitor.VARIABLE], "tmp")  # the head's own would be emptied
+    switch_off_reporting(config)
+    vars(config.option).update(_SELECTING)
     # A test that is named may be new, and the base's file is still worth collecting.
     paths = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
     config.args = [path for path in paths if config.getoption("pyargs") or os.path.exists(path)]
+
+
+def switch_off_reporting(config: pytest.Config) -> None:
+    """Have a process that we started leave nothing where the user's own run would."""
+    vars(config.option).update({name: value for name, value in _REPORTING.items() if name in config.option})
+    config.option.basetemp = Path(os.environ[janitor.VARIABLE], "tmp")  # the user's own would be emptied
 
 
 class ServingSide:

@@ -49,6 +49,12 @@ def register(config: pytest.Config) -> None:
     meters = None if off_by else _meters(config, options, is_distributed)
     collection, selection = Collection(config, options.invocation.began_s), Selection(config)
     config.hook.pytest_energybench_kinds.call_historic(collection.add_kinds, {"config": config, "options": options})
+    if (file := config.getoption("energybench_two_commits")) and not file.exists():
+        from pytest_energybench.plugin.two_commits import Describer
+
+        config.pluginmanager.register(collection, "energybench-collect")
+        config.pluginmanager.register(Describer(options, file))
+        return
     plugins: dict[str, object] = {"collect": collection, "isolation": TorchSettings()}
     if off_by and (sign := sign_of_a_gate(config)):
         plugins["unmeasured"] = UnmeasuredLimits(sign, f"{off_by} switches measuring off. Drop one of the two flags.")

@@ -47,6 +47,16 @@ class Repository:
     def commit_of(self, revision: str) -> str | None:
         return self.answer("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
 
+    def existing_commit(self, revision: str) -> str:
+        if not (commit := self.commit_of(revision)):
+            raise EnergybenchError(f"{revision} is no revision of {self.root}. {self._how_to_fetch(revision)}")
+        return commit
+
+    def between(self, older: str, newer: str) -> dict[str, list[str]]:
+        """The commits on any path from one to the other, without the older. Each has its parents, and follows them."""
+        rows = self.run("rev-list", "--parents", "--ancestry-path", "--topo-order", "--reverse", f"{older}..{newer}")
+        return {commit: parents for commit, *parents in map(str.split, rows.splitlines())}
+
     def base_commit(self, revision: str) -> str:
         """The commit, or for a branch, the one at which HEAD left it."""
         if not (commit := self.commit_of(revision)):

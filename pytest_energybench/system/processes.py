@@ -77,8 +77,8 @@ class ChildProcess:
         self._readable = select.poll()  # quicker than the connection's own, which matters between two launches
         self._readable.register(self._responses, select.POLLIN)
 
-    def status(self, wait_s: float = 0) -> int | None:
-        """Its exit status. None if it is still running after that long."""
+    def status(self, wait_s: float | None = 0) -> int | None:
+        """Its exit status. None if it is still running after that long. With no time, it waits for the end."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self._popen.wait(wait_s)
         return None

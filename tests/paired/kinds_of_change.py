@@ -133,13 +133,14 @@ WITH_TORCH = {
     "dataset_entry": {
         "NAME_tests/__init__.py": "# so that two conftest.py files can be told apart",
         "NAME_tests/conftest.py": "from log import log\nfrom pytest_energybench import kernel\n@kernel('NAME')\n"
-        "def NAME(x):\n    log(x.shape[0])\n    return x + 1",
+        "def NAME(x, k):\n    log(k)\n    return x + k",
         "NAME_tests/NAME.json": '{"name": "NAME", "workload": "NAME", "environment": {"device": "cpu", "libs": {}}, '
-        '"entries": [{"axes": {"n": <<2|3>>}, "uuid": "one", "inputs": {"x": {"format": "random"}}}]}',
+        '"entries": [{"axes": {"n": 64}, "uuid": "one", '
+        '"inputs": {"x": {"format": "random"}, "k": {"format": "scalar", "value": <<2|3>>}}}]}',
         "NAME_tests/NAME.definition.json": '{"name": "NAME", "op_type": "add", "axes": {"n": {"type": "var"}}, '
-        '"inputs": {"x": {"shape": ["n"], "dtype": "float32"}}, '
+        '"inputs": {"x": {"shape": ["n"], "dtype": "float32"}, "k": {"shape": null, "dtype": "int32"}}, '
         '"outputs": {"y": {"shape": ["n"], "dtype": "float32"}}, '
-        '"reference": "def run(x): return x + 1"}',
+        '"reference": "def run(x, k): return x + k"}',
     },
     "backward_pass": "import torch\nclass Op(torch.autograd.Function):\n    @staticmethod\n"
     "    def forward(ctx, x): return x + 1\n"

@@ -40,7 +40,7 @@ def test_each_kind_of_change_selects_its_tests_and_not_those_of_an_unchanged_twi
     result, left_out = affected(project, meter=QUICKLY)
     assert result.ret == 0
     assert [name for name in left_out if "changed" in name] == []
-    assert [name for name in project.records() if "changed" not in name] == []
+    assert [name for name in project.records() if "same" in name] == []
     assert len(left_out) == len(project.records()) >= len(kinds)
 
 

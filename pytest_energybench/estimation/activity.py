@@ -62,11 +62,15 @@ def classify(
     was_used = (busy_share or (statistics.fmean(shares) if shares and had_rested and not fresh else 0)) >= _IDLE_SHARE
     reads_low = bool(during) and during[-1][1] < WAITING_SHARE
     may_wait = bool(shares) and (is_light or (load_share < _MODERATE_SHARE and reads_low))
-    host_ran_ahead = drew_more and sum(chunk.queued_s for chunk in chunks) > WAITING_SHARE * (end_s - start_s)
-    is_unclear = may_wait and not fresh and not host_ran_ahead
+    is_unclear = may_wait and not fresh and not (drew_more and has_run_ahead(chunks))
     if is_unclear and drew_more and during:
         busy_share = _low_busy_share(*during[-1], start_s, datasheet)
     return Activity(not drew_more and not was_used, busy_share, is_unclear)
+
+
+def has_run_ahead(chunks: Sequence[Chunk]) -> bool:
+    """Whether the host spent most of the time waiting for work that it had queued, so that the GPU set the pace."""
+    return sum(chunk.queued_s for chunk in chunks) > WAITING_SHARE * (chunks[-1].end_s - chunks[0].start_s)
 
 
 def was_only_used_by_others(side_w: float, busiest_w: float, idle_w: float) -> bool:

@@ -16,6 +16,7 @@ from pytest_energybench.estimation.sampling_error import ALPHA, Array, student_t
 from pytest_energybench.results.intervals import Z95
 
 _EXPECTATION_ROUNDS = 6  # how many rounds the expected error counts for, beside those that were seen
+_FITTED_EXPECTATION_ROUNDS = 14  # the same, where it was itself fitted to a sensor's many readings
 REFUTING_MULTIPLE = 4
 """A scatter of this many times the expected one shows that the expectation is not of this work."""
 _MOST_GROUPS = 24
@@ -72,9 +73,9 @@ def difference(
     effects = inverse @ design.T @ paired
     freedom = len(paired) - design.shape[1]
     squares = ((paired - design @ effects) ** 2).sum() * inverse[0, 0]
-    expected_rounds = (
-        0 if freedom and squares > freedom * (REFUTING_MULTIPLE * expected_error) ** 2 else _EXPECTATION_ROUNDS
-    )
+    is_refuted = freedom and squares > freedom * (REFUTING_MULTIPLE * expected_error) ** 2
+    is_fitted = least_error**2 > expected_error**2 / 2
+    expected_rounds = 0 if is_refuted else _FITTED_EXPECTATION_ROUNDS if is_fitted else _EXPECTATION_ROUNDS
     variance = (squares + expected_rounds * expected_error**2) / (freedom + expected_rounds)
     log_ratio = math.log(rates[1] / rates[0]) + float(effects[0])
     return Difference(log_ratio, max(math.sqrt(variance), least_error), freedom + expected_rounds)
@@ -107,6 +108,8 @@ class RoundEnergies:
         costs = [self._chunk_costs(one) for one in (0, side)]
         if (uneven_error := math.hypot(*map(_uneven_error, costs))) > REFUTING_MULTIPLE * pace_error:
             pace_error = uneven_error * student_t(ALPHA, sum(map(len, costs)) - 2) / Z95  # few say little of it
+        elif self.power_errors is not None:
+            pace_error = max(pace_error, uneven_error)
         sensor_error = heat_bias = 0.0
         if self.power_errors is not None:
             watts = joules.sum(axis=0) / seconds.sum(axis=0)

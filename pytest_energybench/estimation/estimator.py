@@ -2,7 +2,7 @@
 
 Each step is modelled as
 
-    mean power + heat + pace - what has yet to settle + the pattern within a call + noise
+    mean power + heat + pace - what has yet to settle + the pattern within a call + wandering + noise
 
 and solved by generalised least squares. The pattern is any shape that repeats with the calls. A sensor
 that always sees the same part of a call cannot tell it from the mean, and the error then says so.
@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytest_energybench.estimation import wandering
 from pytest_energybench.estimation.observations import Chunk
 from pytest_energybench.estimation.sampling_error import Array
 from pytest_energybench.estimation.steps import Steps
@@ -46,6 +47,7 @@ WIDEST_PHASE_GAP = 0.17
 _NOISE_MEMORY_S = 0.1
 _PHASE_ERROR_S = 0.00015
 _MAX_ROWS = 48  # the cost is cubic in this
+_WANDERING_SIZES = 3  # of the smallest, as each adds to the cost
 _SURPRISE = 5.0  # log odds by which a fresh start must fit better, for what was learned to be set aside
 _UNSEEN_SWING_SHARE = 0.5  # of the power limit
 _MOST_PHASE_ERROR_SHARE = 0.13  # of a call
@@ -139,6 +141,7 @@ class Load:
     limit_w: float | None
     warming_k: Array
     """For each step, the temperature less that of the whole measurement."""
+    may_wander: bool = False
 
 
 def done_by(at_s: Array, chunks: Sequence[Chunk], amounts: Sequence[float] | None = None) -> Array:
@@ -164,8 +167,11 @@ def fit_power(steps: Steps, load: Load, settling: Settling) -> Fit:
     if possible.start:  # if the readings all fell in a lull, the rest of the call may draw far more than they show
         pattern *= max(1.0, _UNSEEN_SWING_SHARE * (load.limit_w or 0) / scale_w) ** 2
     covariances = fixed + _NOISE[:, None, None, None] ** 2 * noise + _PATTERN[possible, None, None] ** 2 * pattern
+    sizes = slice(0, _WANDERING_SIZES if load.may_wander else 1)
+    slow = pool @ wandering.covariance((steps.start_s + steps.end_s) / 2) @ pool.T
+    covariances = covariances[:, :, None] + wandering.SIZES[sizes, None, None] ** 2 * slow
     roots = np.linalg.cholesky(covariances.reshape(-1, *fixed.shape))
-    log_odds = np.log(np.outer(_NOISE_ODDS, _PATTERN_ODDS[possible])).ravel()
+    log_odds = np.log(np.outer(np.outer(_NOISE_ODDS, _PATTERN_ODDS[possible]), wandering.ODDS[sizes])).ravel()
     log_odds -= np.log(roots.diagonal(0, 1, 2)).sum(axis=1)
 
     def solve(belief: Settling) -> Fit:

@@ -74,6 +74,7 @@ class Widening(enum.StrEnum):
     STOLEN_TIME = "stolen-time"
     POWER_CAP = "power-cap"
     UNSETTLED = "unsettled"
+    WANDERING = "wandering"
     SOURCES_DISAGREE = "sources-disagree"
     UNEVEN_SAMPLES = "uneven-samples"
     SETUP = "setup"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pytest_energybench.estimation import activity, calibration, power_cap
+from pytest_energybench.estimation import activity, calibration, power_cap, wandering
 from pytest_energybench.estimation.calibration import CalibratedSensors
 from pytest_energybench.estimation.estimator import Fit, Load, Settling, fit_power
 from pytest_energybench.estimation.integrate import SEES_ALL_SHARE, window_energy
@@ -40,6 +40,8 @@ class Estimate:
     steps: Steps
     fit: Fit
     stalled_share: float
+    wandering_share: float
+    """What the wandering of its pace adds to the half-width of a call's time."""
     clock_is_settled: bool
     activity_is_clear: bool
 
@@ -92,13 +94,15 @@ class SensorModel(CalibratedSensors):
         if not len(steps):
             return None
         clock = power_cap.clock(chunks, self._capped_share(began_s, end_s, steps.mean_watts()))
+        may_wander = not clock.has_hunted and clock.is_settled and not activity.has_run_ahead(chunks)
         from_s = began_s
         if clock.since_s > began_s and len(calm := self._clean_steps(sensor, chunks, clock.since_s)):
             steps, from_s = calm, clock.since_s
         used = [chunk for chunk in chunks if chunk.end_s > steps.start_s[0]]
         idle_w = self.idle.latest_w
         warming_k = self._warming_k(steps, from_s, end_s)
-        fit = fit_power(steps, Load(chunks, began_s, idle_w, self.identity.power_limit_w, warming_k), settling)
+        load = Load(chunks, began_s, idle_w, self.identity.power_limit_w, warming_k, may_wander)
+        fit = fit_power(steps, load, settling)
         if fit.watts <= 0:
             return None
         power_share = Z95 * math.hypot(fit.error_share, sensor.scale_error_share)
@@ -109,11 +113,15 @@ class SensorModel(CalibratedSensors):
         stall_share = _STALL_UNCERTAINTY_SHARE * idle_w * stalled_s / value_j
         pace_share = own_s.half_width_share * (1 - fit.pace_share)
         energy_j = Interval.around(value_j, math.hypot(power_share, pace_share))
-        figures = self._figures(sensor, energy_j, Interval.around(value_j / own_s.value, power_share), from_s, end_s)
+        wandering_share = Z95 * wandering.pace_error_share(unstalled) if may_wander else 0.0
+        power_w = Interval.around(value_j / own_s.value, math.hypot(power_share, fit.pace_share * wandering_share))
+        figures = self._figures(sensor, energy_j, power_w, from_s, end_s)
+        figures.allow_for(Widening.WANDERING, (1 - fit.pace_share) * wandering_share)
         figures.allow_for(Widening.HOST_STALLS, stall_share)
         figures.allow_for(Widening.POWER_CAP, clock.uncertainty_share)
         is_clear = self._judge_activity(figures, steps, chunks)
-        return Estimate(figures, unstalled, steps, fit, stalled_s / wall_s.value, clock.is_settled, is_clear)
+        stalled_share = stalled_s / wall_s.value
+        return Estimate(figures, unstalled, steps, fit, stalled_share, wandering_share, clock.is_settled, is_clear)
 
     def window(self, chunks: Sequence[Chunk], polled_since_s: float) -> DeviceFigures | None:
         """The figures for all that happened during the chunks. None until the sensor has passed their end."""

@@ -13,7 +13,9 @@ import numpy.typing as npt
 from pytest_energybench.estimation.sampling_error import Array
 from pytest_energybench.meters.readings import Source, SourceKind, Update
 
-_TICK_JITTER_S = 0.0007  # of an update that came on time
+_MOST_JITTER_S, _LEAST_JITTER_S = 0.0007, 0.00015  # of an update that came on time. Real cards show 0.2 to 0.5 ms
+_FEWEST_TO_SHOW_JITTER = 20
+_MEDIAN_TO_SIGMA = 1.4826
 _ON_TIME_S = 0.008  # an update seen this soon after its tick cannot have been a late one
 _GRID_UPDATES = 300
 _NARROWEST_WINDOW_SHARE = 0.2  # the least of its period that any card is known to see
@@ -54,6 +56,8 @@ class Sensor:
     window_s: float | None = None
     """How long a power reading averages over, where a pulsed load has shown it."""
     lag_s: float = 0.0
+    jitter_s: float = _MOST_JITTER_S
+    """Of a counter's updates about their ticks: the most that is known of any card, until this one has shown less."""
 
     @property
     def source(self) -> str:
@@ -162,7 +166,9 @@ def refine_grid(sensor: Sensor, updates: Sequence[Update]) -> None:
     if sensor.is_ring or len(updates) < _FEWEST_UPDATES:  # the ring's samples carry their own times
         return
     known, sensor.grid = sensor.grid, None
-    after_s, seen_s, _ = np.array(updates[-_GRID_UPDATES:]).T
+    after_s, seen_s, values = np.array(updates[-_GRID_UPDATES:]).T
+    if sensor.is_counter and known:
+        sensor.jitter_s = min(sensor.jitter_s, _most_jitter_s(known, seen_s, values))
     prompt = seen_s - after_s < 0.5 * sensor.period_s
     after_s, seen_s = after_s[prompt], seen_s[prompt]
     if len(seen_s) < _FEWEST_UPDATES:
@@ -182,6 +188,21 @@ def refine_grid(sensor: Sensor, updates: Sequence[Update]) -> None:
     grid = Grid(period_s, float(np.min(seen_s - ticks * period_s)), error_share)
     if np.mean(after_s <= grid.last_tick_s(seen_s) + _GRID_SLACK_S) >= 0.5:
         sensor.grid, sensor.period_s = grid, period_s
+
+
+def _most_jitter_s(grid: Grid, seen_s: Array, joules: Array) -> float:
+    """A bound on a counter's jitter. A late update adds to one step what it takes from the next.
+
+    Whatever the load does can only make neighbouring steps differ more, so the steadiest stretch bounds it best.
+    """
+    steps_j, is_one_period = np.diff(joules), np.diff(grid.last_tick_s(seen_s)) < MISSED_PERIODS * grid.period_s
+    usable = is_one_period & (steps_j > 0)
+    first_j, second_j = (one[usable[:-1] & usable[1:]] for one in (steps_j[:-1], steps_j[1:]))
+    if len(first_j) < _FEWEST_TO_SHOW_JITTER:
+        return _MOST_JITTER_S
+    # Three updates make two steps, and their errors enter the difference with the weights 1, -2 and 1.
+    seen_jitter_s = _MEDIAN_TO_SIGMA * np.median(2 * np.abs(second_j - first_j) / (second_j + first_j)) * grid.period_s
+    return max(_LEAST_JITTER_S, float(seen_jitter_s / np.sqrt(6) * (1 + 3 / np.sqrt(len(first_j)))))
 
 
 def _number_ticks(seen_s: Array, period_s: float, search_share: float) -> Array:
@@ -257,12 +278,12 @@ def uneven_sampling_share(sensor: Sensor, updates: Sequence[Update], start_s: fl
 
 
 def _counter_steps(sensor: Sensor, after_s: Array, seen_s: Array, at_s: Array, joules: Array) -> Steps:
-    error_s = np.maximum((seen_s - after_s) / np.sqrt(12), _TICK_JITTER_S)
+    error_s = np.maximum((seen_s - after_s) / np.sqrt(12), _MOST_JITTER_S)
     if sensor.grid:
         on_time = _on_time(at_s, joules, surely=seen_s - at_s <= _ON_TIME_S)
         # The others lie somewhere between their tick and the read that showed them.
         earliest_s = np.minimum(np.maximum(at_s, after_s), seen_s)
-        error_s = np.where(on_time, _TICK_JITTER_S, np.maximum((seen_s - earliest_s) / 2, 2 * _TICK_JITTER_S))
+        error_s = np.where(on_time, sensor.jitter_s, np.maximum((seen_s - earliest_s) / 2, 2 * _MOST_JITTER_S))
         at_s = np.where(on_time, at_s, (earliest_s + seen_s) / 2)
         # A read that spanned a tick may hold the update before that tick.
         error_s = np.where(seen_s - after_s > sensor.period_s, sensor.period_s / 2, error_s)

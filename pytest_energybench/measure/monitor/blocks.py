@@ -26,11 +26,11 @@ from pytest_energybench.measure.sampler import BlockPlan, Cycle
 from pytest_energybench.measure.stopping import GPU_RULE
 from pytest_energybench.results.intervals import Z95, Interval
 
-_SHORTEST_BLOCK_S, _BLOCK_READINGS = 0.25, 2.5
+_SHORTEST_BLOCK_S, _BLOCK_READINGS = 0.15, 2.0
 _PLAN = BlockPlan(
-    _SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.4, least_s=1.6, precision_share=GPU_RULE.precision_share
+    _SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.25, least_s=1.1, precision_share=GPU_RULE.precision_share
 )
-_PACE_SCATTER = 0.002
+_PACE_SCATTER = 0.001
 _UNSETTLED_SHARE = 0.01  # of a side's own figure, since nothing here waits for the card's power to settle
 
 

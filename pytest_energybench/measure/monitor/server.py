@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from pytest_energybench.measure.monitor.live_gpu import LiveGpu
 from pytest_energybench.measure.sampler import BlockPlan, Cycle
 from pytest_energybench.measure.stopping import StoppingRule
 from pytest_energybench.meters.gpu import open_backend
+from pytest_energybench.results.intervals import Interval
 from pytest_energybench.system.clock import now_s
 
 _HISTORY_S = 20.0  # kept between measurements, to sharpen the grid
@@ -150,6 +152,8 @@ class MonitorServer:
             own_warnings.append([*disagreements, *diagnosis.busy_host(estimate.stalled_share)])
             card.note_work(chunks, None if estimate.figures.is_idle else estimate.fit.settling)
         measurement = self._measurement([one.figures for one in estimates], own_warnings, chunks, estimates[0].chunks)
+        time_share = math.hypot(measurement.time_s.half_width_share, estimates[0].wandering_share)
+        measurement.time_s = Interval.around(measurement.time_s.value, time_share)
         seconds = chunks[-1].end_s - chunks[0].start_s
         for live, estimate in zip(self._gpus, estimates, strict=True):
             if not estimate.clock_is_settled and not convergence.is_done:

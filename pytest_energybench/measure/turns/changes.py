@@ -14,6 +14,9 @@ from pytest_energybench.results.intervals import Z95
 from pytest_energybench.results.metrics import MAX_LOAD, METRICS, WHOLE, status_of
 from pytest_energybench.results.record import Change, Record, Status
 
+EARLY_CHECKS, EARLY_ALPHA, LAST_ALPHA = 10, 0.01, 0.025
+# Rare errors seldom coincide, so the guard against false alarms adds up the chances of all the checks.
+_GUARD_SHARE = ALPHA / (EARLY_CHECKS * EARLY_ALPHA + LAST_ALPHA)
 _FEWEST_COMPARISONS = 5  # so that a lone test raises a false alarm at most 1 time in 200, whatever its threshold
 _KNOWN_SCATTER_FREEDOM = 1000
 
@@ -97,7 +100,7 @@ class ChangeRule:
         threshold, (low, high) = self.thresholds.get(metric), difference.shares(alpha)
         status = status_of(metric, low, high, threshold)
         if status == "regressed" and threshold is not None:
-            for_the_run = difference.shares(alpha, max(self.comparisons, _FEWEST_COMPARISONS))
+            for_the_run = difference.shares(_GUARD_SHARE * alpha, max(self.comparisons, _FEWEST_COMPARISONS))
             if status_of(metric, *for_the_run, None) != "regressed":
                 return _Interval(*for_the_run, "inconclusive")
         return _Interval(low, high, status)

@@ -1,7 +1,8 @@
 """The loop of turns: their order, when the data may be looked at, and when to stop.
 
-Stopping at the first 95% interval that looks sure would be wrong far more often than 1 time in 20. So the 5% is shared
-out in advance: half among a few early checks, and half for the last one, at the time limit.
+Stopping at the first 95% interval that looks sure would be wrong far more often than 1 time in 20. So the early checks
+use 99% intervals, and the last one, at the time limit, 97.5%. Checks share most of their data and so err together, and
+the interval at which the turns stop holds the truth 95 times in 100.
 """
 
 from __future__ import annotations
@@ -10,19 +11,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from pytest_energybench.estimation.differences import Difference
-from pytest_energybench.estimation.sampling_error import ALPHA
 from pytest_energybench.measure.stopping import Limits
-from pytest_energybench.measure.turns.changes import ChangeRule, InterimCheck
+from pytest_energybench.measure.turns.changes import EARLY_ALPHA, EARLY_CHECKS, LAST_ALPHA, ChangeRule, InterimCheck
 from pytest_energybench.system.clock import HOST_CLOCK, Clock
-
-_INTERIM_CHECKS = 5
 
 
 class CheckSchedule:
-    last_alpha = ALPHA / 2
+    last_alpha = LAST_ALPHA
 
     def __init__(self, first_s: float, last_s: float) -> None:
-        self._due_s, self._last_s, self._left = first_s, last_s, _INTERIM_CHECKS
+        self._due_s, self._last_s, self._left = first_s, last_s, EARLY_CHECKS
 
     def is_due(self, elapsed_s: float) -> bool:
         return self._left > 0 and elapsed_s >= self._due_s
@@ -31,7 +29,7 @@ class CheckSchedule:
         """Take an early check, and return its alpha. The rest are spread evenly over the logarithm of the time."""
         self._due_s = elapsed_s * max(1.0, self._last_s / elapsed_s) ** (1 / self._left)
         self._left -= 1
-        return (ALPHA - self.last_alpha) / _INTERIM_CHECKS
+        return EARLY_ALPHA
 
 
 def order(round_number: int, sides: int) -> list[int]:

@@ -16,6 +16,9 @@ inputs:
   against-python:
     description: The base's interpreter, if it has an environment of its own.
     default: ""
+  affected:
+    description: With true, only the tests that the change can reach are measured.
+    default: "false"
   price:
     description: The price of a kWh, such as 0.15 or 0.15 EUR. The summary then gives money.
     default: ""
@@ -46,6 +49,7 @@ runs:
         AGAINST_BUILD: ${{ inputs.against-build }}
         AGAINST_SHARE: ${{ inputs.against-share }}
         AGAINST_PYTHON: ${{ inputs.against-python }}
+        AFFECTED: ${{ inputs.affected }}
         PRICE: ${{ inputs.price }}
         CO2: ${{ inputs.co2 }}
         ARGUMENTS: ${{ inputs.arguments }}
@@ -118,6 +122,7 @@ runs:
         while read -r glob; do [ -z "$glob" ] || flags+=("--energybench-against-share=$glob"); done <<<"$AGAINST_SHARE"
         [ -z "$AGAINST_BUILD" ] || flags+=("--energybench-against-build=$AGAINST_BUILD")
         [ -z "$AGAINST_PYTHON" ] || flags+=("--energybench-against-python=$AGAINST_PYTHON")
+        [ "$AFFECTED" != true ] || flags+=(--energybench-affected)
         [ -z "$PRICE" ] || flags+=("--energybench-price=$PRICE")
         [ -z "$CO2" ] || flags+=("--energybench-co2=$CO2")
         [ "$ACCEPTED" != true ] || flags+=("--energybench-accept=*")

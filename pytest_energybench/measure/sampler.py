@@ -23,7 +23,7 @@ class BlockPlan(NamedTuple):
     """Of rounds that count, before the first check."""
     precision_share: float
     least_rounds: int = 4
-    """Before the first check, unless they are long."""
+    """Before the first check, unless they are long or hold twice as many chunks."""
     aliasing_s: float = 0.0
     """The cycle that pauses between rounds must walk the calls through, if the sensor misses part of the time."""
 

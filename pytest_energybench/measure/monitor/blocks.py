@@ -26,17 +26,19 @@ from pytest_energybench.measure.sampler import BlockPlan, Cycle
 from pytest_energybench.measure.stopping import GPU_RULE
 from pytest_energybench.results.intervals import Z95, Interval
 
-_SHORTEST_BLOCK_S, _BLOCK_READINGS = 0.15, 2.0
+_SHORTEST_BLOCK_S, _USUAL_BLOCK_S = 0.15, 0.25
+_FEWEST_READINGS, _ENOUGH_READINGS = 2, 7  # in a block. With enough, the few at its edges matter little
 _PLAN = BlockPlan(
-    _SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.25, least_s=1.1, precision_share=GPU_RULE.precision_share
+    _SHORTEST_BLOCK_S, growth_share=0.04, warm_up_s=0.25, least_s=1.0, precision_share=GPU_RULE.precision_share
 )
-_PACE_SCATTER = 0.001
+_PACE_SCATTER, _CYCLES_PACE_SCATTER = 0.001, 0.002
 _UNSETTLED_SHARE = 0.01  # of a side's own figure, since nothing here waits for the card's power to settle
 
 
 def plan(cards: Sequence[SensorModel], call_s: float) -> BlockPlan:
     sensors = [card.sensor for card in cards]
-    block_s = max(_SHORTEST_BLOCK_S, *(_BLOCK_READINGS * max(one.period_s, one.reach_s) for one in sensors))
+    reading_s = max(max(one.period_s, one.reach_s) for one in sensors)
+    block_s = max(_SHORTEST_BLOCK_S, _FEWEST_READINGS * reading_s, min(_USUAL_BLOCK_S, _ENOUGH_READINGS * reading_s))
     aliasing_s = max(min(call_s, one.period_s) if phase_shift_s(one, call_s) else 0 for one in sensors)
     return _PLAN._replace(block_s=block_s, aliasing_s=aliasing_s)
 
@@ -68,11 +70,12 @@ class FittedBlocks:
             figures = card.figures_between(Interval(0, 0, 0), Interval(0, 0, 0), start_s, end_s)
             idle_w += figures.idle_w.value if figures.idle_w else math.inf
             fresh_s = start_s + card.readings.datasheet.utilisation_lag_s
-            status = card.readings.status_between(min(fresh_s, end_s - _SHORTEST_BLOCK_S), end_s)
+            status = card.readings.status_between(min(fresh_s, end_s - _USUAL_BLOCK_S), end_s)
             busy_shares += [one.busy_share for one in status if one.busy_share is not None]
         host_share = 1 - max(busy_shares, default=1.0)
         joules = watts.sum(axis=0) * self._seconds
-        return RoundEnergies(self.rounds, joules, _PACE_SCATTER, host_share, errors, idle_w, bool(self.cycle_s))
+        pace_scatter = _CYCLES_PACE_SCATTER if self.cycle_s else _PACE_SCATTER
+        return RoundEnergies(self.rounds, joules, pace_scatter, host_share, errors, idle_w, bool(self.cycle_s))
 
     def figures(self, side: int) -> list[DeviceFigures]:
         """That side's figures on each card."""

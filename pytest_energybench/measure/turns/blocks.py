@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytest_energybench.errors import MeterError, option
-from pytest_energybench.estimation.differences import FEWEST_ROUNDS, RoundEnergies, after, span_s
+from pytest_energybench.estimation.differences import FEWEST_ROUNDS, RoundEnergies, after, chunks_of, span_s
 from pytest_energybench.estimation.observations import Block, Measurement, Round
 from pytest_energybench.measure import tracers
 from pytest_energybench.measure.monitor.convergence import LONG_CALL_S
@@ -166,7 +166,10 @@ class _Blocks:
         if len(rounds) < FEWEST_ROUNDS or not _is_balanced(rounds):
             return False
         start_s, end_s = span_s(rounds)
-        return end_s - start_s >= (self._plan.least_s if len(rounds) >= self._plan.least_rounds else _LONG_ROUNDS_S)
+        # A block of several chunks shows by itself how even the calls are.
+        chunks = min(len(chunks_of(rounds, side)) for side in range(self.sides))
+        shows_scatter = len(rounds) >= self._plan.least_rounds or chunks >= 2 * self._plan.least_rounds
+        return end_s - start_s >= (self._plan.least_s if shows_scatter else _LONG_ROUNDS_S)
 
 
 def _is_balanced(rounds: Sequence[Round]) -> bool:

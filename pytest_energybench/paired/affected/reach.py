@@ -210,7 +210,7 @@ class Reach:
         self._unreached.clear()
 
     def _mark_all(self, statement: Statement, reason: str) -> None:
-        effect = f"{reason}, and {statement} may have an effect on any test"
+        effect = f"{reason}, and {'that' if str(statement) in reason else statement} may have an effect on any test"
         self.reason_for_all = self.reason_for_all or effect
 
 

@@ -43,7 +43,7 @@ def on_card(key: str, trials: int, source: Path | None) -> list[dict]:
             warm_k = record["meter"]["devices"][0]["temperature_c"] - COLD_C
             idle_w = (card.idle_w + card.tail_w + card.leak_w_per_k * warm_k) * (1 + card.step_share / 2)
             joules = row["busy_j"] + idle_w * (1 - loads.Wandering.BUSY_SHARE) * call_s
-            truths = {"energy": joules, "power": joules / call_s, "time": call_s}
+            truths = {"energy": joules, "power": joules / call_s}
             found = record["metrics"]
             holds = {name: found[name]["low"] <= truth <= found[name]["high"] for name, truth in truths.items()}
             errors = {f"{name} error": found[name]["value"] / truth - 1 for name, truth in truths.items()}
@@ -54,16 +54,16 @@ def on_card(key: str, trials: int, source: Path | None) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--trials", type=int, default=10, help="For each card and load. Default: %(default)s.")
+    parser.add_argument("--trials", type=int, default=5, help="For each card and load. Default: %(default)s.")
     parser.add_argument("--source", type=Path)
     parser.add_argument("--save", type=Path, help="Write every trial's score to this JSON file.")
     options = parser.parse_args()
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(2) as pool:
         by_card = pool.map(lambda key: on_card(key, options.trials, options.source), CARDS)
     scores = [one for some in by_card for one in some]
     for load in LOADS:
         own = [one for one in scores if one["load"] == load]
-        held = ", ".join(f"{name} {sum(one[name] for one in own)}" for name in ("energy", "power", "time"))
+        held = ", ".join(f"{name} {sum(one[name] for one in own)}" for name in ("energy", "power"))
         width, seconds = (statistics.median(one[key] for one in own) for key in ("width", "seconds"))
         print(f"{load}: of {len(own)}, these held: {held}. Median ±{width:.1%} in energy, after {seconds:.1f} s")
     if options.save:

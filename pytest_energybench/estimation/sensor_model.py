@@ -116,7 +116,8 @@ class SensorModel(CalibratedSensors):
         wandering_share = Z95 * wandering.pace_error_share(unstalled) if may_wander else 0.0
         power_w = Interval.around(value_j / own_s.value, math.hypot(power_share, fit.pace_share * wandering_share))
         figures = self._figures(sensor, energy_j, power_w, from_s, end_s)
-        figures.allow_for(Widening.WANDERING, (1 - fit.pace_share) * wandering_share)
+        # A longer wait costs idle power at least, whatever a few readings make of it.
+        figures.allow_for(Widening.WANDERING, max(1 - fit.pace_share, idle_w / fit.watts) * wandering_share)
         figures.allow_for(Widening.HOST_STALLS, stall_share)
         figures.allow_for(Widening.POWER_CAP, clock.uncertainty_share)
         is_clear = self._judge_activity(figures, steps, chunks)

@@ -16,7 +16,7 @@ from pytest_energybench.estimation.sampling_error import Array
 
 # Standard deviations, as shares, and how likely each is before any reading.
 SIZES = np.array([0.0, 0.015, 0.045, 0.13])
-ODDS = np.array([1.0, 0.02, 0.02, 0.005])
+ODDS = np.array([1.0, 0.004, 0.02, 0.005])
 _MEMORY_S = 1.5
 _NOISES = 0.0005 * 1.8 ** np.arange(12)
 _MOST_GROUPS, _FEWEST_GROUPS = 32, 4

@@ -20,7 +20,15 @@ from pytest_energybench.plugin.messages import WHY_MEASURED
 from pytest_energybench.plugin.selection import is_energy_test, make_up_of
 from pytest_energybench.system.janitor import Scratch
 
-_MAIN = "import sys; from pytest_energybench.plugin.scout import main; sys.exit(main(*sys.argv[1:]))"
+# The follower starts before pytest, whose plugins may be the project's.
+_MAIN = """
+import pathlib, pickle, sys, pytest
+from pytest_energybench.paired.affected.follower import Follower
+
+follower = Follower(*pickle.loads(pathlib.Path(sys.argv.pop(1)).read_bytes()))
+follower.start()
+sys.exit(pytest.main(plugins=[follower]))
+"""
 
 
 class AffectedTests:

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_energybench.plugin.benchmark_compat import BenchmarkRow
-
-if TYPE_CHECKING:
-    from pytest_energybench.paired.affected.follower import Follower
 
 BASELINE = "energybench_baseline"
 """The key of the saved baseline in a worker's input."""
@@ -21,8 +17,6 @@ GROUPS = "energybench_groups"
 """The key of a channel in a worker's input, on which it says which tests are ranked against each other."""
 LEFT_OUT = "energybench_left_out"
 """The key under which an xdist worker tells the controller, which collects nothing itself."""
-FOLLOWER: pytest.StashKey[Follower] = pytest.StashKey()
-"""In the config of the scout of --energybench-affected."""
 WHY_MEASURED: pytest.StashKey[str] = pytest.StashKey()
 """With --energybench-affected, on an energy test. Empty if the change cannot reach it."""
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -15,25 +13,11 @@ from pytest_energybench.paired.affected.follower import Follower
 from pytest_energybench.paired.messages import Finished, RunTest
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.measured_call import REHEARSAL
-from pytest_energybench.plugin.messages import FOLLOWER
 from pytest_energybench.plugin.selection import Selection
 from pytest_energybench.plugin.serving_side import ServingSide, cause_of
 from pytest_energybench.system.clock import now_s
 
 _REHEARSAL_S, _FEWEST_CYCLES, _LONG_CYCLE_S = 0.03, 3, 1.0
-
-
-def main(plan: str, *arguments: str) -> int:
-    """Start following, and then pytest. `plan` is the file of the follower's arguments."""
-    follower = Follower(*pickle.loads(Path(plan).read_bytes()))
-
-    class HandOver:
-        @pytest.hookimpl(tryfirst=True)
-        def pytest_cmdline_main(self, config: pytest.Config) -> None:
-            config.stash[FOLLOWER] = follower
-
-    follower.start()
-    return pytest.main(list(arguments), [HandOver()])
 
 
 class Scout(ServingSide):

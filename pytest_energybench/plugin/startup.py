@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
@@ -16,7 +16,7 @@ from pytest_energybench.plugin.collection import Collection
 from pytest_energybench.plugin.fixtures import StockTests
 from pytest_energybench.plugin.gate import BaselineSource, Gate
 from pytest_energybench.plugin.isolation import TorchSettings
-from pytest_energybench.plugin.messages import FOLLOWER, GROUPS
+from pytest_energybench.plugin.messages import GROUPS
 from pytest_energybench.plugin.options import gate_flag, is_pairing, read_options, sign_of_a_gate, switched_off_by
 from pytest_energybench.plugin.problem_item import UnmeasuredLimits
 from pytest_energybench.plugin.runner import WHY_NO_FORK, RecorderSource, Runner
@@ -28,6 +28,7 @@ from pytest_energybench.system.clock import HOST_CLOCK, Clock
 from pytest_energybench.system.ranks import Place
 
 if TYPE_CHECKING:
+    from pytest_energybench.paired.affected.follower import Follower
     from pytest_energybench.plugin.ranks import Ranks
 
 CLOCK: pytest.StashKey[Clock] = pytest.StashKey()
@@ -64,10 +65,10 @@ def register(config: pytest.Config) -> None:
     source, ranks = None, None if off_by else _ranks(config, options, is_distributed)
     if ranks and not ranks.is_leader:
         recorders = ranks
-    elif FOLLOWER in config.stash:
+    elif follower := config.pluginmanager.get_plugin("energybench-follower"):
         from pytest_energybench.plugin.scout import Scout
 
-        recorders = plugins["side"] = Scout(options, selection, config.stash[FOLLOWER])
+        recorders = plugins["side"] = Scout(options, selection, cast("Follower", follower))
     elif config.getoption("energybench_as_side"):
         from pytest_energybench.plugin.serving_side import ServingSide
 

@@ -140,6 +140,7 @@ def test_history_shows_steps_and_drift_along_this_branch(pytester, git, capsys):
             f"  0008_main  {commits[0][:7]}  2025-03-08  1.00 J  ±0.4%",
             f"  0002_main  {commits[2][:7]}  2025-03-02  2.00 J  ±0.4%  +100.0%  step",
             f"  Step: +100.0% (*) between {commits[1][:7]} (0001_main) and {commits[2][:7]} (0002_main).",
+            f"    To find the commit: energybench bisect {commits[1][:10]}..{commits[2][:10]} -- t.py::* *energy:50.0%",
             f"  Drift: energy has drifted by +9.0% (*) over 4 runs since {commits[2][:7]} (0002_main), *5%.",
         ]
     )

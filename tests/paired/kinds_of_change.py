@@ -36,6 +36,11 @@ KINDS = {
         "ops/NAME_sizes.py": "SIZE_A = <<2|3>>",
         "ops/NAME.py": "from . import NAME_sizes\ndef run(): return getattr(NAME_sizes, 'SIZE_' + 'a'.upper())",
     },
+    "list_extended_elsewhere": {
+        "ops/NAME_sizes.py": "SIZES = [1]",
+        "ops/NAME_more.py": "from .NAME_sizes import SIZES\nSIZES += [<<2|3>>]",
+        "ops/NAME.py": "from . import NAME_more, NAME_sizes\ndef run(): return sum(NAME_sizes.SIZES)",
+    },
     "lazy_import": {
         "ops/NAME_sizes.py": "SIZE = <<2|3>>",
         "ops/NAME.py": "def run():\n    from .NAME_sizes import SIZE\n    return SIZE",

@@ -46,7 +46,7 @@ def test_each_kind_of_change_selects_its_tests_and_not_those_of_an_unchanged_twi
 
 def test_the_gate_fails_the_affected_test_and_counts_the_other_apart(two):
     two.work(2)
-    result, left_out = affected(two, "--energybench-strict")
+    result, left_out = affected(two, "--energybench-strict", "-Werror")
     result.assert_outcomes(failed=1, skipped=1)
     assert (two.statuses(), left_out) == ({"test_it": "regressed"}, {"test_other"})
     result.stdout.fnmatch_lines(["test_it.py::test_it is affected: *COST (work.py:4) changed*", "*1 not affected*"])
@@ -56,7 +56,9 @@ def test_the_gate_fails_the_affected_test_and_counts_the_other_apart(two):
 def test_comments_and_prose_affect_nothing_and_the_gate_passes(two):
     two.write("work.py", f'"""Burns."""\n# now with a comment\n{(two.path / "work.py").read_text()}')
     two.write("README.md", "Hello")
-    result, left_out = affected(two, "-n2", "--energybench-budget=energy:1J")
+    reports = [f"--energybench-report=../energy.{form}" for form in ("md", "html", "csv")]
+    result, left_out = affected(two, "-n2", "--energybench-budget=energy:1J", *reports)
+    assert "2 not affected" in (two.path.parent / "energy.md").read_text()
     assert (result.ret, left_out) == (0, {"test_it", "test_other"})
 
 
@@ -150,6 +152,47 @@ def test_the_projects_own_library_may_be_built_from_any_file(project):
     subprocess.run(build := "cc -shared -xc size.in -o size.so", shell=True, check=True)
     result, _ = affected(project, f"--energybench-against-build={build}", meter=QUICKLY)
     result.stdout.fnmatch_lines(["*test_it is affected: it*size.*"])
+
+
+def test_compiled_torch_code_is_measured_and_an_installed_copy_is_followed(project):
+    project.write(".gitignore", "env")
+    project.work(1, "src/pack/work.py")
+    project.write("src/pack/other.py", "def burn(): return sum(range(9999))")
+    project.tests(
+        """
+        from pack import other, work
+
+        def test_it(energybench): energybench(work.burn)
+        def test_other(energybench): energybench(other.burn)
+        def test_compiled(energybench): energybench(torch.compile(lambda x: x + 1, backend="eager"), torch.ones(9))
+        """,
+        imports="torch",
+    )
+    project.commit()
+    project.work(2, "src/pack/work.py")
+    shutil.copytree(project.path / "src/pack", (site := project.environment("env")) / "pack")
+    write(site, {"pack-1.dist-info/METADATA": "Name: pack\nVersion: 1"})
+    result, left_out = affected(project, python=project.path / "env/bin/python", meter=QUICKLY)
+    assert left_out == {"test_other"}
+    result.stdout.fnmatch_lines(["*test_it is affected: *COST*", "*test_compiled is affected: it runs torch.compile*"])
+
+
+def test_a_model_is_measured_when_its_prompts_change(project):
+    engine = """
+        from pytest_energybench import engine
+
+        @engine("*")
+        def echo():
+            return lambda prompt: list(range(sum(range(9999)) and prompt.max_new_tokens))
+    """
+    project.write("conftest.py", engine)
+    for name in ("same", "other"):
+        project.write(f"{name}.energy.yaml", f"{{dataset: {name}.jsonl, n: 1, split_phases: false}}")
+        project.write(f"{name}.jsonl", '{"prompt": "Name a river."}')
+    project.commit()
+    project.write("other.jsonl", '{"prompt": "Name two rivers."}')
+    _, left_out = affected(project, meter=QUICKLY)
+    assert left_out == {"echo[same]"}
 
 
 def test_it_needs_a_base(pytester):

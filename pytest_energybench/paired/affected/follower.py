@@ -48,6 +48,8 @@ _A_LIBRARYS_IMPORT, _SIGNATURE = "<module>", "<signature>"
 
 
 class Follower:
+    __name__ = "energybench-follower"  # among pytest's plugins
+
     def __init__(self, trees: Trees, bases_modules: Mapping[str, str], stored: Mapping[str, dict[str, str]]) -> None:
         """`stored` is what `stored_by_tests` gave in the process before this one."""
         self._trees, self._bases_modules, self._stored, self._reach = trees, bases_modules, stored, Reach()

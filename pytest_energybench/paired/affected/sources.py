@@ -11,7 +11,7 @@ import dataclasses
 import difflib
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 Chain = tuple[str, ...]
 """A name and its attributes, as in `ops.norm.EPSILON`."""
@@ -143,6 +143,7 @@ def _statement(source: Source, node: ast.stmt) -> Statement:
     called = [one.func for one in nodes if isinstance(one, ast.Call)]
     called += [decorator for one in nodes if isinstance(one, _Def | ast.ClassDef) for decorator in one.decorator_list]
     statement.calls = set(filter(None, map(_chain, called)))
+    statement.calls |= {(*_chain(one.target), "__iadd__") for one in nodes if _extends_a_name(one)}
     statement.imported = node.names[0].name if isinstance(node, ast.ImportFrom) else None
     statement.has_effects = bool(effects.writes or effects.commands)
     return statement
@@ -176,7 +177,7 @@ def _function(statement: Statement, node: _Def | ast.Lambda) -> Function:
         statement,
         name=getattr(node, "name", "a lambda"),
         lines=_lines(node),
-        text="".join(map(ast.dump, [node.args, *body])),
+        text="".join(map(ast.dump, filter(None, [node.args, getattr(node, "returns", None), *body]))),
         is_decorated=bool(getattr(node, "decorator_list", ())),
         reads={chain for chain in chains if chain[0] not in parameters} | _reads(list(ast.walk(node.args))),
         own_attributes={chain[1] for chain in chains if chain[0] in ("self", "cls") and chain[1:]},
@@ -249,6 +250,10 @@ def _lines(node: ast.stmt | ast.expr) -> range:
 
 def _is_docstring(node: ast.AST) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _extends_a_name(node: ast.AST) -> TypeGuard[ast.AugAssign]:
+    return isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)
 
 
 def _is_for_main(node: ast.stmt) -> bool:

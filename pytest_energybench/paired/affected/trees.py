@@ -23,6 +23,7 @@ _UNFOLLOWED = {
         *("constraints*.txt", "environment*.y*ml", "*.lock", "Pipfile", ".python-version", ".gitmodules"),
     ),
 }
+_TRITONS_LIBRARIES = ("__triton_launcher.", "cuda_utils.", "hip_utils.")  # in its cache
 _PROSE = (".md", ".rst")
 _NO_FILES = ("/proc/", "/sys/", "/etc/")  # of a program's making
 
@@ -72,6 +73,7 @@ class Trees:
     def why_libraries_matter(self, libraries: Iterable[Path], followed: Collection[Path]) -> str | None:
         """What the project's own compiled code is built from is not known, unless only `followed` files changed."""
         own = sorted(path for path in libraries if self.in_base(path) or not is_installed(path))
+        own = [path for path in own if not path.name.startswith(_TRITONS_LIBRARIES)]
         others = [path for path in self._by_the_author if path not in followed and path.suffix not in _PROSE]
         return (
             f"it has loaded {own[0].name}, which may be built from {self.shown(others[0])}" if own and others else None

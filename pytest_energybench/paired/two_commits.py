@@ -29,7 +29,6 @@ FLAG = option("two_commits")
 """Names a file. If it is there, pytest reads a Plan from it, and otherwise writes a Description to it."""
 RUN_FILE, CAUSE_FILE = "run.json", "cause.txt"
 """Beside the plan: the results, and why the first test or file failed."""
-_UNWANTED = ("-p", "no:cacheprovider", "--color=no")
 
 
 class Description(NamedTuple):
@@ -51,8 +50,8 @@ class TwoCommits:
     def __init__(self, arguments: Sequence[str], say: Callable[[str], None]) -> None:
         """`arguments` are pytest's. Raises if pytest refuses them."""
         file = (scratch := Scratch()).path / "description"
-        flags = ["--energybench", *_UNWANTED, *arguments]
-        describing = [option("against", "."), "--collect-only", f"{FLAG}={file}"]
+        flags = ["--energybench", *arguments]
+        describing = [option("against", "."), "--collect-only", f"-ocache_dir={scratch.path}", f"{FLAG}={file}"]
         command = [sys.executable, "-B", "-m", "pytest", *flags, *describing]
         with contextlib.closing(ChildProcess(command, os.environ, scratch=scratch)) as process:
             process.status(None)

@@ -35,10 +35,10 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         from pytest_energybench.plugin.serving_side import take_over
 
         take_over(config)
-    elif (plan := config.getoption("energybench_two_commits")) and plan.exists():
-        from pytest_energybench.plugin.two_commits import Leader
+    elif file := config.getoption("energybench_two_commits"):
+        from pytest_energybench.plugin.two_commits import take_part
 
-        config.pluginmanager.register(Leader(config, plan), "energybench-leader")
+        take_part(config, file)
     return (yield)
 
 

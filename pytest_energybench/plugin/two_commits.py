@@ -15,6 +15,13 @@ from pytest_energybench.plugin.serving_side import cause_of, switch_off_reportin
 from pytest_energybench.reports.text import printable
 
 
+def take_part(config: pytest.Config, file: Path) -> None:
+    """Called before any plugin is configured."""
+    switch_off_reporting(config)
+    if file.exists():
+        config.pluginmanager.register(Leader(config, file), "energybench-leader")
+
+
 class Describer:
     def __init__(self, options: Options, file: Path) -> None:
         self._options, self._file = options, file
@@ -28,9 +35,7 @@ class Describer:
 
 class Leader:
     def __init__(self, config: pytest.Config, file: Path) -> None:
-        """Made before any plugin is configured."""
         self.plan: Plan = pickle.loads(file.read_bytes())
-        switch_off_reporting(config)
         config.option.benchmark_json = file.with_name(RUN_FILE)
         self._cause = file.with_name(CAUSE_FILE)
 

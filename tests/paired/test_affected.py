@@ -195,6 +195,16 @@ def test_a_model_is_measured_when_its_prompts_change(project):
     assert left_out == {"echo[same]"}
 
 
+def test_code_that_was_cached_in_another_folder_is_followed(two, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    two.tests(TWO_TESTS.replace("work.burn", "work.burn, 0.004"), imports="work, other")
+    moved = two.path.rename(two.path.with_name("moved"))
+    two.pytester.runpytest_subprocess(moved, "--collect-only")
+    moved.rename(two.path)
+    assert list(two.path.glob("__pycache__/test_it*"))
+    assert affected(two, meter=QUICKLY)[1] == {"test_other"}
+
+
 def test_it_needs_a_base(pytester):
     result = pytester.runpytest("--energybench", "--energybench-affected")
     result.stderr.fnmatch_lines(["*--energybench-affected has no change to follow. Add --energybench-against=REV."])

@@ -30,13 +30,14 @@ def test_it_names_the_commit_steps_over_a_broken_one_and_resumes(project):
     commits = history(project, 1, 1, None, 1, 2, 2)
     project.write("work.py", "an edit that is not committed")
     before = project.git("status", "--porcelain", "--ignored")
-    command = [*BISECT, f"{commits[0]}..HEAD", "--", *ON_THE_CPU]
+    writing = ("--junitxml=junit.xml", "--benchmark-autosave", "--energybench-report=energy.md", "--ff", "-n1")
+    command = [*BISECT, f"{commits[0]}..HEAD", "--", *ON_THE_CPU, *writing]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
         next(line for line in first.stdout if "energy +" in line)
         first.send_signal(signal.SIGINT)
     assert first.returncode == 130
 
-    result = bisect(project, f"{commits[0]}..HEAD")
+    result = bisect(project, f"{commits[0]}..HEAD", *writing)
     assert result.ret == 0
     result.stdout.fnmatch_lines(
         [

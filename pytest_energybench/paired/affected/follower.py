@@ -151,11 +151,12 @@ class Follower:
     def _trace(self, frame: _Frame, _event: str, _argument: object) -> Any:
         if (filename := frame.f_code.co_filename) not in self._on_call_in:
             with self._unwatched():
-                self._on_call_in[filename] = self._handler_for(filename)
+                self._on_call_in[filename] = self._handler_for(frame)
         return handler(frame) if (handler := self._on_call_in[filename]) else None
 
-    def _handler_for(self, filename: str) -> Callable[[_Frame], object] | None:
-        path = Path(os.path.realpath(filename))
+    def _handler_for(self, frame: _Frame) -> Callable[[_Frame], object] | None:
+        filename = frame.f_code.co_filename
+        path = Path(os.path.realpath(_imported_file(frame) or filename))
         if self._trees.in_base(path) and path.is_file():
             self._paths[filename] = path
             return self._own(self._on_own_call)
@@ -165,7 +166,7 @@ class Follower:
 
     def _on_own_call(self, frame: _Frame) -> object:
         code, source = frame.f_code, self._source_of(frame)
-        if code.co_name == "<module>" and frame.f_globals.get("__file__") == code.co_filename:
+        if _imported_file(frame):
             return self._begin_import(frame, source)
         line = code.co_firstlineno
         uses: list[Use] = [Ran(function, line) for function in source.functions_at(line)]
@@ -395,6 +396,13 @@ def _preceded_by(look: Callable[..., object], note: Callable[..., object]) -> Ca
     for supporting in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         supporting.update([note_and_look] if look in supporting else [])
     return note_and_look
+
+
+def _imported_file(frame: _Frame) -> str | None:
+    """The file of a module that is being run. Its cached code may name another folder, if the tree has been moved."""
+    code, file = frame.f_code, frame.f_globals.get("__file__")
+    is_a_module = code.co_name == "<module>" and isinstance(file, str)
+    return file if is_a_module and os.path.basename(str(file)) == os.path.basename(code.co_filename) else None
 
 
 def _frames(frame: _Frame | None) -> Iterator[_Frame]:

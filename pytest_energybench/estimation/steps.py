@@ -13,7 +13,7 @@ import numpy.typing as npt
 from pytest_energybench.estimation.sampling_error import Array
 from pytest_energybench.meters.readings import Source, SourceKind, Update
 
-_MOST_JITTER_S, _LEAST_JITTER_S = 0.0007, 0.00015  # of an update that came on time. Real cards show 0.2 to 0.5 ms
+_MOST_JITTER_S, _LEAST_JITTER_S = 0.0007, 0.00015  # of an update that came on time. A real H100 showed 0.5 ms
 _FEWEST_TO_SHOW_JITTER = 20
 _MEDIAN_TO_SIGMA = 1.4826
 _ON_TIME_S = 0.008  # an update seen this soon after its tick cannot have been a late one

@@ -91,18 +91,17 @@ class Follower:
         if name.rpartition(".")[2] in self._removed_modules and not self._is_for_a_library(sys._getframe()):
             self._own(self._note)(f"it imports {name}, and a module of that name is gone")
 
-    def note_collected(self) -> str | None:
-        """Work out how far the change reaches. Returns why every test must be measured, if so."""
+    def note_collected(self) -> None:
+        """Work out how far the change reaches."""
         with self._unwatched():
             reach = self._reach
             reach.reason_for_all = reach.reason_for_all or self._why_other_modules() or self._why_natively_read()
             reach.settle()
-            if reason := next(filter(None, (reach.why(use, is_repeated=False) for use in self._uses)), None):
+            if reason := reach.why_any(self._uses, is_repeated=False):
                 reach.reason_for_all = reach.reason_for_all or f"{reason}, and a hook of pytest's uses that"
             self._is_collected = True
             for source in reach.sources.values():
                 source.reasons |= self._stored.get(source.shown, {})
-            return reach.reason_for_all
 
     @property
     def reason_for_all(self) -> str | None:
@@ -119,11 +118,10 @@ class Follower:
                 torch.autograd.set_multithreading_enabled(False)
         yield
         with self._unwatched():
-            late = (self._reach.why(use, is_repeated=True) for use in self._uses)  # its own imports may have spread
             self.reason = (
                 self.reason
                 or self.reason_for_all
-                or next(filter(None, late), None)
+                or self._reach.why_any(self._uses, is_repeated=True)  # its own imports may have spread the change
                 or self._why_natively_read()
                 or (_CHILD if _children() != children and not self._has_started_a_tool else None)
             )
@@ -248,7 +246,8 @@ class Follower:
         elif event == "open":
             self._on_open(frame, _real(subject), flags=more[1])
         elif event in ("os.listdir", "os.scandir"):
-            added = sorted(path for path in self._trees.on_one_side if path.parent == _real(subject or "."))
+            folder = _real(subject or ".")
+            added = sorted(path for path in self._trees.on_one_side if path.parent == folder)
             if added and any(self._own_frames(frame)) and not self._is_called_by(frame, *_IMPORTERS):
                 self._note(f"it lists the folder of {self._trees.shown(added[0])}, which only one side has")
         elif frame.f_globals is vars(threading):

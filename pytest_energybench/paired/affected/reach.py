@@ -74,6 +74,9 @@ class Reach:
                 return use.reason
         return use
 
+    def why_any(self, uses: Iterable[Use], is_repeated: bool) -> str | None:
+        return _first(self.why(use, is_repeated) for use in uses)
+
     def settle(self) -> None:
         """Pass the change on from statement to statement, until it reaches no further."""
         statements = [one for source in self.sources.values() for one in (*source.statements, *source.removed)]
@@ -109,8 +112,8 @@ class Reach:
             pending += [_attribute(value, name) for name in _WRAPPED]
 
     def _why_statement(self, statement: Statement) -> str | None:
-        seen = (self.why(use, is_repeated=False) for use in self.uses.get(statement, ()))
-        return self._why_chains(statement.source, statement.reads) or _first(seen)
+        seen = self.uses.get(statement, ())
+        return self._why_chains(statement.source, statement.reads) or self.why_any(seen, is_repeated=False)
 
     def _why_own(self, function: Function) -> str | None:
         statement = function.statement

@@ -30,14 +30,12 @@ def blocks(page, language):
 
 
 def test_the_docs_name_every_key():
-    text = "".join(
-        (ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("models.md", "servers.md", "load.md")
-    )
+    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("models.md", "servers.md"))
     assert [key for key in ModelConfigFile.model_fields if f"`{key}`" not in text] == ["schema_url"]
 
 
 def test_the_documented_config_and_prompt_file(project, tiny):
-    [config], [prompts] = blocks("models.md", "yaml"), blocks("models.md", "jsonl")
+    config, [prompts] = blocks("models.md", "yaml")[0], blocks("models.md", "jsonl")
     project.write("datasets/chat.yaml", config)
     assert project.ids()[1] == "datasets/chat.yaml::transformers[chat-batch_size_8-a0f51c]"
     project.write("prompts.jsonl", prompts)
@@ -45,8 +43,8 @@ def test_the_documented_config_and_prompt_file(project, tiny):
 
 
 def test_the_documented_load_trace_and_quality(project):
-    project.write("trace.jsonl", blocks("load.md", "jsonl")[0])
-    load, quality = (yaml.safe_load(blocks(page, "yaml")[0]) for page in ("load.md", "quality.md"))
+    project.write("trace.jsonl", blocks("servers.md", "jsonl")[0])
+    load, quality = map(yaml.safe_load, (blocks("servers.md", "yaml")[2], blocks("quality.md", "yaml")[0]))
     assert len(project.ids(**load, **quality)) == 1
     asked = project.asked(dataset="trace.jsonl", n="all")
     assert [(len(text.split()), length) for text, length in asked] == [(1200, 50), (700, 20), (3, 128), (7, 128)]

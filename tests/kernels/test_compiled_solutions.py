@@ -139,7 +139,7 @@ def test_the_manuals_example_is_built_and_right(repo):
     def blocks(page, language):
         return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.S)
 
-    files = (*blocks("kernels.md", "json"), *blocks("compiled.md", "json"), *blocks("compiled.md", "cpp"))
+    files = (*blocks("kernels.md", "json"), blocks("kernel-files.md", "json")[-1], *blocks("kernel-files.md", "cpp"))
     for name, text in zip(("scale.json", "decode.json", "solution.json", "scale.cpp"), files, strict=True):
         repo.write(name, text)
     repo.check("-k", "in_cpp").assert_passed(2)

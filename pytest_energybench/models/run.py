@@ -21,6 +21,7 @@ from pytest_energybench.measure.task import Count, Load, Site, Task, Work
 from pytest_energybench.models import metrics, quality
 from pytest_energybench.models.arrivals import due_times_s
 from pytest_energybench.models.case import ModelCase
+from pytest_energybench.models.conversations import with_stand_ins
 from pytest_energybench.models.engines.base import Engine, Reply
 from pytest_energybench.models.engines.pretrained import ModelCache
 from pytest_energybench.models.engines.server_address import address_of, check_sockets, listening_pid, listening_sockets
@@ -157,7 +158,7 @@ class _Item:
         log = Passes(engine.prepare(prompts))
         size = engine.warm_up_size(len(prompts))
         longest = heapq.nlargest(size, prompts, lambda prompt: (prompt.max_new_tokens, len(prompt.text)))
-        longest = [dataclasses.replace(prompt, timing=Timing()) for prompt in longest]
+        longest = [dataclasses.replace(with_stand_ins(prompt), timing=Timing()) for prompt in longest]
         units: dict[str, Count] = {"token": output_tokens, "request": len(prompts)}
         work = Work(
             log,

@@ -136,9 +136,10 @@ def test_a_conversation_is_cut_to_fit_with_its_replies(project, length):
     turns = ["long " * 40, *(f"turn {number}" for number in range(12))]
     dataset = project.prompts({"system": "Be brief.", "turns": turns}) | {"max_new_tokens": length}
     record = project.run(server=server("--context=64", "--step-ms=0.1"), **dataset, **BRIEFLY).record
-    *_, last = requests = [one for one in sent(project) if one["max_tokens"] == length][-13:]
+    requests = [one for one in sent(project) if one["max_tokens"] == length]  # those of the warm-up too
+    *_, last = (one for one in requests if one["messages"][-1]["content"] == "turn 11")
     assert record["counts"]["output_tokens"] == 13 * length
-    assert [message["content"] for message in (last["messages"][0], last["messages"][-1])] == ["Be brief.", "turn 11"]
+    assert last["messages"][0]["content"] == "Be brief."
     assert all(message["content"] for request in requests for message in request["messages"])
     assert (len(last["messages"]) > 2) == (length < 50)
 

@@ -69,7 +69,7 @@ def test_bad_cycle(energybench):
 """
     result = run(source, *QUICK)
     result.assert_outcomes(failed=3)
-    result.stdout.fnmatch_lines(["*had not ended after *,000 items*", "*running event loop*", "cycle is 0. Give*"])
+    result.stdout.fnmatch_lines(["*had not ended after * items and * s.*", "*running event loop*", "cycle is 0. Give*"])
 
 
 @pytest.mark.parametrize("kind", ["trace", "profile"])

@@ -8,6 +8,8 @@ from os import PathLike
 
 in_library_call = contextvars.ContextVar("in_library_call", default=False)
 """Whether the caller is `measure_energy`, which has keyword arguments where pytest has flags."""
+SHAREABLE_CAUSE = "energybench_cause"
+"""An attribute of any exception whose own text may be private. Reports and saved runs hold this text instead."""
 
 
 class EnergybenchError(Exception):

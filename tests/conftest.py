@@ -83,6 +83,7 @@ def _keep_heavy_modules_loaded(monkeypatch):
 def pytester(pytester, monkeypatch):
     """Its runs start without the plugins that came with our tests' dependencies, and skip old garbage as they end."""
     monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(f"-p no:{name}" for name in UNRELATED_PLUGINS))
+    monkeypatch.setenv("COLUMNS", "1000")  # so that a message can be matched as one line
     if has_compiled_code():  # of an earlier test, which would give the work of this one a further call
         sys.modules["torch"].compiler.reset()
     gc.collect()

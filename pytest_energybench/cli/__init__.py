@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("runs", nargs="*", metavar="RUN", help=f"Oldest first, each {_RUN}. Default: the newest.")
     for reader in (compare, report):
         _add(reader, "--report -o", "--output", **repeated, metavar="FILE", help=_FORMS)
+        reader.add_argument("-v", "--verbose", action="store_true", help="Show every test, figure and note.")
         _add(reader, "--price", metavar="0.15", help="The price of a kWh. Default: the run's own, if any.")
         _add(reader, "--co2", metavar="400", help="The grams of CO2 for a kWh. Default: the run's own, if any.")
         _add(reader, "--storage", "--benchmark-storage", default=".benchmarks", metavar="DIR", help=_STORAGE)
@@ -124,14 +125,22 @@ def _compare(options: argparse.Namespace) -> int:
         name: getattr(options, name) for name in ("budget", "accept", "strict", "other_card", "report", "price", "co2")
     }
     parsed = Options.parse(given | {"compare_fail": options.fail})
-    return compare(options.baseline, options.current, _storage(options), parsed.policy, parsed.report, parsed.factors)
+    return compare(
+        options.baseline,
+        options.current,
+        _storage(options),
+        parsed.policy,
+        parsed.report,
+        parsed.factors,
+        options.verbose,
+    )
 
 
 def _report(options: argparse.Namespace) -> int:
     from pytest_energybench.cli.runs import report
 
     parsed = Options.parse({name: getattr(options, name) for name in ("report", "price", "co2")})
-    return report(options.runs, _storage(options), parsed.report, parsed.factors)
+    return report(options.runs, _storage(options), parsed.report, parsed.factors, options.verbose)
 
 
 def _history(options: argparse.Namespace) -> int:

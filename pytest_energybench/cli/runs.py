@@ -35,7 +35,13 @@ _ROWS_SHOWN = 20
 
 
 def compare(
-    baseline_name: str, current_name: str, storage: Path, policy: Policy, reports: Sequence[Path], factors: Factors
+    baseline_name: str,
+    current_name: str,
+    storage: Path,
+    policy: Policy,
+    reports: Sequence[Path],
+    factors: Factors,
+    verbose: bool,
 ) -> int:
     """Gate one saved run against another. Returns 1 if the gate fails."""
     for path in reports:
@@ -61,12 +67,12 @@ def compare(
     baseline.trends_by_test = load_trends(baseline.records, others)
     baseline.own_revision = current.revision
     compared = judge_saved_run(current, baseline, policy)
-    show(compared)
+    show(compared, verbose)
     write_reports(reports, [load_run(path), compared])
     return int(compared.failed)
 
 
-def report(names: Sequence[str], storage: Path, reports: Sequence[Path], factors: Factors) -> int:
+def report(names: Sequence[str], storage: Path, reports: Sequence[Path], factors: Factors, verbose: bool) -> int:
     """Reports the last of the runs, with the others as its history. The verdicts are those that it was saved with."""
     for path in reports:
         check_path(path)
@@ -82,13 +88,13 @@ def report(names: Sequence[str], storage: Path, reports: Sequence[Path], factors
     write_reports(reports, runs)
     if not reports:
         print(f"Run {printable(runs[-1].name)}")
-        show(runs[-1])
+        show(runs[-1], verbose)
     return 0
 
 
-def show(run: Run) -> None:
+def show(run: Run, verbose: bool) -> None:
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    print("\n".join(terminal.render(run, shutil.get_terminal_size().columns, colour)))
+    print("\n".join(terminal.render(run, shutil.get_terminal_size().columns, colour, verbose)))
 
 
 def write_reports(reports: Sequence[Path], runs: Sequence[Run]) -> None:
@@ -172,10 +178,12 @@ def _of_test(
     nodeid: str, metric: str, entries: Sequence[drift.SavedResult], threshold: float | None, left_out: int
 ) -> Iterator[str]:
     moves = {id(move.after): move for move in drift.moves(entries, metric)}
-    rows = [["run", "commit", "date", metric, "95%", "change", ""]]
+    meters, last = phrases.MeterLegend(entry.record for entry in entries), entries[-1].record
+    mark = phrases.ESTIMATE_MARK if meters.are_all_estimates and last.is_estimate(last.metrics[metric].unit) else ""
+    rows = [["run", "commit", "date", mark + metric, "95%", "change", ""]]
     for entry in entries[-_ROWS_SHOWN:]:
         move, record = moves.get(id(entry)), entry.record
-        figures = [phrases.figure(record, metric), phrases.interval(record.metrics[metric])]
+        figures = [meters.figure(record, metric), phrases.interval(record.metrics[metric])]
         moved = [f"{move.change.share:+.1%}", "step" if move.change.status != "unchanged" else ""] if move else ["", ""]
         commit = entry.run.revision.partition(" ")[0] + ("+" if entry.run.is_dirty else "")
         rows.append([entry.run.name[:24], commit, entry.run.datetime[:10], *figures, *moved])

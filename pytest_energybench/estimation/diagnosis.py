@@ -60,8 +60,8 @@ def hunting_clock(seconds: float) -> str:
 
 def may_wait_for_host(seconds: float, utilisation_lag_s: float) -> str:
     return (
-        f"it drew little power, so it may be waiting for the host. {seconds:.1f} s was too short for its utilisation "
-        f"to tell, which takes {utilisation_lag_s} s."
+        f"it drew little power, so it may be waiting for the host, but {seconds:.1f} s was too short for its "
+        f"utilisation to tell, which takes {utilisation_lag_s} s."
     )
 
 

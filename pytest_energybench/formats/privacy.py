@@ -11,7 +11,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 HIDDEN = "***"
@@ -122,6 +122,18 @@ def shown_url(url: str) -> str:
 def may_be_secret(value: str) -> bool:
     """Whether an inherited variable's value must be kept out of a log. Paths that exist make a log readable."""
     return len(value) >= 2 * _SHORTEST_PIECE and not is_harmless(value) and not os.path.exists(value)
+
+
+def without_secrets(text: str, named: Mapping[str, Any]) -> str:
+    """An error's text without its URLs' passwords and queries, or any of these values whose name is a secret's."""
+    for name, value in named.items():
+        if isinstance(value, dict):
+            text = without_secrets(text, {f"{name}.{key}": inner for key, inner in value.items()})
+        elif names_a_secret(name) and len(secret := str(value)) >= _SHORTEST_PIECE:
+            text = text.replace(secret, HIDDEN)
+    # HTTP clients quote a path with its query, and no host.
+    text = re.sub(r"""[\w+.-]{1,20}://[^\s'"]+""", lambda url: shown_url(url[0]), text)
+    return re.sub(r"""\?[\w.-]+=[^\s'"]+""", "", text)
 
 
 def without_quotes_of(text: str, private: Iterable[str]) -> str:

@@ -19,7 +19,14 @@ __tracebackhide__ = True
 
 
 class GateError(EnergybenchError):
-    """The gate fails this test."""
+    """The gate fails this test, by its `verdicts` or for a `problem` that none of them states."""
+
+    def __init__(self, problem: str, verdicts: Sequence[str] = ()) -> None:
+        super().__init__(problem, verdicts)
+        self.problem, self._verdicts = problem, verdicts
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [*self._verdicts, self.problem]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from pytest_energybench.estimation.sampling_error import mean_of_known
 from pytest_energybench.formats import privacy
 from pytest_energybench.gate.change import run_to_run_share
 from pytest_energybench.results.intervals import Interval
+from pytest_energybench.results.metrics import headline, shown_unit
 from pytest_energybench.results.record import COMPILED_GRAPHS, GRAPH_BREAKS, Change, Operator, Record
 from pytest_energybench.results.units import readable
 
@@ -20,6 +21,7 @@ _HOW_IT_RAN = ("autotuned", "input_copies", "attention", "hub_kernels", "compile
 _SETTINGS_IN_DETAILS = ("model", "batch_size", "concurrency")  # all that the first release stored of a config
 _MOST_NAMED, _MOST_OPERATORS = 20, 5
 _MAINLY = 0.75
+_SAME_SHARE = 0.001
 _NOTABLE_SHARE = 0.005  # of the whole, for an operator's change
 _GREATEST_FALL = math.nextafter(-1, 0)  # a change that rounds to -100% has no logarithm
 _STATES = (
@@ -29,6 +31,7 @@ _STATES = (
     ("at the power cap", "capped_share", "{:.0%}"),
 )
 
+COMMITS = "Commits:"
 NO_MODULE = "(no module)"
 
 
@@ -80,16 +83,27 @@ def _by_flag(command: str) -> dict[str, str]:
     return {flag: " ".join(values) or "set" for flag, values in words.items()}
 
 
+def amounts(metric: str, changes: Mapping[str, Change], record: Record) -> tuple[str, str]:
+    """The baseline's figure and the record's, in the unit of the record's row: for a model, energy for each token."""
+    per_token = changes.get(headline(record)) if metric == "energy" else None
+    if per_token and math.isclose(per_token.share, changes[metric].share, abs_tol=_SAME_SHARE):
+        metric = headline(record)
+    now = record.metrics[metric]
+    unit = unit_in_words(metric, record)
+    return readable(changes[metric].baseline, unit, beside=now.value), readable(now.value, unit)
+
+
+def unit_in_words(metric: str, record: Record) -> str:
+    is_of_a_pass = metric == "energy" and headline(record) != metric
+    return "J/pass" if is_of_a_pass else shown_unit(metric, record.metrics[metric])
+
+
 def explain(baseline: Record, current: Record, changes: Mapping[str, Change], revisions: tuple[str, str]) -> list[str]:
-    """One line for each question that a regression raises."""
+    """One line for each question that a regression raises, if there is an answer."""
     before, after = (revision or "no known commit" for revision in revisions)
-    lines = [
-        f"Commits: from {before} to {after}." if any(revisions) else "Commits: neither run is from a git repository."
-    ]
+    lines = [f"{COMMITS} from {before} to {after}."] if any(revisions) else []
     if differing := differences(baseline, current):
         lines.append(f"Differs: {first_names(differing, _MOST_NAMED)}.")
-    else:
-        lines.append("Differs: no stored setting or version.")
     if where := [*_power_or_time(current, changes), *_prefill_or_decode(baseline, current)]:
         lines.append(f"Where: {'; '.join(where)}.")
     if states := list(_states(baseline, current)):
@@ -121,7 +135,7 @@ def _prefill_or_decode(baseline: Record, current: Record) -> Iterator[str]:
 
     if all("prefill_energy" in one.metrics for one in (baseline, current)):
         moved = zip(("prefill", "decode"), phases(baseline), phases(current), strict=True)
-        yield " and ".join(f"{name} {_signed(now - was, current)}" for name, was, now in moved) + " for each pass"
+        yield " and ".join(f"{name} {_signed(now - was)}" for name, was, now in moved) + " for each pass"
 
 
 def _states(baseline: Record, current: Record) -> Iterator[str]:
@@ -129,9 +143,8 @@ def _states(baseline: Record, current: Record) -> Iterator[str]:
         was, now = (
             mean_of_known(getattr(one, field) for one in record.meter.devices) for record in (baseline, current)
         )
-        if was is not None and now is not None and (was or now):
-            before, after = form.format(was), form.format(now)
-            yield f"{name} {after} in both" if before == after else f"{name} from {before} to {after}"
+        if was is not None and now is not None and (before := form.format(was)) != (after := form.format(now)):
+            yield f"{name} from {before} to {after}"
 
 
 def moved_operators(baseline: Record, current: Record) -> str | None:
@@ -160,7 +173,7 @@ def moved_operators(baseline: Record, current: Record) -> str | None:
                 how = f"{gap.value / abs(before.value or 1):+.0%}"
             else:
                 how = "replayed in one run only" if hidden_j else "new" if name in now else "gone"
-            moved.append((-abs(gap.value), f"{name} {_signed(gap.value, current)} ({how})"))
+            moved.append((-abs(gap.value), f"{name} {_signed(gap.value)} ({how})"))
     return f"Operators that moved: {first_names([text for _, text in sorted(moved)], _MOST_OPERATORS) or 'none'}."
 
 
@@ -187,8 +200,8 @@ def _most_hidden_j(record: Record, operator: str | None) -> float:
     return max(0.0, left.energy.high - (left.waiting.low if left.waiting else 0.0))
 
 
-def _signed(joules: float, record: Record) -> str:
-    return ("est. " if record.meter.estimated else "") + ("+" if joules >= 0 else "") + readable(joules, "J")
+def _signed(joules: float) -> str:
+    return ("+" if joules >= 0 else "") + readable(joules, "J")
 
 
 def label(operator: Operator) -> str:

@@ -19,7 +19,7 @@ from pytest_energybench.results.record import Divergence, Quality, Record, Reply
 from pytest_energybench.results.runs import stands
 
 SAME_MODEL_SHARE, OTHER_MODEL_SHARE = 0.35, 0.55
-"""The default thresholds. docs/quality.md has the measurements that they lie between."""
+"""The default thresholds. docs/accuracy.md has the measurements that they lie between."""
 STRETCH_WORDS = 4
 """Divergence is taken over this many. Over whole replies, the words in which any model agrees would dilute a fault."""
 _LATER_Z, _FEWEST_LATER_TRIALS = 3.2, 8  # the worst of some sixty stretches is picked, so it must be surer
@@ -151,7 +151,7 @@ def notes_on(baseline: Record, record: Record, found: Divergence | NotCompared |
             yield f"the replies changed from the baseline's {extent(found)}, within {found.threshold * 100:g}%."
     elif all(replies) and replies[0] != replies[1]:
         why = f" Their words were not compared: {found.why}." if isinstance(found, NotCompared) else ""
-        yield f"the replies changed from the baseline's: check that they are still good.{why}"
+        yield f"the replies changed from the baseline's. Check that they are still good.{why}"
     elif isinstance(found, NotCompared) and not all(replies):
         yield f"the replies' words were not compared: {found.why}."
 

@@ -112,12 +112,13 @@ def judge(nodeid: str, evidence: Evidence, policy: Policy) -> Verdict | None:
 
 
 def in_words(reasons: Iterable[Reason], nodeid: str, is_paired: bool = False, with_advice: bool = True) -> str:
-    """The reasons, and then each piece of advice once. Saving a baseline would not help a paired run."""
+    """The reasons, and then one way out. Saving a baseline would not help a paired run."""
     texts, advice = zip(*((one.text, one.unless_accepted) for one in reasons), strict=True)
     if is_paired:
         advice = tuple(IF_INTENDED if "baseline" in one else one for one in advice)
-    ways_out = (one.replace(ACCEPT_FLAG, accept_flag(nodeid)) for one in dict.fromkeys(advice) if one and with_advice)
-    return " ".join([*texts, *ways_out])
+    # The first is that of the gravest finding. Once it is followed, the others may no longer hold.
+    way_out = next(filter(None, advice), "") if with_advice else ""
+    return " ".join([*texts, way_out.replace(ACCEPT_FLAG, accept_flag(nodeid))]).rstrip()
 
 
 def is_gated(record: Record, policy: Policy) -> bool:
@@ -185,10 +186,10 @@ def _of_the_comparison(
             problem = f"{metric} is missing or not above zero in one of the runs."
             yield _Finding("not comparable", bool(gated), Reason(ReasonCode.MISSING_METRIC, problem, NEW_BASELINE))
         elif changes[metric].status == "improved" and (doubt := _why_no_saving(nodeid, evidence)):
-            problem = f"{_moved(metric, changes[metric], record)}, but less work is no saving, and {doubt}"
+            problem = f"{_moved(metric, changes, record)}, but less work is no saving, and {doubt}"
             yield _Finding("not comparable", bool(gated), Reason(ReasonCode.UNPROVEN_SAVING, problem, IF_INTENDED))
         else:
-            yield _of_a_change(metric, changes[metric], evidence, policy.strict)
+            yield _of_a_change(metric, changes, evidence, policy.strict)
 
 
 def _why_no_saving(nodeid: str, evidence: Evidence) -> str | None:
@@ -198,8 +199,8 @@ def _why_no_saving(nodeid: str, evidence: Evidence) -> str | None:
     return next(iter(evidence.record.unchecked), None)
 
 
-def _of_a_change(metric: str, found: Change, evidence: Evidence, strict: bool) -> _Finding:
-    text = _moved(metric, found, evidence.record)
+def _of_a_change(metric: str, changes: Mapping[str, Change], evidence: Evidence, strict: bool) -> _Finding:
+    found, text = changes[metric], _moved(metric, changes, evidence.record)
     if found.threshold is None:
         return _Finding(found.status, False, Reason(ReasonCode.CHANGE, f"{text}."))
     limit = f"the threshold of {found.threshold * 100:g}%"
@@ -216,10 +217,11 @@ def _of_a_change(metric: str, found: Change, evidence: Evidence, strict: bool) -
     return _Finding("inconclusive", strict, Reason(code, f"{text}, may be on either side of {limit}. {help_}"))
 
 
-def _moved(metric: str, found: Change, record: Record) -> str:
-    now, has_heat = record.metrics[metric], found.heat and found.heat.matters
+def _moved(metric: str, changes: Mapping[str, Change], record: Record) -> str:
+    found, now = changes[metric], record.metrics[metric]
+    has_heat = found.heat and found.heat.matters
     interval = f"{found.low:+.1%} to {found.high:+.1%}{' without heat' if has_heat else ''}"
-    amounts = f"from {readable(found.baseline, now.unit)} to {readable(now.value, now.unit)}"
+    amounts = "from {} to {}".format(*explanation.amounts(metric, changes, record))
     load = f" at {load_in_words(record)}" if record.load_search and metric != MAX_LOAD else ""
     return f"{metric} {found.share:+.1%} ({interval}), {amounts}{_mark(record, now.unit)}{load}"
 
@@ -323,10 +325,9 @@ def _against_limits(record: Record, limits: Mapping[str, float], code: ReasonCod
     name, way_out = _LIMITS[code]
     for metric, most in limits.items():
         if metric in record.metrics:
-            now = record.possible(metric)
-            low, high = readable(now.low, now.unit), readable(now.high, now.unit)
-            text = f"{metric} of {readable(now.value, now.unit)}{_mark(record, now.unit)} ({low} to {high})"
-            limit = f"its {name} of {readable(most, now.unit)}"
+            now, unit = record.possible(metric), explanation.unit_in_words(metric, record)
+            value, low, high, allowed = (readable(one, unit, now.value) for one in (now.value, now.low, now.high, most))
+            text, limit = f"{metric} of {value}{_mark(record, now.unit)} ({low} to {high})", f"its {name} of {allowed}"
             sign = -1 if metric in HIGHER_IS_BETTER else 1
             best, worst = sorted((sign * (now.low - most), sign * (now.high - most)))
             # An SLO is about the requests that were served, so it needs no proof that other ones would break it too.
@@ -367,6 +368,10 @@ def _explained(
     if changes and status in ("regressed", "inconclusive"):
         why = explanation.explain(baseline, record, changes, evidence.revisions)
     notes = [f"{text}." for text in explanation.differences(baseline, record)]
+    if status != "inconclusive" and not evidence.paired and has_unwatched_threads(baseline, record):
+        notes.append(
+            "several threads on a virtual machine vary a lot between runs. OMP_NUM_THREADS=1 narrows the interval."
+        )
     notes += [*_circumstances(baseline, record, bool(evidence.paired)), *quality.notes_on(baseline, record, found)]
     notes += _on_a_slower_server(record, changes) if status != "regressed" else ()
     if changes and (moved := explanation.moved_operators(baseline, record)):
@@ -391,9 +396,8 @@ def _circumstances(baseline: Record, record: Record, in_turns: bool) -> Iterator
     if in_turns:  # the machine and the card were the same for both
         yield from (f"the baseline had a warning: {text}" for text in baseline.warnings if text not in record.warnings)
         return
-    if has_unwatched_threads(baseline, record):
-        yield "several threads on a virtual machine vary a lot between runs. OMP_NUM_THREADS=1 narrows the interval."
-    elif not 1 / _NOTABLE_SLOWDOWN < (slowdown := machine_slowdown(baseline, record)) < _NOTABLE_SLOWDOWN:
+    slowdown = 1.0 if has_unwatched_threads(baseline, record) else machine_slowdown(baseline, record)
+    if not 1 / _NOTABLE_SLOWDOWN < slowdown < _NOTABLE_SLOWDOWN:
         pace = "slower" if slowdown > 1 else "faster"
         yield f"the machine was much {pace} than for the baseline, which is allowed for."
     if baseline.warnings:

@@ -160,7 +160,7 @@ def _measure(
             added.warnings.append(_INTERPRETED)
         if restores in (_OVERWRITES, _DRIFTS):
             again = "the inputs are put back" + (" and the forward pass is run" if mode == "backward" else "")
-            added.notes.append(f"{restores}, so {again} before each call. That is left out of the figures.")
+            added.notes.append(f"{restores}, so {again} before each call, which is left out of the figures.")
         added.versions |= {
             name: str(sys.modules[name].__version__) for name in ("torch", "triton") if name in sys.modules
         }

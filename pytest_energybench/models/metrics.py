@@ -53,7 +53,10 @@ def describe(
     added.counts |= {"prompts": len(prompts), "output_tokens": output_tokens(replies)}
     added.counts["truncated_prompts"] = engine.prompts_cut
     if engine.prompts_cut:
-        notes.append(f"{engine.prompts_cut} of {len(prompts)} prompts were cut to fit {engine.context_length} tokens.")
+        notes.append(
+            f"{engine.prompts_cut} of {len(prompts)} prompts were cut to fit {engine.context_length} tokens. "
+            "To send them whole, use a longer context or shorter replies."
+        )
     if all(reply.input_tokens is not None for reply in replies):
         added.counts["input_tokens"] = sum(reply.input_tokens or 0 for reply in replies)
     else:
@@ -227,7 +230,7 @@ def add_latencies(
     if (pieces := sum(len(one.token_s) for one in replies)) and "itl_p50" in added.metrics:
         bundled = sum(reply.output_tokens for reply in replies) / pieces
         added.notes += (
-            [f"The server streams {bundled:.2g} tokens at a time, and itl is the gap between those. tpot is for one."]
+            [f"The server streams {bundled:.2g} tokens at a time, and itl is the gap between those; tpot is for one."]
             if bundled > _BUNDLED_TOKENS
             else []
         )
@@ -242,10 +245,11 @@ def _say_too_few(added: Annotations, config: ModelConfig, too_few: Collection[st
     grave = [metric for metric in too_few if metric in limited or (config.is_open_loop and not limited)]
     if percents := sorted({PERCENTILES[metric][1] for metric in grave or too_few}):
         names = ", ".join(grave if limited and grave else [f"p{percent}" for percent in percents])
-        text = (
-            f"A pass has too few requests ({requests}) for {names}. Raise n to {fewest_samples(percents[-1])} or more."
-        )
-        (added.warnings if grave else added.notes).append(text)
+        text, needed = f"A pass has too few requests ({requests}) for {names}", fewest_samples(percents[-1])
+        if grave:
+            added.warnings.append(f"{text}. Raise n to {needed} or more.")
+        else:
+            added.notes.append(f"{text}: that takes an n of {needed} or more.")
 
 
 def _add_goodput(

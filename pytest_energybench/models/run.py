@@ -12,9 +12,9 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pytest_energybench.errors import EnergybenchError, MeterError
+from pytest_energybench.errors import SHAREABLE_CAUSE, EnergybenchError, MeterError
 from pytest_energybench.estimation.observations import Fault
-from pytest_energybench.formats.privacy import digest, without_quotes_of
+from pytest_energybench.formats.privacy import digest, without_quotes_of, without_secrets
 from pytest_energybench.items import RunningTest
 from pytest_energybench.measure.record_builder import Annotations, Measured
 from pytest_energybench.measure.task import Count, Load, Site, Task, Work
@@ -71,6 +71,11 @@ def run_case(case: ModelCase, test: RunningTest, models: ModelCache, servers: Se
         raise (
             server.failure(str(error), without_prompts) if server else EnergybenchError(without_prompts(str(error)))
         ) from None
+    except Exception as error:  # it keeps its traceback, which is never stored
+        kind = "" if isinstance(error, EnergybenchError) else f"{type(error).__name__}: "
+        cause = without_secrets(f"{kind}{error}", case.config.options)
+        vars(error)[SHAREABLE_CAUSE] = _without_prompts(cause, case)
+        raise
 
 
 def _without_prompts(text: str, case: ModelCase) -> str:
@@ -116,7 +121,9 @@ def _server(case: ModelCase, test: RunningTest, server: ServerProcess | None) ->
             "base_url fixture read it from the `energybench_config` fixture."
         )
     engine = ServerEngine(case.config, address, server.pid if server else listening_pid(address.port), test.measuring)
-    engine.notes += ["The openai backend does not use options."] if are_options_unread and case.config.options else []
+    engine.notes += (
+        ["The openai backend does not use options. Remove them."] if are_options_unread and case.config.options else []
+    )
     if not server and ((sockets := list(listening_sockets(address.port))) or not from_fixture):
         engine.details["server_id"] = digest(f"{address.port} {sockets}")  # a fixture may start another on that port
     return engine, Site(external=True, server_pid=engine.pid)
@@ -147,7 +154,9 @@ class _Item:
         self.prompts = engine.written(self._asked)
         self.due_s = due_times_s(config, case.selection, len(self.prompts))
         if unused := unused_keys(config):
-            engine.notes.append(f"The {case.implementation} backend does not use {', '.join(unused)}.")
+            engine.notes.append(
+                f"The {case.implementation} backend does not use {', '.join(unused)}. Remove that from the config."
+            )
         if not self._is_server and any(one.timing.has_history and len(one.messages) > 2 for one in self.prompts):
             engine.warnings.append(
                 "Only a server is given its own earlier replies. Here they are blank in later turns."

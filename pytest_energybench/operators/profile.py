@@ -30,6 +30,7 @@ from pytest_energybench.system.clock import now_s
 
 __tracebackhide__ = True
 
+_WHAT_IS_RECORDED = "Profile a call that runs torch's operators."
 _LARGE_SHARE, _NEGLIGIBLE_SHARE = 0.01, 0.01  # of all the operators' expected cost: one's, and all that are left
 _FEW = 8  # so many are replayed however cheap they look
 _FEWEST_CALLS = 8
@@ -61,12 +62,14 @@ def profile(bench: Bench, whole: Record, work: Work, budget_s: float, folder: Pa
     except Exception as error:  # it ran well unwatched
         if devices.context_error():
             raise
-        return whole.with_notes(f"no operators were found, as the work cannot be recorded: {first_line(error):.200}.")
+        return whole.with_notes(
+            f"no operators were found, as the work cannot be recorded: {first_line(error):.200}. {_WHAT_IS_RECORDED}"
+        )
     if not recording.families:
         cause = "the work ran none of torch's on the metered device"
         if recording.unrecorded:
             cause = f"it ran only {', '.join(recording.unrecorded)}, which cannot be recorded"
-        return whole.with_notes(f"no operators were found: {cause}.")
+        return whole.with_notes(f"no operators were found: {cause}. {_WHAT_IS_RECORDED}")
     replays = _Replays(bench, recording, budget_s, whole.meter.is_gpu)
     with torch.no_grad(), torch.autocast("cuda" if whole.meter.is_gpu else "cpu", enabled=False):
         found = replays.of([series for family in recording.families for series in series_of(family)])
@@ -76,11 +79,14 @@ def profile(bench: Bench, whole: Record, work: Work, budget_s: float, folder: Pa
     busy_s = Interval.total(time_s for _, time_s in found.values()).scaled(1 / work.cycle)
     left_over, notes = _left_over(whole, busy_s, recording.unrecorded | replays.passed_over, replays.spent_s), []
     if COMPILED_GRAPHS in whole.details:
-        notes.append("its operators are those of eager mode. torch.compile fuses them, so they may add up to more.")
+        notes.append("its operators are those of eager mode, which torch.compile fuses, so they may add up to more.")
     if left_over.energy.high < 0:
         notes.append("its operators cost more when replayed apart than they do together, so the rest is negative.")
     if folder and (written := export.write_costliest([series.largest for series in ranked], folder)):
-        notes.append(f"its costliest operators are in {folder}, as the datasets {', '.join(written)}.")
+        notes.append(
+            f"its costliest operators are in {folder}, as the datasets {', '.join(written)}. "
+            "Name that folder to pytest to measure them."
+        )
     return whole.replaced(left_over=left_over).with_notes(*notes)
 
 

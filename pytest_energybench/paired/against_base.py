@@ -177,7 +177,9 @@ class AgainstBase:
         changes = verdict.changes.values() if verdict and verdict.failed else ()
         rise = next((one.share for one in changes if one.threshold and one.status == "regressed"), None)
         if rise is not None and max(one.host_share for one in turns.outcomes.values()) > _HOST_PACED_SHARE:
-            note = f"the first turns showed {rise:+.1%}. The host sets the pace, so two new processes took them again."
+            note = (
+                f"the first turns showed {rise:+.1%}, and the host sets the pace, so two new processes took them again."
+            )
             return self._from_new_processes(record, note, are_frozen=False) or evidence
         return evidence
 
@@ -266,7 +268,9 @@ class AgainstBase:
             if self._is_crowded and fallback_reason not in (SIZED_BY_FREE_MEMORY, BACKGROUND)
             else fallback_reason
         )
-        note = f"the sides alternated in whole runs of the test, as {cause}. The figures are the mean of those runs."
+        note = (
+            f"the sides alternated in whole runs of the test, as {cause}, and the figures are the mean of those runs."
+        )
         if cause == SIZED_BY_FREE_MEMORY:
             note += f" If two fit on the card, each as large as alone, pass {option('against_both_fit')}."
         sampling = record.sampling and record.sampling.replaced(seconds=now_s() - began_s)

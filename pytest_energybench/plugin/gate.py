@@ -107,13 +107,13 @@ class Gate:
             return
         failures = [text for call, recorder in measured.items() if (text := self._judge(item, call, recorder))]
         gated = {call for recorder in measured.values() for call in recorder.measurer.gated_calls()}
-        failures += [
+        missed = [
             f"its call {call!r} is in the baseline, but was not made. Make it, or pass "
             f"{accept_flag(call_id(item.nodeid, call))}."
             for call in sorted(gated - measured.keys())
         ]
-        if failures:
-            raise GateError("\n".join(failures))
+        if failures or missed:
+            raise GateError("\n".join(missed), failures)
 
     def _judge(self, item: pytest.Item, call: str | None, recorder: Recorder[EvidenceSource]) -> str | None:
         """Put the verdict in the call's record, and say why it fails, if it does."""
@@ -126,8 +126,8 @@ class Gate:
             item.user_properties.append((call_id(name, call), f"{metric.value:.6g} {metric.unit}{mark}"))
         if verdict is None:
             return None
-        item.user_properties.append((call_id("energy_verdict", call), verdict.status))
-        said = f"{f'its call {call!r}: ' if call else ''}{verdict.status}: {verdict.reason}"
+        item.user_properties.append((call_id("energy_verdict", call), verdict.word))
+        said = f"{f'its call {call!r}: ' if call else ''}{verdict.word}: {verdict.reason}"
         if verdict.status == "inconclusive" and not (verdict.accepted or verdict.failed):
             item.warn(InconclusiveWarning(said))
         return "\n".join([said, *verdict.explanation]) if verdict.failed else None

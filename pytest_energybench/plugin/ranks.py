@@ -22,10 +22,11 @@ from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison
 from pytest_energybench.plugin.measured_call import IS_IN_CALL
+from pytest_energybench.plugin.messages import cause_of
 from pytest_energybench.plugin.recorder import Recorder
 from pytest_energybench.plugin.runner import fail, say
 from pytest_energybench.plugin.selection import is_energy_test
-from pytest_energybench.plugin.serving_side import STORING, cause_of
+from pytest_energybench.plugin.serving_side import STORING
 from pytest_energybench.system.ranks import Channel, Place, RankLostError
 
 __tracebackhide__ = True

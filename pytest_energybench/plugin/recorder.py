@@ -96,7 +96,7 @@ class Recorder(Generic[MeasurerT]):
         if not self._wants_operators:
             return
         if "torch" not in sys.modules or (work.site and work.site.external):
-            note = "no operators were found, as only torch work in this process can be recorded."
+            note = "no operators were found, as only torch work in this process can be recorded. Profile such work."
             self.record = self.record.with_notes(note)
             return
         from pytest_energybench.operators.profile import profile

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import pytest
 
-from pytest_energybench.errors import EnergybenchError, LoggedError
+from pytest_energybench.errors import SHAREABLE_CAUSE, EnergybenchError, LoggedError
 from pytest_energybench.gate.expectation import GateError
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
@@ -23,7 +23,7 @@ from pytest_energybench.plugin.data_tests import DataModule, collected_item
 from pytest_energybench.plugin.fixtures import BENCHMARK
 from pytest_energybench.plugin.gate import Gate, now_skips
 from pytest_energybench.plugin.measured_call import IS_IN_CALL, RECORDERS
-from pytest_energybench.plugin.messages import WHY_MEASURED, Attachment
+from pytest_energybench.plugin.messages import WHY_MEASURED, Attachment, cause_of, shareable_line
 from pytest_energybench.plugin.problem_item import GATE, ProblemItem
 from pytest_energybench.plugin.recorder import Recorder, Recorders
 from pytest_energybench.plugin.selection import is_energy_test, was_only_timed
@@ -36,7 +36,8 @@ if TYPE_CHECKING:
 
 WHY_NO_FORK = "as a fork can use neither its parent's CUDA nor its sensors. With -n1, tests go on after a crash."
 _PROBLEM: pytest.StashKey[str | None] = pytest.StashKey()
-_LOGGED: pytest.StashKey[tuple[str | None, str | None]] = pytest.StashKey()
+_FAILURE: pytest.StashKey[Attachment] = pytest.StashKey()
+"""What the exception that failed a test adds to its report."""
 
 
 class RecorderSource(Protocol):
@@ -99,7 +100,7 @@ class Runner:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         with _without_traceback(item), self._naming_cuda_faults(item):
             item.stash[_PROBLEM] = item.problem if isinstance(item, ProblemItem) and item.nodeid == GATE else None
-            item.stash[_LOGGED] = None, None
+            item.stash[_FAILURE] = Attachment()
             if self._meters and is_energy_test(item) and os.getpid() != self._pid:
                 raise EnergybenchError(f"this test cannot be measured in a forked process, {WHY_NO_FORK}")
             if BENCHMARK in item.stash:  # the test has run before, as it may in a paired run
@@ -140,7 +141,7 @@ class Runner:
             self._attach(item, recorders, report)
             if call.when == "teardown":
                 del item.stash[RECORDERS]
-        elif (sent := _attachment(item, report)) != Attachment():
+        elif (sent := _attachment(item, report, is_ours=False)) != Attachment():
             sent.attach_to(report)
         if call.excinfo and is_energy_test(item) and not self._config.getoption("usepdb", False):
             # A failure or a skip outlives its test, and with its tensors the next one would run out of memory.
@@ -171,12 +172,13 @@ class Runner:
             return
         if report.skipped and self._gate and first and first.measurer.is_missed():
             _fail_the_skip(item, report)
-        sent, is_expected = _attachment(item, report), is_energy_test(item) or bool(first and first.expected.results)
+        is_expected = is_energy_test(item) or bool(first and first.expected.results)
+        sent = _attachment(item, report, is_ours=is_expected or bool(measured) or isinstance(item, ProblemItem))
         if measured and report.when == "call":
             sent.rows = _rows(item, measured, "failed" if self._has_failed_subtest else report.outcome)
         elif not measured and (report.skipped or (report.when == "call" and report.passed)):
             sent.has_no_figure, sent.was_only_timed = is_expected, report.passed and was_only_timed(item)
-        if sent != Attachment() or (report.failed and is_expected):
+        if sent != Attachment():
             sent.attach_to(report)
 
     def _free_memory(self) -> None:
@@ -231,11 +233,16 @@ class CudaFaults:
         )
 
 
-def _attachment(item: pytest.Item, report: pytest.TestReport) -> Attachment:
-    sent = Attachment(problem=item.stash.get(_PROBLEM, None) if report.failed else None)
+def _attachment(item: pytest.Item, report: pytest.TestReport, is_ours: bool) -> Attachment:
+    """`is_ours` is whether a failure of this test belongs in the energy report."""
+    sent = Attachment()
+    if report.failed:  # taken out, as a failure of a later phase has its own
+        sent, item.stash[_FAILURE] = item.stash.get(_FAILURE, sent), Attachment()
+        sent.problem = item.stash.get(_PROBLEM, None)
+        sent.failed_the_gate |= item.nodeid == GATE
+        if is_ours and not (sent.failed_the_gate or sent.cause):
+            sent.cause = cause_of(report)
     sent.why_measured = item.stash.get(WHY_MEASURED, None) if report.when == "setup" else None
-    if report.failed:
-        sent.cause, sent.log = item.stash.get(_LOGGED, (None, None))
     if report.skipped and isinstance(report.longrepr, tuple) and isinstance(item.parent, DataModule):
         sent.skip_reason = report.longrepr[2].removeprefix("Skipped: ")  # it is often a misspelt name
     return sent
@@ -272,12 +279,22 @@ def _without_traceback(item: pytest.Item) -> Iterator[None]:
     try:
         yield
     except EnergybenchError as error:
-        measured = item.stash[RECORDERS].measured().values() if RECORDERS in item.stash else ()
-        if isinstance(error, GateError) and not any(one.record and failed_its_gate(one.record) for one in measured):
-            item.stash[_PROBLEM] = f"{item.nodeid}: {error}"
-        if isinstance(error, LoggedError):
-            item.stash[_LOGGED] = error.cause, error.log
+        if isinstance(error, GateError):
+            item.stash[_PROBLEM] = f"{item.nodeid}: {error.problem}" if error.problem else None
+            item.stash[_FAILURE] = Attachment(failed_the_gate=True)
+        elif isinstance(error, LoggedError):
+            item.stash[_FAILURE] = Attachment(cause=error.cause, log=error.log)
+        else:
+            _keep_shareable_cause(item, error)
         raise pytest.fail.Exception(str(error), pytrace=False) from None
+    except Exception as error:
+        _keep_shareable_cause(item, error)
+        raise
+
+
+def _keep_shareable_cause(item: pytest.Item, error: Exception) -> None:
+    if cause := vars(error).get(SHAREABLE_CAUSE):
+        item.stash[_FAILURE] = Attachment(cause=shareable_line(cause))
 
 
 def _has_failed_in_unittest(item: pytest.Item) -> bool:
@@ -297,4 +314,4 @@ def fail(report: pytest.TestReport, problem: str) -> None:
 
 def _fail_the_skip(item: pytest.Item, report: pytest.TestReport) -> None:
     fail(report, problem := now_skips(report))
-    item.stash[_PROBLEM] = f"{item.nodeid}: {problem}"
+    item.stash[_PROBLEM], item.stash[_FAILURE] = f"{item.nodeid}: {problem}", Attachment(failed_the_gate=True)

@@ -13,8 +13,9 @@ from pytest_energybench.paired.affected.follower import Follower
 from pytest_energybench.paired.messages import Finished, RunTest
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.measured_call import REHEARSAL
+from pytest_energybench.plugin.messages import cause_of
 from pytest_energybench.plugin.selection import Selection
-from pytest_energybench.plugin.serving_side import ServingSide, cause_of
+from pytest_energybench.plugin.serving_side import ServingSide
 from pytest_energybench.system.clock import now_s
 
 _REHEARSAL_S, _FEWEST_CYCLES, _LONG_CYCLE_S = 0.03, 3, 1.0

@@ -32,7 +32,7 @@ from pytest_energybench.paired.messages import (
 )
 from pytest_energybench.paired.remote_turns import ServedTurns
 from pytest_energybench.plugin.measured_call import CALLS, RECORDERS
-from pytest_energybench.plugin.messages import Attachment
+from pytest_energybench.plugin.messages import Attachment, cause_of
 from pytest_energybench.plugin.recorder import Recorder
 from pytest_energybench.plugin.selection import Selection, make_up_of, may_measure, will_measure
 from pytest_energybench.results.record import MeterInfo
@@ -60,7 +60,7 @@ _REPORTING: dict[str, object] = {
     "continue_on_collection_errors": True,
     "tbstyle": "line",  # only the error is searched for a file's name, and not the source around it
 }
-_LONGEST_PROBLEM, _LONGEST_OUTPUT = 300, 20_000
+_LONGEST_OUTPUT = 20_000
 
 
 def take_over(config: pytest.Config) -> None:
@@ -204,18 +204,6 @@ class ServingSide:
 
 def _has_thresholds(item: pytest.Item) -> bool:
     return any(mark.kwargs.get("fail") for mark in item.iter_markers("energybench"))
-
-
-def cause_of(report: pytest.TestReport | pytest.CollectReport) -> str:
-    """One line on why it failed or skipped."""
-    if isinstance(report.longrepr, tuple):
-        text = report.longrepr[2].removeprefix("Skipped: ")
-    elif crash := getattr(report.longrepr, "reprcrash", None):
-        text = crash.message
-    else:
-        marked = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
-        text = marked[-1] if marked else report.longreprtext
-    return text.strip().partition("\n")[0][:_LONGEST_PROBLEM]
 
 
 # A paired run tears fixtures down out of their usual turn, which pytest has no public way to do.

@@ -1,8 +1,7 @@
-"""The run's results, in the one process that gathers them: baseline, rows, saving, the table and the reports."""
+"""The run's results, in the one process that gathers them: baseline, rows, saving and the reports."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import datetime
@@ -19,11 +18,12 @@ from pytest_energybench.meters.cpu import cpu_identity
 from pytest_energybench.options import Options
 from pytest_energybench.plugin import benchmark_compat
 from pytest_energybench.plugin.gate import BaselineSource
-from pytest_energybench.plugin.messages import Attachment
+from pytest_energybench.plugin.messages import Attachment, cause_of
+from pytest_energybench.plugin.problem_item import GATE
 from pytest_energybench.plugin.saved_baseline import SavedBaseline
 from pytest_energybench.plugin.selection import Selection
-from pytest_energybench.reports import files, terminal
-from pytest_energybench.reports.text import counted, printable
+from pytest_energybench.plugin.terminal_summary import TerminalSummary
+from pytest_energybench.reports import files
 from pytest_energybench.results import storage
 from pytest_energybench.results.outlines import HISTORY_RUNS
 from pytest_energybench.results.record import Record
@@ -31,8 +31,6 @@ from pytest_energybench.results.runs import KEY, Run
 from pytest_energybench.results.scope import split_call
 from pytest_energybench.results.storage import save_run
 from pytest_energybench.system.writing import write_whole
-
-_SKIPS_SHOWN = 5
 
 
 class SessionResults:
@@ -56,9 +54,7 @@ class SessionResults:
         self._history: list[Path] = []
         self._messages: list[str] = []
         self._faults: list[str] = []
-        self._only_timed: set[str] = set()
-        self._why_measured: dict[str, str] = {}
-        self._skips: collections.Counter[str] = collections.Counter()
+        self.summary = TerminalSummary(config, lambda: self._run, self._messages)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -85,7 +81,8 @@ class SessionResults:
                     raise pytest.UsageError(f"{folder}: {error.strerror}. Pick another --benchmark-storage.") from None
 
     def pytest_report_header(self) -> list[str]:
-        lines = [f"energybench: meter {self._options.meter}, baseline {self._source.baseline.name or 'none'}"]
+        meter, baseline = self._options.meter, self._source.baseline.name
+        lines = [f"energybench: meter {meter}, baseline {baseline or 'none'}"] if baseline or meter != "auto" else []
         if self._options.policy.thresholds and not self._source.is_asked:
             lines.append("energybench: the thresholds are not enforced in this run, which lacks --benchmark-compare")
         return lines
@@ -100,22 +97,17 @@ class SessionResults:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.nodeid and not report.passed:
             (self._run.uncollected if report.failed else self._run.skipped).append(report.nodeid)
+            self._run.causes |= {report.nodeid: cause_of(report)} if report.failed else {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reported.add(report.nodeid)
         if not (report.passed or report.failed or report.skipped):  # an attempt that a plugin will run again
             return
         crashed = report.when not in ("setup", "call", "teardown")  # xdist's report for a worker that died
-        if (sent := Attachment() if crashed else Attachment.of(report)) is None:
+        if (sent := Attachment(cause=cause_of(report)) if crashed else Attachment.of(report)) is None:
             return
-        if sent.why_measured:
-            self._why_measured[report.nodeid] = sent.why_measured
-        elif sent.why_measured == "" and report.when == "setup":
+        if sent.why_measured == "" and report.when == "setup":
             self._run.unaffected.append(report.nodeid)
-        if sent.skip_reason is not None:
-            self._skips[sent.skip_reason] += 1
-        if sent.was_only_timed:
-            self._only_timed.add(report.nodeid)
         if not (report.failed or sent.rows):
             self._run.skipped += [report.nodeid] if sent.has_no_figure else []
             return
@@ -126,9 +118,9 @@ class SessionResults:
             for nodeid, row in self._rows.items()
             if split_call(nodeid)[0] == report.nodeid
         ]
-        self._run.unmeasured += [] if rows else [report.nodeid]
-        if sent.cause:
-            self._run.causes[report.nodeid] = sent.cause
+        self._run.unmeasured += [] if rows or report.nodeid == GATE else [report.nodeid]
+        if (cause := sent.cause or sent.problem) and report.nodeid != GATE:
+            self._run.causes.setdefault(report.nodeid, cause.removeprefix(f"{report.nodeid}: "))
         for row in rows:
             nodeid = row["fullname"]
             self._rows[nodeid], self._run.records[nodeid] = row, Record.model_validate(row["extra_info"][KEY])
@@ -153,41 +145,12 @@ class SessionResults:
             files.write_reports(self._options.report, run, self._history, self._messages.append, self._faults.append)
         if (self._faults or run.problems) and session.exitstatus in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-            self._faults += run.problems
+            self._faults += run.problems if self._config.getoption("no_summary", False) else []
         for line in self._faults:  # here, because --no-summary must not hide why the run failed
             self._say(f"energybench: ERROR: {line}")
 
     def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
         output_json[KEY] = self._run.marks()
-
-    # After pytest-benchmark's table, which is long and wide, and whose own gate raises from this hook.
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
-        try:
-            yield
-        finally:
-            self._summarise(terminalreporter)
-
-    def _summarise(self, terminalreporter: pytest.TerminalReporter) -> None:
-        run, writer = self._run, self._config.get_terminal_writer()
-        if run.records or run.problems or run.causes or run.unaffected:
-            terminalreporter.section("energy")
-            for nodeid, reason in self._why_measured.items() if self._config.get_verbosity() > 0 else ():
-                terminalreporter.write_line(printable(f"{nodeid} is affected: {reason}."))
-            for line in terminal.render(run, writer.fullwidth, writer.hasmarkup):
-                terminalreporter.write_line(line)
-        skips = [] if terminalreporter.hasopt("s") else self._skips.most_common()
-        for reason, number in skips[:_SKIPS_SHOWN]:
-            terminalreporter.write_line(f"energybench: {number} skipped: {printable(reason)}")
-        if skips[_SKIPS_SHOWN:]:
-            terminalreporter.write_line("energybench: more skipped for other reasons, which -rs lists")
-        if self._only_timed:
-            terminalreporter.write_line(
-                f"energybench: {counted(len(self._only_timed), 'test')} of the stock `benchmark` fixture, not measured "
-                "for energy. Add --energybench-all."
-            )
-        for message in self._messages:
-            terminalreporter.write_line(f"energybench: {message}")
 
     def _judged(self, session: pytest.Session, exitstatus: int) -> Run:
         """The run, with what it covered and with the gate's judgement of the whole."""

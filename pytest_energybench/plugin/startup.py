@@ -138,7 +138,8 @@ def _result_plugins(
     """What gathers the results, here or from xdist's workers."""
     worker, plugins = getattr(config, "workerinput", None), dict[str, object]()
     if worker is None:
-        plugins["results"] = SessionResults(config, options, meters, source, selection)
+        results = SessionResults(config, options, meters, source, selection)
+        plugins |= {"results": results, "summary": results.summary}
     if is_distributed:
         from pytest_energybench.plugin.workers import Workers
 

@@ -9,9 +9,10 @@ import pytest
 
 from pytest_energybench.options import Options
 from pytest_energybench.paired.two_commits import CAUSE_FILE, RUN_FILE, Description, Plan
+from pytest_energybench.plugin.messages import cause_of
 from pytest_energybench.plugin.paired_baseline import command_of, files_named_by
 from pytest_energybench.plugin.selection import is_energy_test
-from pytest_energybench.plugin.serving_side import cause_of, switch_off_reporting
+from pytest_energybench.plugin.serving_side import switch_off_reporting
 from pytest_energybench.reports.text import printable
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from pytest_energybench.gate.comparability import comparable_sets
 from pytest_energybench.reports import operators, phrases
-from pytest_energybench.reports.rows import Row
+from pytest_energybench.reports.rows import Row, short_values
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.intervals import Metric
-from pytest_energybench.results.metrics import MAX_LOAD, headline
+from pytest_energybench.results.metrics import MAX_LOAD, headline, shown_unit
 from pytest_energybench.results.record import REFERENCE, LoadSearch, Record
 from pytest_energybench.results.runs import Run, stands
 from pytest_energybench.results.units import readable
@@ -191,7 +191,7 @@ def _probed(name: str, record: Record, search: LoadSearch, metric: str) -> list[
     for probe in search.probes:
         is_measured = (search.measured.key, search.measured.load) == (search.key, probe.load)
         if figure := (record.metrics if is_measured else probe.metrics).get(metric):
-            shown = f"{readable(figure.value, phrases.shown_unit(metric, figure))} {phrases.interval(figure)}"
+            shown = f"{readable(figure.value, shown_unit(metric, figure))} {phrases.interval(figure)}"
             hover = [name, f"{search.key} {probe.load:g}: {shown}", "in SLO" if probe.kept else "over SLO"]
             points[probe.load] = Point(probe.load, figure, hover)
     return [points[load] for load in sorted(points)]
@@ -238,12 +238,15 @@ def _against_axis(named: dict[str, list[Row]], axis: str) -> Json:
     numeric = not any(isinstance(row.record.subject.axes[axis], str | bool) for row in rows)
     others = [other for other in _varying_axes(rows) if other != axis]
 
+    short = {key: short_values(rows, key) for key in (axis, *others)}
+
     def point(row: Row) -> Point:
         value = row.record.subject.axes[axis]
-        return Point(value if numeric else str(value), row.figure, _hover(row.name, row.record))
+        return Point(value if numeric else short[axis][str(value)], row.figure, _hover(row.name, row.record))
 
     def held(row: Row) -> str:
-        return ", ".join(f"{other} {row.record.subject.axes.get(other, 'unset')}" for other in others)
+        axes = row.record.subject.axes
+        return ", ".join(f"{other} {short[other][str(axes[other])] if other in axes else 'unset'}" for other in others)
 
     # A line joins only points that differ in this axis alone.
     ordered = sorted(rows, key=lambda row: [(isinstance(v, str), v) for v in map(_axis_of(row), others)])

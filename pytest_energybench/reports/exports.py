@@ -7,12 +7,12 @@ import io
 import json
 from collections.abc import Iterator
 
-from pytest_energybench.reports.columns import COLUMNS
-from pytest_energybench.reports.phrases import estimate, meter_and_cards, shown_unit
+from pytest_energybench.reports.columns import OF_ANY_TEST
+from pytest_energybench.reports.phrases import estimate, meter_and_cards
 from pytest_energybench.reports.rows import Row, ordered_rows
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.intervals import Metric
-from pytest_energybench.results.metrics import HIGHER_IS_BETTER
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER, shown_unit
 from pytest_energybench.results.runs import Run, stands
 
 _CSV_ORDER = (
@@ -32,9 +32,10 @@ def as_csv(run: Run) -> str:
     """One line for each metric of each test, in SI units."""
     axes = dict.fromkeys(f"axis_{axis}" for record in run.records.values() for axis in record.subject.axes)
     of_run = {"run": run.name, "datetime": run.datetime, "commit": run.commit, "partial": run.partial}
-    lines = [line | {"group": run.groups.get(row.nodeid)} for row in ordered_rows(run) for line in _csv_lines(row)]
+    lines = [line for row in ordered_rows(run) for line in _csv_lines(row, run)]
     lines += [{"test": test, "metric": "time", "value": mean, "unit": "s"} for test, mean in run.plain_seconds.items()]
-    lines += [{"test": test, "outcome": "failed", "reason": cause} for test, cause in run.causes.items()]
+    without_figure = (test for test in dict.fromkeys([*run.unmeasured, *run.causes]) if test not in run.records)
+    lines += [{"test": test, "outcome": "failed", "reason": run.causes.get(test)} for test in without_figure]
     columns = [*dict.fromkeys([*_CSV_ORDER, *(name for line in lines for name in line if name not in axes)]), *axes]
     text = io.StringIO()
     writer = csv.writer(text)
@@ -45,16 +46,17 @@ def as_csv(run: Run) -> str:
     return text.getvalue()
 
 
-def _csv_lines(row: Row) -> Iterator[dict[str, object]]:
+def _csv_lines(row: Row, run: Run) -> Iterator[dict[str, object]]:
     record, meter, verdict = row.record, row.record.meter, row.record.verdict
     of_test: dict[str, object] = {
         "test": row.nodeid,
-        **{name: value for column in COLUMNS for name, value in column.csv_values(row).items()},
+        **{name: value for column in OF_ANY_TEST for name, value in column.csv_values(row).items()},
         "watts_per_core": meter.watts_per_core,
         "devices": "; ".join(device.name for device in meter.devices),
         "uuids": "; ".join(device.uuid for device in meter.devices),
         "outcome": record.outcome,
-        "reason": verdict and verdict.reason,
+        "group": run.groups.get(row.nodeid),
+        "reason": run.causes.get(row.nodeid) or (verdict and verdict.reason),
         "explanation": verdict and " ".join(verdict.explanation),
         "drift": verdict and verdict.drift,
         **record.subject.model_dump(include={"workload", "entry", "implementation"}),

@@ -28,7 +28,7 @@ _FORMS: dict[str, Callable[[Sequence[Run]], str]] = {
     ".md": lambda runs: as_markdown(runs[-1]),
     ".html": _as_html,
     ".csv": lambda runs: exports.as_csv(runs[-1]),
-    ".txt": lambda runs: "\n".join(terminal.render(runs[-1], _TEXT_WIDTH, colour=False)) + "\n",
+    ".txt": lambda runs: "\n".join(terminal.render(runs[-1], _TEXT_WIDTH, colour=False, verbose=True)) + "\n",
     ".bmf.json": lambda runs: exports.as_bencher(runs[-1]),
     ".bencher.json": lambda runs: exports.as_bencher(runs[-1]),
     ".json": lambda runs: exports.as_github_action_benchmark(runs[-1]),

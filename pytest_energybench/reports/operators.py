@@ -13,7 +13,6 @@ from pytest_energybench.results.intervals import Interval
 from pytest_energybench.results.record import Operator, Record
 from pytest_energybench.results.units import readable
 
-HEADINGS = ["share", "energy", "95%", "calls", "operator", "module", "shapes"]
 FIGURE_COLUMNS = range(4)
 _MOST_OPERATORS, _MOST_MODULES, _MOST_NAMED = 12, 6, 6
 
@@ -40,19 +39,20 @@ def parts(record: Record) -> list[Part]:
     return [*found, Part("GPU waits for host", waiting_j), Part("left over", other_j)]
 
 
+def headings(record: Record) -> list[str]:
+    energy = "est. energy" if record.meter.estimated else "energy"
+    return ["share", energy, "95%", "calls", "operator", "module", "shapes"]
+
+
 def table(record: Record) -> list[list[str]]:
     return [[*_figures(part.energy_j, record), *_described(part)] for part in parts(record)]
 
 
 def _figures(energy_j: Interval, record: Record) -> list[str]:
-    share, mark = (
-        energy_j.value / record.metrics["energy"].value,
-        phrases.ESTIMATE_MARK if record.meter.estimated else "",
-    )
-    reach_j = energy_j.longer_side
+    share, reach_j = energy_j.value / record.metrics["energy"].value, energy_j.longer_side
     is_sure = reach_j < abs(energy_j.value)
     interval = phrases.interval(energy_j.in_unit("J")) if is_sure else f"±{readable(reach_j, 'J')}"
-    return [f"{share:.1%}" if abs(share) >= 0.01 else f"{share:.3%}", mark + readable(energy_j.value, "J"), interval]
+    return [f"{share:.1%}" if abs(share) >= 0.01 else f"{share:.3%}", readable(energy_j.value, "J"), interval]
 
 
 def _described(part: Part) -> list[str]:
@@ -77,4 +77,4 @@ def footnotes(record: Record) -> Iterator[str]:
 
 def title(name: str, record: Record) -> str:
     call = "pass" if record.subject.kind == "model" else "call"
-    return f"Operators of {name}: {phrases.figure(record, 'energy')} for each {call}"
+    return f"Operators of {name}: {readable(record.metrics['energy'].value, 'J')} for each {call}"

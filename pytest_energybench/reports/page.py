@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from pytest_energybench.reports import charts, operators
-from pytest_energybench.reports.columns import COLUMNS, FIGURE_HEADINGS, OTHER_FIGURES, TEST, full_table
-from pytest_energybench.reports.phrases import MeterLegend
-from pytest_energybench.reports.remarks import remarks, summary
-from pytest_energybench.reports.rows import DOUBTFUL, FAILING, Group, groups
+from pytest_energybench.reports import charts, columns, operators
+from pytest_energybench.reports.phrases import MeterLegend, other_figures
+from pytest_energybench.reports.remarks import remarks
+from pytest_energybench.reports.rows import DOUBTFUL, FAILING, Group, Row, groups
+from pytest_energybench.reports.summary import choices, summarise
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.runs import Run
 
@@ -32,10 +33,9 @@ class _Line(NamedTuple):
 
     place: int
     """Among all the tests, which is where the page's script finds its charts."""
-    nodeid: str
+    row: Row
+    label: str
     style: str
-    cells: dict[str, str]
-    sort_keys: dict[str, float | None]
     other_figures: str
     """Too long for a column, so they get a line of their own."""
 
@@ -44,10 +44,7 @@ def as_html(runs: Sequence[Run]) -> str:
     run = runs[-1]
     grouped, meters = groups(run), MeterLegend(run.records.values())
     rows = [row for group in grouped for row in group.rows]
-    headings, table = full_table(rows, meters)
-    cells = (dict(zip(headings, line, strict=True)) for line in table)
-    columns = {one: "figure" if one in FIGURE_HEADINGS else one.split()[0].lower() for one in headings}
-    columns.pop(OTHER_FIGURES, None)
+    shown, places = columns.filled(columns.OF_ANY_TEST, rows, meters), itertools.count()
     workloads = list(charts.workload_charts(rows, meters))
     tests = [
         {
@@ -57,15 +54,15 @@ def as_html(runs: Sequence[Run]) -> str:
         }
         for row in rows
     ]
-    numbered = enumerate(cells)
     return _TEMPLATES.get_template("page.html").render(
         run=charts.describe(run),
-        failed=run.failed or run.gate_failed,
-        summary=summary(run, rows),
+        summary=summarise(run, rows),
+        choices=list(choices(run, grouped, meters)),
         meters=meters.legend,
         remarks=remarks(run, rows),
-        columns=columns,
-        groups=[(group.title, list(_lines(group, numbered))) for group in grouped],
+        unaffected=run.unaffected,
+        columns=shown,
+        groups=[(group.title, list(_lines(group, places, meters))) for group in grouped],
         workloads=workloads,
         rows=rows,
         operators=operators,
@@ -74,10 +71,9 @@ def as_html(runs: Sequence[Run]) -> str:
     )
 
 
-def _lines(group: Group, numbered: Iterator[tuple[int, dict[str, str]]]) -> Iterator[_Line]:
+def _lines(group: Group, places: Iterator[int], meters: MeterLegend) -> Iterator[_Line]:
     for row, label in zip(group.rows, group.labels(), strict=True):
-        place, cells = next(numbered)
-        cells[TEST] = label if group.title else row.nodeid
         style = "failing" if row.severity <= FAILING else "doubtful" if row.severity == DOUBTFUL else ""
-        sort_keys = {column.heading: column.sort_key(row) for column in COLUMNS}
-        yield _Line(place, row.nodeid, style, cells, sort_keys, cells.get(OTHER_FIGURES, ""))
+        yield _Line(
+            next(places), row, label if group.title else row.nodeid, style, "; ".join(other_figures(row, meters))
+        )

@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 
+from pytest_energybench.gate import explanation
 from pytest_energybench.reports.rows import Row
 from pytest_energybench.reports.text import counted
 from pytest_energybench.results.intervals import Metric
-from pytest_energybench.results.metrics import LATENCIES, MAX_LOAD, PERCENTILES, headline
+from pytest_energybench.results.metrics import LATENCIES, MAX_LOAD, PERCENTILES, headline, is_metered, shown_unit
 from pytest_energybench.results.record import MeterInfo, ReasonCode, Record
 from pytest_energybench.results.runs import failed_its_gate
 from pytest_energybench.results.units import readable
@@ -17,23 +18,10 @@ ESTIMATE_MARK = "est. "
 _WIDEST_PLAIN_TIE_RATIO = 1.1  # a wider tie says more of the noise than of the candidates, so its ratio is shown
 
 
-def _marked(record: Record, value: float, unit: str) -> str:
-    return (ESTIMATE_MARK if record.is_estimate(unit) else "") + readable(value, unit)
-
-
 def figure(record: Record, name: str) -> str:
+    """A figure that stands alone, and so carries its own mark if it is an estimate."""
     metric = record.metrics[name]
-    return _marked(record, metric.value, shown_unit(name, metric))
-
-
-def shown_unit(name: str, metric: Metric) -> str:
-    """J/token for energy_per_token, whether or not the record spells that out."""
-    per = name.partition("energy_per_")[2]
-    return f"{metric.unit}/{per}" if per and "/" not in metric.unit else metric.unit
-
-
-def energy(row: Row) -> str:
-    return figure(row.record, headline(row.record))
+    return (ESTIMATE_MARK if record.is_estimate(metric.unit) else "") + readable(metric.value, shown_unit(name, metric))
 
 
 def interval(metric: Metric) -> str:
@@ -60,10 +48,14 @@ def meter_and_cards(meter: MeterInfo, with_uuids: bool = False) -> str:
 
 
 class MeterLegend:
-    """The meters of a run. When its rows differ in theirs, each has a mark that the rows carry."""
+    """The meters of a run. When its rows differ in theirs, each has a mark that the rows carry.
+
+    Only where estimates stand among readings is each marked. Otherwise a table's headings say so, once.
+    """
 
     def __init__(self, records: Iterable[Record]) -> None:
         distinct = {meter_and_cards(record.meter, with_uuids=True): record.meter for record in records}
+        self.are_all_estimates = all(meter.estimated for meter in distinct.values())
         self._marks = {text: f"[{number}]" for number, text in enumerate(distinct, start=1)}
         self.legend = [f"Meter {mark}: {text}" for text, mark in self._marks.items()]
         if len(distinct) == 1:
@@ -71,6 +63,14 @@ class MeterLegend:
 
     def mark(self, record: Record) -> str:
         return self._marks[meter_and_cards(record.meter, with_uuids=True)] if len(self._marks) > 1 else ""
+
+    def marked(self, record: Record, text: str) -> str:
+        """A text that rests on the record's meter."""
+        return ESTIMATE_MARK + text if text and record.meter.estimated and not self.are_all_estimates else text
+
+    def figure(self, record: Record, name: str) -> str:
+        text = figure(record, name)
+        return text.removeprefix(ESTIMATE_MARK) if self.are_all_estimates else text
 
 
 def change(row: Row) -> str:
@@ -89,16 +89,44 @@ def change(row: Row) -> str:
     return " ".join(words) + (f", latency {latency.share:+.0%}" if latency and not is_shown else "")
 
 
-def costs(row: Row) -> list[str]:
-    if not (found := row.costs):
-        return []
-    mark, of = ESTIMATE_MARK if row.record.meter.estimated else "", f"/million {found.of}"
-    texts = [readable(found.wh.value, "Wh")]
-    if found.money:
-        amount, currency = readable(found.money.value, "").strip(), found.money.unit
-        texts.append(f"{amount} {currency}" if currency.isalpha() else f"{currency or 'cost '}{amount}")
-    texts += [f"{readable(found.co2_g.value, 'g')} CO2"] if found.co2_g else []
-    return [f"{mark}{text}{of}" for text in texts]
+def amounts(row: Row, meters: MeterLegend) -> tuple[str, str]:
+    """The base's figure and the new one, of the metric that decided the verdict. A new test has only the second."""
+    if not (row.change and row.record.verdict):
+        return "", meters.figure(row.record, headline(row.record))
+    was, now = explanation.amounts(row.change[0], row.record.verdict.changes, row.record)
+    return (meters.marked(row.record, was), meters.marked(row.record, now)) if moved_in_energy(row) else (was, now)
+
+
+def moved_in_energy(row: Row) -> bool:
+    return not row.change or is_metered(row.record.metrics[row.change[0]].unit)
+
+
+def interval_of_change(row: Row) -> str:
+    return f"{row.change[1].low:+.1%} to {row.change[1].high:+.1%}" if row.change else ""
+
+
+def money(row: Row, meters: MeterLegend) -> str:
+    if not (row.costs and row.costs.money):
+        return ""
+    amount, currency = readable(row.costs.money.value, "").strip(), row.costs.money.unit
+    text = f"{amount} {currency}" if currency.isalpha() else f"{currency or 'cost '}{amount}"
+    return meters.marked(row.record, f"{text}/million {row.costs.of}")
+
+
+def co2(row: Row, meters: MeterLegend) -> str:
+    if not (row.costs and row.costs.co2_g):
+        return ""
+    return meters.marked(row.record, f"{readable(row.costs.co2_g.value, 'g')} CO2/million {row.costs.of}")
+
+
+def tokens_per_second(record: Record) -> str:
+    return readable(speed.value, "").strip() if (speed := record.metrics.get("tokens_per_second")) else ""
+
+
+def per_unit(record: Record, meters: MeterLegend) -> list[str]:
+    """Its energy for each unit of work, such as a FLOP or a request, besides its headline."""
+    names = (name for name in record.metrics if name.startswith("energy_per_") and name != headline(record))
+    return [meters.figure(record, name) for name in names]
 
 
 def max_load(record: Record) -> list[str]:
@@ -119,14 +147,14 @@ def latency_changes(record: Record) -> list[str]:
     return [f"against the baseline: {', '.join(moved)}"] if moved else []
 
 
-def against_reference(row: Row) -> str:
+def against_reference(row: Row, meters: MeterLegend) -> str:
     if row.reference is None or row.energy_saved is None or row.speed_up is None:
         return ""
     saved = f"{row.energy_saved:.1%}" if row.energy_saved > 0.99 else f"{abs(row.energy_saved):.0%}"
     speed = readable(row.speed_up, "").strip()
-    mark, direction = ESTIMATE_MARK if row.record.meter.estimated else "", "less" if row.energy_saved >= 0 else "more"
+    direction = "less" if row.energy_saved >= 0 else "more"
     caveat = "" if row.differs_from_reference else " (within noise)"
-    return f"{mark}{saved} {direction} energy{caveat}, {speed}x speed"
+    return meters.marked(row.record, f"{saved} {direction} energy{caveat}, {speed}x speed")
 
 
 def ranking(row: Row) -> str:
@@ -143,18 +171,21 @@ def ranking(row: Row) -> str:
     return mark + (", fastest" if rank.is_fastest else "")
 
 
-def other_figures(row: Row) -> list[str]:
+def other_figures(row: Row, meters: MeterLegend) -> list[str]:
     """What a model has beyond its energy per token, and a function's energy for each of its units."""
     record = row.record
     metrics, details = record.metrics, record.details
-    found = [figure(record, name) for name in metrics if name.startswith("energy_per_") and name != headline(record)]
+    found = [*max_load(record), *latency_changes(record)]
     if (steady := metrics.get("steady_energy_per_token")) and steady != row.figure:
-        found.insert(0, f"steady {figure(record, 'steady_energy_per_token')} {interval(steady)}")
-    found = [*max_load(record), *latency_changes(record), *found, *costs(row)]
+        found.append(f"steady {meters.figure(record, 'steady_energy_per_token')} {interval(steady)}")
+    found += per_unit(record, meters)
+    if row.costs:
+        found.append(meters.marked(record, f"{readable(row.costs.wh.value, 'Wh')}/million {row.costs.of}"))
+        found += filter(None, [money(row, meters), co2(row, meters)])
     if isinstance(wh := details.get("wh_per_1000_queries"), int | float):
-        found.append(f"{_marked(record, wh, 'Wh')}/1,000 queries")
-    if speed := metrics.get("tokens_per_second"):
-        found.append(readable(speed.value, "tokens/s"))
+        found.append(meters.marked(record, f"{readable(wh, 'Wh')}/1,000 queries"))
+    if speed := tokens_per_second(record):
+        found.append(f"{speed} tokens/s")
     if "goodput" in metrics:
         found.append(f"goodput {figure(record, 'goodput')}")
     if "time_to_first_token" in metrics:
@@ -169,7 +200,7 @@ def other_figures(row: Row) -> list[str]:
     if row.in_sweep.divergence:
         found.append(f"replies diverge {row.in_sweep.divergence.share:.0%} from the first point's")
     phases = [phase for phase in ("prefill", "decode") if f"{phase}_energy" in metrics]
-    found += [f"{phase} {figure(record, f'{phase}_energy')}/pass" for phase in phases]
+    found += [f"{phase} {meters.figure(record, f'{phase}_energy')}/pass" for phase in phases]
     if record.subject.kind != "kernel" and (dataset := details.get("dataset")):
         found.append(f"dataset {dataset}")
     return found

@@ -1,4 +1,4 @@
-"""What a report says besides its figures: each distinct text once, with the tests that share it."""
+"""What a report says besides its failures and figures: each distinct text once, with the tests that share it."""
 
 from __future__ import annotations
 
@@ -6,27 +6,16 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from pytest_energybench.errors import first_names
 from pytest_energybench.reports.rows import Row
-from pytest_energybench.reports.text import counted
 from pytest_energybench.results.costs import Factors
-from pytest_energybench.results.runs import Run
+from pytest_energybench.results.record import Verdict
+from pytest_energybench.results.runs import Run, stands
 from pytest_energybench.results.units import readable
 
-_NAMES_SHOWN = 3
-_LISTED_NAMES_SHOWN = 20
-_KINDS = (
-    *("Gate failed", "Partial run", "Regressed", "Over SLO", "Discredited", "Failed", "Not comparable"),
-    *("Inconclusive", "Drift", "Accepted", "Improved", "New", "Vanished", "Warning", "Note", "Time only"),
-)
-_KIND_OF_STATUS = {
-    "regressed": "Regressed",
-    "over SLO": "Over SLO",
-    "not comparable": "Not comparable",
-    "inconclusive": "Inconclusive",
-    "accepted": "Accepted",
-    "improved": "Improved",
-    "new": "New",
-}
+_NAMES_SHOWN, _VANISHED_SHOWN = 3, 20
+_OF_VERDICTS = ("Regressed", "Not comparable", "Inconclusive", "Accepted", "Improved")
+_KINDS = (*_OF_VERDICTS, "Drift", "Vanished", "Warning", "Note", "Time only")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,55 +23,39 @@ class Remark:
     kind: str
     text: str
     tests: str = ""
-    failing: bool = False
     details: tuple[str, ...] = ()
-    """Further lines, such as a regression's explanation."""
+    """Further lines, such as a change's explanation."""
+    is_background: bool = False
+    """Whether it asks nothing of the reader. The terminal shows these with -v, and other forms fold them."""
 
     @property
     def body(self) -> str:
         return f"{self.tests}: {self.text}" if self.tests else self.text
 
 
-def summary(run: Run, rows: Sequence[Row]) -> str:
-    """Such as "3 tests against 0001_main: 1 regressed, 2 unchanged. The gate failed."."""
-    text = counted(len(rows), "test") + (f" against {run.baseline}" if run.baseline else "")
-    if tally := collections.Counter(row.status for row in rows if row.status):
-        text += ": " + ", ".join(f"{number:,} {status}" for status, number in tally.items())
-    text += f"; {len(set(run.unmeasured)):,} failed with no figure" if run.unmeasured else ""
-    text += f"; {len(run.unaffected):,} not affected" if run.unaffected else ""
-    text += f"; {len(run.vanished):,} vanished" if run.vanished else ""
-    return f"{text}." + (" The gate failed." if run.failed or run.gate_failed else "")
-
-
 def remarks(run: Run, rows: Sequence[Row]) -> list[Remark]:
     """The remarks on a run, the gravest first."""
-    found = [Remark("Gate failed", problem, failing=True) for problem in dict.fromkeys(map(str, run.problems))]
-    if run.partial:
-        found.append(Remark("Partial run", "it stopped early, so some tests were never measured."))
-    if run.baseline_note:
-        found.append(Remark("Note", run.baseline_note))
     sharing: dict[Remark, dict[str, None]] = collections.defaultdict(dict)
     for row in rows:
-        for said in _said_of(row):
+        for said in (*_on_the_verdict(row), *_on_the_figures(row)):
             sharing[said][row.name] = None
+    found = []
     for said, names in sharing.items():
-        shown = _LISTED_NAMES_SHOWN if said.kind in ("New", "Failed") else _NAMES_SHOWN
         everyone = len(names) == len(rows) > _NAMES_SHOWN
-        found.append(
-            dataclasses.replace(said, tests=f"all {len(rows):,} tests" if everyone else _some(list(names), shown))
-        )
-    by_cause = collections.defaultdict(list)
-    for nodeid in dict.fromkeys([*run.unmeasured, *run.causes]):
-        by_cause[run.causes.get(nodeid, "no figure was measured.")].append(nodeid)
-    found += [Remark("Failed", cause, _some(nodeids), failing=True) for cause, nodeids in by_cause.items()]
+        tests = f"all {len(rows):,} tests" if everyone else first_names(list(names), _NAMES_SHOWN)
+        found.append(dataclasses.replace(said, tests=tests))
     if run.factors.are_given and rows:
         found.append(Remark("Note", costs_in_words(run.factors)))
     if run.vanished:
-        found.append(Remark("Vanished", "in the baseline, but not in this run.", _some(list(map(str, run.vanished)))))
+        found.append(
+            Remark("Vanished", "in the baseline, but not in this run.", first_names(run.vanished, _VANISHED_SHOWN))
+        )
     if run.plain_seconds:
         timed = [f"{nodeid} ({readable(seconds, 's')})" for nodeid, seconds in run.plain_seconds.items()]
-        found.append(Remark("Time only", "timed by pytest-benchmark, with no energy.", _some(timed, _NAMES_SHOWN)))
-    return sorted(found, key=lambda remark: (_KINDS.index(remark.kind), not remark.failing))
+        found.append(
+            Remark("Time only", "timed by pytest-benchmark, with no energy.", first_names(timed, _NAMES_SHOWN))
+        )
+    return sorted(found, key=lambda remark: _KINDS.index(remark.kind))
 
 
 def costs_in_words(factors: Factors) -> str:
@@ -92,30 +65,41 @@ def costs_in_words(factors: Factors) -> str:
     return f"costs are of the metered devices' electricity alone, at {' and '.join(given)} for each kWh."
 
 
-def _said_of(row: Row) -> Iterator[Remark]:
-    record, verdict = row.record, row.record.verdict
-    why = tuple(verdict.explanation) if verdict else ()
-    if record.faults:
-        yield from (Remark("Discredited", fault, failing=True) for fault in record.faults)
-    elif row.status == record.outcome:
-        yield Remark("Failed", f"the test's outcome is {record.outcome!r}, so its figures do not count.", failing=True)
-    elif verdict and row.status in _KIND_OF_STATUS:
-        yield Remark(_KIND_OF_STATUS[row.status], verdict.reason, failing=verdict.failed, details=why)
-    if verdict and verdict.drift:
+def _on_the_verdict(row: Row) -> Iterator[Remark]:
+    """Of a test that did not fail. Its row shows the change, so only the rest of the reason needs to be read."""
+    if not (verdict := row.record.verdict):
+        return
+    if not verdict.failed and stands(row.record) and (kind := row.status.capitalize()) in _OF_VERDICTS:
+        rest = verdict.reason
+        if row.change and rest.startswith(f"{row.change[0]} {row.change[1].share:+.1%} ("):
+            change, stop, rest = rest.partition(". ")
+            yield Remark(kind, change + stop.strip(), details=tuple(verdict.explanation), is_background=True)
+        if rest:
+            yield Remark(kind, rest, is_background=kind == "Improved")
+    if verdict.drift:
         yield Remark("Drift", verdict.drift)
+    for note in beyond_the_explanation(verdict):
+        if gives_advice(note) or not verdict.failed:  # a failure lists the others itself
+            yield Remark("Note", note, is_background=not gives_advice(note))
+
+
+def beyond_the_explanation(verdict: Verdict) -> Iterator[str]:
+    """The verdict's notes that say something more."""
+    return (note for note in verdict.notes if not any(note.removesuffix(".") in line for line in verdict.explanation))
+
+
+def _on_the_figures(row: Row) -> Iterator[Remark]:
+    record, verdict = row.record, row.record.verdict
     if row.is_unranked:
-        yield Remark(
-            "Note", "not ranked in its group, as its card, meter, launch, cache or inputs are not the others'."
-        )
+        yield Remark("Note", "not ranked: its card, meter, launch, cache or inputs are not those of its group.")
     if row.in_sweep.problem and not row.in_sweep.is_garbage:  # garbage is among the run's problems
         yield Remark("Warning", row.in_sweep.problem)
-    if row.in_sweep.is_disputed:
-        yield Remark("Note", "none is named the cheapest, as no majority agrees with the first point's replies.")
-    yield from (Remark("Warning", warning) for warning in record.warnings)
-    for note in (*(verdict.notes if verdict else ()), *record.notes):
-        if not any(note.removesuffix(".") in line for line in why):
-            yield Remark("Note", note)
+    yield from (Remark("Warning", text) for text in record.warnings if not (verdict and text in verdict.reason))
+    # A verdict's way out was chosen with all the evidence, and a note's advice must not compete with it.
+    has_way_out = bool(verdict and (verdict.failed or verdict.status == "inconclusive"))
+    yield from (Remark("Note", note, is_background=has_way_out or not gives_advice(note)) for note in record.notes)
 
 
-def _some(names: Sequence[str], shown: int = _LISTED_NAMES_SHOWN) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+def gives_advice(note: str) -> bool:
+    """A note states its fact in one sentence. If the reader can act on it, a second says how."""
+    return ". " in note

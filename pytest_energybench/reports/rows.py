@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from pytest_energybench.gate import quality
 from pytest_energybench.gate.change import change
 from pytest_energybench.gate.comparability import OF_THE_WORK, comparable_sets, obstacles
+from pytest_energybench.reports.text import differing_words
 from pytest_energybench.results.costs import Costs, costs
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import MAX_LOAD, headline
 from pytest_energybench.results.record import REFERENCE, Change, ReasonCode, Record
-from pytest_energybench.results.runs import Run, failed_its_gate, failed_only_its_slo, stands
+from pytest_energybench.results.runs import Run, failed_its_gate, stands
 
 FAILING, DOUBTFUL, ORDINARY = 1, 2, 3
 """Severities. A regression's is 0."""
@@ -92,10 +93,14 @@ class Row:
         return self.record.metrics[headline(self.record)]
 
     @property
+    def has_failed(self) -> bool:
+        return self.record.outcome == "failed" or bool(self.record.faults) or failed_its_gate(self.record)
+
+    @property
     def severity(self) -> int:
         if self.status == "regressed":
             return 0
-        if self.record.outcome != "passed" or self.record.faults or failed_its_gate(self.record):
+        if self.has_failed or self.record.outcome != "passed":
             return FAILING
         return DOUBTFUL if self.status in ("inconclusive", "not comparable", "accepted") else ORDINARY
 
@@ -115,6 +120,10 @@ class Row:
             metric for metric in ordered if metric in gated and verdict.changes[metric].status == verdict.status
         ]
         return next(((metric, verdict.changes[metric]) for metric in deciding or ordered), None)
+
+    @property
+    def change_share(self) -> float:
+        return self.change[1].share if self.change else 0.0
 
     @property
     def energy_saved(self) -> float | None:
@@ -141,8 +150,13 @@ class Group:
     def labels(self) -> list[str]:
         """What tells each row from the others under the title."""
         subjects = [row.record.subject for row in self.rows]
+        short = {key: short_values(self.rows, key) for key in {key for one in subjects for key in one.axes}}
         settings = [
-            [f"{key.rpartition('.')[2]}={value}" for key, value in one.axes.items() if key != "backend"]
+            [
+                f"{key.rpartition('.')[2]}={short[key][str(value)]}"
+                for key, value in one.axes.items()
+                if key != "backend"
+            ]
             for one in subjects
         ]
         shared = set(settings[0]).intersection(*settings)
@@ -159,6 +173,17 @@ class Group:
         if all(one.entry for one in subjects) and all(labels) and len(set(labels)) == len(self.rows):
             return labels
         return [row.name for row in self.rows]
+
+
+def short_values(rows: Sequence[Row], axis: str) -> dict[str, str]:
+    """For each value of an axis, what tells it from the others."""
+    return differing_words({str(axes[axis]) for row in rows if axis in (axes := row.record.subject.axes)})
+
+
+def changed(rows: Sequence[Row]) -> list[Row]:
+    """Of a gate's rows, those that neither failed nor stayed as they were: doubts first, then the largest changes."""
+    moved = (row for row in rows if row.status != "unchanged" and not row.has_failed)
+    return sorted(moved, key=lambda row: (row.severity, -abs(row.change_share)))
 
 
 def short_names(nodeids: list[str]) -> dict[str, str]:
@@ -230,11 +255,9 @@ def _status(record: Record, run: Run) -> str:
         return ""
     if record.verdict.accepted:
         return "accepted"
-    if failed_only_its_slo(record):
-        return "over SLO"
     if record.verdict.status == "new" and not run.baseline and record.verdict.codes == [ReasonCode.SLO]:
         return "in SLO"
-    return "in budget" if record.verdict.status == "new" and not run.baseline else record.verdict.status
+    return "in budget" if record.verdict.status == "new" and not run.baseline else record.verdict.word
 
 
 def _value(record: Record, metric: str) -> float:

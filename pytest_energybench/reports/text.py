@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 
 _GAP = ".."
+_LEAST_TAIL = 4
 
 
 def printable(text: str) -> str:
@@ -49,7 +50,7 @@ def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[
     return ["  ".join(padded(text, widths[at], at in right) for at, text in enumerate(row)).rstrip() for row in rows]
 
 
-def wrapped(text: str, width: int, indent: str = "", hanging: str = "") -> list[str]:
+def wrapped(text: str, width: int, indent: str = "", hanging: str = "", breaks_words: bool = True) -> list[str]:
     text, hanging = printable(text), hanging or indent
     if len(indent) + cells(text) <= width:
         return [indent + text]
@@ -60,14 +61,32 @@ def wrapped(text: str, width: int, indent: str = "", hanging: str = "") -> list[
         initial_indent=indent,
         subsequent_indent=hanging,
         break_on_hyphens=False,
+        break_long_words=breaks_words,
     )
+
+
+def differing_words(texts: Collection[str]) -> dict[str, str]:
+    """Each text without the words with which all begin and end. Of two commands, that leaves the flag that differs."""
+    split = {text: text.split(" ") for text in texts}
+    if len(split) < 2:
+        return {text: text for text in texts}
+    start = _shared_length(split.values())
+    if start and next(iter(split.values()))[start - 1].startswith("-"):
+        start -= 1  # a value says nothing without its flag
+    end = _shared_length(words[start:][::-1] for words in split.values())
+    return {text: " ".join(words[start : len(words) - end]) or "(none)" for text, words in split.items()}
+
+
+def _shared_length(sequences: Iterable[Sequence[str]]) -> int:
+    """Of the start that they all have."""
+    return len(os.path.commonprefix(list(map(list, sequences))))  # noqa: RUF071 (these are no paths)
 
 
 def shortened(names: Iterable[str], width: int) -> dict[str, str]:
     """Each name within `width`, and unlike the others. One that cannot be both is left whole."""
     short = {name: _without_middle(name, width) for name in names}
     for alike in _clashes(short):
-        shared = len(os.path.commonprefix(alike))  # noqa: RUF071 (characters are what is wanted)
+        shared = _shared_length(alike)
         # Cut from the shared start instead, keeping the word in which they differ.
         start = max(shared - width // 4, *(alike[0].rfind(mark, 0, shared) + 1 for mark in "[-_/: "))
         for name in alike:
@@ -90,5 +109,6 @@ def _without_middle(name: str, width: int, lead: int = 0) -> str:
     if cells(name) <= width:
         return name
     kept = max(2, (width - len(_GAP)) // _widest_character(name))
-    head = min(kept - 1, (kept + lead) // 2)
+    function = name.find("[") + 1  # its parameters are cut before its own name is
+    head = min(kept - 1, max((kept + lead) // 2, function if function <= kept - _LEAST_TAIL else 0))
     return name[:head] + _GAP + name[head - kept :]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pytest_energybench.errors import EnergybenchError, suggestion
 
 if TYPE_CHECKING:
+    from pytest_energybench.results.intervals import Metric
     from pytest_energybench.results.record import Record, Status
 
 
@@ -62,6 +63,12 @@ def counted_for(metric: str) -> str:
     if metric in PERCENTILES:
         return "token" if PERCENTILES[metric][0] in ("itl", "tpot") else "request"
     return metric.partition("energy_per_")[2] or ("request" if metric == "time_to_first_token" else "call")
+
+
+def shown_unit(name: str, metric: Metric) -> str:
+    """J/token for energy_per_token, whether or not the record spells that out."""
+    per = name.partition("energy_per_")[2]
+    return f"{metric.unit}/{per}" if per and "/" not in metric.unit else metric.unit
 
 
 def is_metered(unit: str) -> bool:

@@ -317,6 +317,13 @@ class Verdict(Stored):
     drift: str | None = None
     """A rise over several saved runs, each too small to fail."""
 
+    @property
+    def word(self) -> str:
+        """The status as reports give it. A limit that is broken is no regression, as it needs no baseline."""
+        if self.status == "regressed" and self.codes and set(self.codes) <= {ReasonCode.BUDGET, ReasonCode.SLO}:
+            return "over budget" if ReasonCode.BUDGET in self.codes else "over SLO"
+        return self.status
+
 
 class Record(Stored):
     schema_version: int = Field(default=SCHEMA, alias="schema")
@@ -343,7 +350,7 @@ class Record(Stored):
     unchecked: list[str] = []
     """Those warnings by which a saving could be work that was left undone."""
     notes: list[str] = []
-    """What a reader should know, though the figures stand."""
+    """What a reader should know, though the figures stand. Each is one sentence, and then any advice."""
     method: dict[str, str] = {}
     """How the work was run, such as launch: graph. Results are compared only if `method_asked` is equal."""
     subject: Subject = Subject()

@@ -55,7 +55,7 @@ class Run:
     unmeasured: list[str] = dataclasses.field(default_factory=list)
     """Energy tests that failed before they had a figure."""
     causes: dict[str, str] = dataclasses.field(default_factory=dict)
-    """By test id, why another process, such as its server, failed it."""
+    """By the id of a test or a file, why it failed, unless its verdict says so."""
     skipped: list[str] = dataclasses.field(default_factory=list)
     """Energy tests that ended with no figure and no failure, and files that skipped as a whole."""
     unaffected: list[str] = dataclasses.field(default_factory=list)

@@ -8,6 +8,7 @@ import re
 from pytest_energybench.errors import EnergybenchError
 
 _PREFIXES = {"f": 1e-15, "p": 1e-12, "n": 1e-9, "µ": 1e-6, "m": 1e-3, "": 1.0, "k": 1e3, "M": 1e6}
+_FARTHEST_RATIO = 100
 _TYPED_PREFIXES = _PREFIXES | {"u": 1e-6, "μ": 1e-6, "K": 1e3}
 _TYPED_UNITS = {"j": ("J", 1.0), "wh": ("J", 3600.0), "w": ("W", 1.0), "s": ("s", 1.0)}
 _RATES = {"1/s": "token", "request/s": "request"}
@@ -27,13 +28,18 @@ _SYNONYMS = (
 )
 
 
-def readable(value: float, unit: str) -> str:
-    """Format an amount to three significant digits, with the prefix that suits them: 12.3 mJ."""
+def readable(value: float, unit: str, beside: float | None = None) -> str:
+    """Format an amount to three significant digits, with the prefix that suits them: 12.3 mJ.
+
+    One that is read `beside` another takes that one's prefix, unless they are too far apart.
+    """
     if unit == "requests" and value == round(value):
         return f"{value:,.0f} request{'s' * (value != 1)}"
     rounded, prefix = float(f"{value:.3g}"), ""
-    if rounded and unit[:1] in ("J", "W", "s") and not (unit == "s" and abs(rounded) >= 1):
-        prefix = next((name for name in reversed(_PREFIXES) if abs(rounded) >= _PREFIXES[name] * 0.9999), "f")
+    is_near = beside and 1 / _FARTHEST_RATIO < abs(value / beside) < _FARTHEST_RATIO
+    size = abs(float(f"{beside:.3g}") if is_near else rounded)
+    if size and unit[:1] in ("J", "W", "s") and not (unit == "s" and size >= 1):
+        prefix = next((name for name in reversed(_PREFIXES) if size >= _PREFIXES[name] * 0.9999), "f")
     scaled = rounded / _PREFIXES[prefix]
     decimals = max(0, 2 - math.floor(math.log10(abs(scaled)) + 1e-9)) if scaled else 0
     return f"{scaled:.{decimals}f} {prefix}{unit}"

@@ -94,11 +94,13 @@ class UserEngine(Engine):
     def check_fields(self, prompts: Sequence[Prompt]) -> None:
         if names := sorted({name for prompt in prompts for name in prompt.fields}):
             self.notes.append(
-                f"The prompts have {', '.join(names)}, which count only if the engine reads `prompt.fields`."
+                f"The prompts have {', '.join(names)}, which count only if the engine reads `prompt.fields`. "
+                "See that it does."
             )
         if any(prompt.has_media for prompt in prompts):
             self.notes.append(
-                "The prompts have images or audio, which count only if the engine reads `prompt.messages`."
+                "The prompts have images or audio, which count only if the engine reads `prompt.messages`. "
+                "See that it does."
             )
 
     def close(self) -> None:

@@ -37,22 +37,13 @@ def blanks_in(prompt: Prompt) -> dict[int, int]:
 
 
 def with_answers(prompt: Prompt, answers: Sequence[str]) -> Prompt:
-    """The turn with its blanks filled in. `answers` are those to its session's earlier requests.
-
-    A turn that is sent alone, as in a warm-up, lacks them. It gets as many common words as each would have tokens.
-    """
-    if not (blanks := blanks_in(prompt)):
-        return prompt
-    messages = list(prompt.messages)
-    for place, requests_ago in blanks.items():
-        is_known = requests_ago <= len(answers)
-        answer = answers[-requests_ago] if is_known else " a" * _reply_tokens(prompt, requests_ago)
-        messages[place] = {**messages[place], "content": answer}
-    return dataclasses.replace(prompt, messages=tuple(messages))
+    """The turn with its blanks filled in. `answers` are those to its session's earlier requests."""
+    return _filled(prompt, lambda requests_ago: answers[-requests_ago] if requests_ago <= len(answers) else "")
 
 
 def with_stand_ins(prompt: Prompt) -> Prompt:
-    return with_answers(prompt, ())
+    """The turn with as many common words in each blank as its reply will have tokens."""
+    return _filled(prompt, lambda requests_ago: " a" * _reply_tokens(prompt, requests_ago))
 
 
 def blank_tokens(prompt: Prompt) -> int:
@@ -84,3 +75,12 @@ def without_oldest_turns(prompt: Prompt, fits: Callable[[Prompt, int], bool], ro
 def _reply_tokens(prompt: Prompt, requests_ago: int) -> int:
     lengths = prompt.timing.earlier_lengths
     return lengths[-requests_ago] if requests_ago <= len(lengths) else 0
+
+
+def _filled(prompt: Prompt, answer: Callable[[int], str]) -> Prompt:
+    if not (blanks := blanks_in(prompt)):
+        return prompt
+    messages = list(prompt.messages)
+    for place, requests_ago in blanks.items():
+        messages[place] = {**messages[place], "content": answer(requests_ago)}
+    return dataclasses.replace(prompt, messages=tuple(messages))

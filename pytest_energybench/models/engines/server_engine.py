@@ -191,8 +191,10 @@ class ServerEngine(Engine):
             )
 
     def prepare(self, prompts: Sequence[Prompt], *, warm_up: bool = False) -> Pass:
-        traffic = self._closed_loop(prompts) if warm_up else self._traffic
-        return lambda: self.complete(prompts, traffic, is_measured=not warm_up)
+        if not warm_up:
+            return lambda: self.complete(prompts, self._traffic)
+        alone = list(map(conversations.with_stand_ins, prompts))  # the turns before them are not sent
+        return lambda: self.complete(alone, self._closed_loop(alone), is_measured=False)
 
     def complete(self, prompts: Sequence[Prompt], traffic: Sender, is_measured: bool = True) -> list[Reply]:
         if self._cache:

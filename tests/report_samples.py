@@ -95,6 +95,53 @@ def history(count=6):
     return [*runs[:-1], judge_saved_run(runs[-1], Baseline.of([runs[-2]]), Policy.from_flags(["energy:5%"]))]
 
 
+def one_regression_in_200():
+    before = {f"tests/test_attention.py::test_paged_attention_decode[bf16-{n}]": record() for n in range(200)}
+    return gated(before, before | {list(before)[77]: record(0.0139, 4.5e-5)}, "energy:2%")
+
+
+def mixed_gate():
+    """One of each thing that a gate can find."""
+    names = ("same", "better", "doubtful", "wrong", "worse", "intended", "gone")
+    before = {f"t.py::test_{name}": record(0.00099) for name in names}
+    costs_j = {"same": 0.00099, "better": 0.0005, "doubtful": 0.00104, "worse": 0.0012, "intended": 0.002}
+    after = {f"t.py::test_{name}": record(joules) for name, joules in costs_j.items()}
+    after["v.py::test_added[8]"] = record(0.003)
+    after["t.py::test_wrong"] = record(0.00099, outcome="failed")
+    before |= model(settings={"server.command": "vllm serve {model} --max-num-seqs 64"})
+    after |= model(768.0, 2.4, settings={"server.command": "vllm serve {model} --max-num-seqs 8"})
+    run = gated(before, after, accept=("test_intended",))
+    run.causes["t.py::test_wrong"] = "AssertionError: 12 of 4,096 elements differ."
+    run.unaffected = ["u.py::test_far", "u.py::test_away"]
+    return run
+
+
+def plain_run():
+    estimated = {"meter": cpu_estimate()}
+    records = kernel("reference", 0.01, 8e-4, launch="loop", **estimated)
+    records |= kernel("fused", 0.004, 3e-4, launch="loop", notes=["the cache may be warm: B is held."], **estimated)
+    records["t.py::test_sort"] = record(0.05, 0.004, notes=["it rests on one call. Measure for longer."], **estimated)
+    return Run("now", records | model(25.0, **estimated))
+
+
+def slo_sweep(limit_s=0.2):
+    """A sweep over whole commands, judged with no baseline."""
+    records = {}
+    for most, joules, ttft_s in ((8, 900.0, 0.05), (64, 640.0, 0.15), (256, 500.0, 0.4)):
+        [made] = model(joules, contest="chat", slo={"ttft_p99": limit_s}).values()
+        axes = {"server.command": f"vllm serve {{model}} --port {{port}} --max-num-seqs {most} --enforce-eager"}
+        subject = made.subject.replaced(entry=f"command_{most}", implementation="openai", axes=axes)
+        metrics = made.metrics | {"ttft_p99": metric(ttft_s, "s"), "itl_p50": metric(ttft_s / 10, "s")}
+        records[f"chat.yaml::openai[chat-command_{most}]"] = made.replaced(subject=subject, metrics=metrics)
+    return judge_saved_run(Run("now", records), Baseline(name=""), Policy())
+
+
+def dead_server():
+    nodeid = "chat.yaml::openai[chat]"
+    cause = "The server ended with status 1 before it was ready. The first error in its log is: out of memory."
+    return Run("now", {}, unmeasured=[nodeid], causes={nodeid: cause})
+
+
 def save(path, run):
     """As pytest-benchmark would have."""
     rows = [

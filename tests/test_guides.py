@@ -33,7 +33,7 @@ def test_the_guide_to_kernels(pytester):
     measured, gated = follow(pytester, "kernels", files, dearer)
     measured.assert_outcomes(passed=2)
     gated.assert_outcomes(failed=2)
-    gated.stdout.fnmatch_lines(["Commits: from main (*) to * with uncommitted changes.", "Where: in *"])
+    gated.stdout.fnmatch_lines(["Commits: from main (*) to * with uncommitted changes.", "  Where: in *"])
 
 
 @pytest.mark.thorough
@@ -53,6 +53,6 @@ def test_the_guide_to_serving_with_a_stand_in_for_vllm(pytester):
     config |= {"dataset": {"synthetic": {"input_len": 4, "output_len": 6}}, "sweep": {"options.max_num_seqs": [8]}}
     files = {"chat.energy.yaml": yaml.safe_dump(config)}
     measured, gated = follow(pytester, "serving", files, ("wrong-share=0", "wrong-share=1"))
-    measured.stdout.fnmatch_lines(["*max load * requests*"])
+    measured.stdout.fnmatch_lines(["test *max load*", "chat * requests *"])
     gated.assert_outcomes(failed=1)
-    gated.stdout.fnmatch_lines(["*quality: the replies diverge*", "Differs: server.command --wrong-share changed*"])
+    gated.stdout.fnmatch_lines(["*quality: the replies diverge*", "  Differs: server.command --wrong-share changed*"])

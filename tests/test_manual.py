@@ -37,7 +37,7 @@ def test_the_python_kernels_page_runs(pytester):
     )
     result = pytester.runpytest(*brief)
     result.assert_outcomes(passed=10)
-    result.stdout.fnmatch_lines(["swiglu (backward)", "*cheapest*", "*J/byte*"])
+    result.stdout.fnmatch_lines(["*cheapest*J/byte*", "swiglu (backward) *cheapest*"])
 
 
 def test_the_recipe_for_a_folder_of_problems_runs(pytester):
@@ -48,7 +48,7 @@ def test_the_recipe_for_a_folder_of_problems_runs(pytester):
     pytester.makepyfile(test_level1=blocks("docs/python-kernels.md", "python")[-1])
     result = pytester.runpytest("--energybench", "--energybench-max-time=0.05", "--energybench-cache=warm")
     result.assert_outcomes(passed=1)
-    result.stdout.fnmatch_lines(["test_level1?1_linear? *J *", "*J/flop*"])
+    result.stdout.fnmatch_lines(["test_level1?1_linear? *J *J/flop*"])
 
 
 def test_the_gate_pages_commands_catch_a_regression(pytester, monkeypatch):

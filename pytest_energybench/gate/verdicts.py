@@ -257,8 +257,8 @@ def _what_would_help(metric: str, found: Change, evidence: Evidence) -> str:
         return f"Threads on a virtual CPU vary that much between runs. {way_out}, or use --energybench-against."
     if is_on_a_vm(record):
         return "A virtual CPU varies that much between runs. Use --energybench-against, or a higher threshold."
-    more_runs = ", more saved runs, which show how alike two processes are" if record.meter.is_gpu else ""
-    return f"Try a higher threshold{more_runs}, or --energybench-against."
+    more_runs = " Saving more runs narrows the interval too." if record.meter.is_gpu else ""
+    return f"Use --energybench-against, or a higher threshold.{more_runs}"
 
 
 def _how_to_narrow(metric: str, record: Record) -> str:

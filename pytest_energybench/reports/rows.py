@@ -255,9 +255,10 @@ def _status(record: Record, run: Run) -> str:
         return ""
     if record.verdict.accepted:
         return "accepted"
-    if record.verdict.status == "new" and not run.baseline and record.verdict.codes == [ReasonCode.SLO]:
-        return "in SLO"
-    return "in budget" if record.verdict.status == "new" and not run.baseline else record.verdict.word
+    if record.verdict.status == "new" and not run.baseline:
+        codes = record.verdict.codes
+        return "in SLO" if ReasonCode.SLO in codes and ReasonCode.BUDGET not in codes else "in budget"
+    return record.verdict.word
 
 
 def _value(record: Record, metric: str) -> float:

@@ -12,7 +12,7 @@ from pytest_energybench.errors import first_names, option
 from pytest_energybench.gate.comparability import ACCEPT_FLAG
 from pytest_energybench.gate.explanation import COMMITS
 from pytest_energybench.gate.policy import accept_flag
-from pytest_energybench.reports.phrases import MeterLegend
+from pytest_energybench.reports.phrases import MeterLegend, latency_changes
 from pytest_energybench.reports.remarks import beyond_the_explanation, gives_advice
 from pytest_energybench.reports.rows import Group, Row
 from pytest_energybench.reports.text import counted
@@ -23,7 +23,7 @@ from pytest_energybench.results.scope import split_call
 
 _DATASETS_SHOWN = 10
 _FAILED = "failed"
-_NO_STORED_CAUSE = "its cause is in pytest's output. The release that saved this run did not store it."
+_NO_STORED_CAUSE = "the test failed. pytest's own output has the cause."
 
 
 class Failure(NamedTuple):
@@ -85,7 +85,7 @@ def _verdict(run: Run, rows: Sequence[Row], is_gate: bool, has_failures: bool) -
     else:
         subject = f"Energy of {counted(len(rows) + unmeasured, 'test')}"
     by_severity = sorted(rows, key=lambda row: (row.severity, row.status == "unchanged"))
-    tally = collections.Counter({_FAILED: unmeasured})
+    tally = collections.Counter({"regressed": 0, _FAILED: unmeasured})
     tally.update(row.status for row in by_severity if row.status)
     tally.update({"vanished": len(run.vanished), "not affected": len(run.unaffected)})
     counts = [f"{counted(len(run.uncollected), 'file')} not collected"] if run.uncollected else []
@@ -118,7 +118,13 @@ def _of_the_verdict(record: Record) -> list[str]:
     if record.faults or not (record.verdict and record.verdict.failed):
         return list(record.faults)
     circumstances = (note for note in beyond_the_explanation(record.verdict) if not gives_advice(note))
-    return [record.verdict.reason, *record.verdict.explanation, *(f"Note: {note}" for note in circumstances)]
+    latencies = (f"Latency {text}." for text in latency_changes(record))
+    return [
+        record.verdict.reason,
+        *record.verdict.explanation,
+        *latencies,
+        *(f"Note: {note}" for note in circumstances),
+    ]
 
 
 def _with_way_out(status: str, tests: list[str], lines: Sequence[str]) -> Failure:

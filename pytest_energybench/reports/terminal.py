@@ -21,7 +21,7 @@ _BLANK = ("", "")
 _NARROWEST = 32
 _NAME_CELLS = 28
 """Columns are left out rather than leave the names less room than this."""
-_MOST_CHANGES, _MOST_REMARKS = 6, 8
+_MOST_CHANGES, _MOST_REMARKS = 6, 5
 """Without -v, beside the failures."""
 _BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
 

@@ -67,14 +67,13 @@ def wrapped(text: str, width: int, indent: str = "", hanging: str = "", breaks_w
 
 def differing_words(texts: Collection[str]) -> dict[str, str]:
     """Each text without the words with which all begin and end. Of two commands, that leaves the flag that differs."""
-    split = {text: text.split(" ") for text in texts}
-    if len(split) < 2:
-        return {text: text for text in texts}
-    start = _shared_length(split.values())
-    if start and next(iter(split.values()))[start - 1].startswith("-"):
+    split = [text.split() for text in texts]
+    start = _shared_length(split)
+    if start and split[0][start - 1].startswith("-"):
         start -= 1  # a value says nothing without its flag
-    end = _shared_length(words[start:][::-1] for words in split.values())
-    return {text: " ".join(words[start : len(words) - end]) or "(none)" for text, words in split.items()}
+    end = _shared_length(words[start:][::-1] for words in split)
+    short = [" ".join(words[start : len(words) - end]) or "(none)" for words in split]
+    return dict(zip(texts, short if len(set(short)) == len(texts) > 1 else texts, strict=True))
 
 
 def _shared_length(sequences: Iterable[Sequence[str]]) -> int:

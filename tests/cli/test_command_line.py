@@ -66,12 +66,12 @@ def test_compare_finds_runs_by_number_name_or_path(energybench, runs):
 def test_compare_gates(energybench, flags, expected):
     status, text = energybench(f"compare 1 2 {flags}")
     assert status == expected
-    assert ("The gate failed." in text) == bool(expected)
+    assert ("Energy gate failed" in text) == bool(expected)
 
 
 def test_another_card_needs_its_flag(energybench):
     saved("0003_other", record(1, meter=card("GPU-2222")))
-    status, text = energybench("compare 1 3 --fail energy:30%")
+    status, text = energybench("compare 1 3 --fail energy:30% -v")
     assert status == 1
     assert "another card" in text
     assert energybench("compare 1 3 --fail energy:30% --other-card")[0] == 0
@@ -87,7 +87,7 @@ def test_a_name_never_picks_a_baseline_that_failed_its_gate_or_is_the_run_itself
 
 def test_compare_writes_reports_even_when_it_fails(energybench):
     assert energybench("compare 1 2 --fail energy:5% --report a.md --energybench-report b.csv")[0] == 1
-    assert "+20.0% REGRESSED" in Path("a.md").read_text()
+    assert "**REGRESSED** `t.py::test_a`\n\n- energy +20.0%" in Path("a.md").read_text()
     assert ",regressed," in Path("b.csv").read_text()
 
 
@@ -159,7 +159,7 @@ def test_compare_imports_nothing_heavy_and_suits_an_ascii_terminal():
     done = subprocess.run([*command, "--report=a.html"], capture_output=True, text=True, env=environment)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 1
-    assert "+20.0% REGRESSED" in done.stdout
+    assert "REGRESSED t.py::test_a\n  energy +20.0%" in done.stdout
     assert "pydantic" in imported
     assert not imported & {"torch", "transformers", "pynvml", "pytest"}
 
@@ -182,7 +182,7 @@ def test_a_run_that_failed_its_own_gate_is_judged_afresh(energybench):
     failed = gated({TEST: record(1)}, {TEST: record(1.2)}).records[TEST]
     saved("0003_gated", failed.model_copy(update={"outcome": "failed"}), gate_failed=True)
     saved("0004_wrong", record(1.2, outcome="failed"))
-    status, text = energybench("compare 1 3 --fail energy:30%")
+    status, text = energybench("compare 1 3 --fail energy:30% -v")
     assert status == 0
     assert "+20.0% unchanged" in text
     assert energybench("compare 1 4 --fail energy:30%")[0] == 1

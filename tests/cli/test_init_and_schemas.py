@@ -20,13 +20,13 @@ def test_the_example_is_measured_and_gated_by_the_commands_that_init_prints(pyte
     assert main(["schema", "-o", "energy/schemas"]) == 0  # which must not be taken for datasets
     result = pytester.runpytest(*measure, "--energybench-max-time=0.05", "-k", "not distilgpt2")
     result.assert_outcomes(passed=5, deselected=2)
-    result.stdout.fnmatch_lines(["swiglu tokens8-*", "  reference *", "  fused *", "test_sorting *"])
+    result.stdout.fnmatch_lines(["swiglu tokens8-*", "* reference *", "* fused *", "test_sorting *"])
 
     kernels = Path("energy/conftest.py")
     kernels.write_text(kernels.read_text().replace("silu(gate).mul_(up)", "[silu(gate) * up for _ in range(60)][0]"))
     result = pytester.runpytest(*gate, "--energybench-max-time=0.3", "-k", "fused and tokens8")
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["  fused *REGRESSED"])
+    result.stdout.fnmatch_lines(["REGRESSED *::fused*"])
     assert len(pytester.inline_genitems("--energybench")[0]) == 7, "the README's command finds the model too"
 
 

@@ -60,7 +60,7 @@ def test_it(energybench):
 @pytest.mark.parametrize("threshold", [None, 20])
 def test_of_many_the_dear_are_dropped_unless_a_threshold_asks_about_each(pytester, scripted_clock, threshold):
     pytester.makepyfile(MODULE.partition("def test_it")[0] + MANY.replace("THRESHOLD", str(threshold)))
-    result = pytester.runpytest(*QUICK)
+    result = pytester.runpytest(*QUICK, "-v")
     result.assert_outcomes(passed=1)
     assert result.stdout.str().count("Against it") == (19 if threshold else 5)
 

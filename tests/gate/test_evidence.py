@@ -28,7 +28,7 @@ def test_it(energybench):
 def printed_flags(result):
     return [
         shlex.split(flag)[0]
-        for flag in re.findall(r"^\w.*pass (--energybench-accept=.+)\.$", result.stdout.str(), re.M)
+        for flag in re.findall(r"^  \w.*pass (--energybench-accept=.+)\.$", result.stdout.str(), re.M)
     ]
 
 
@@ -74,7 +74,7 @@ def test_what_the_baseline_could_not_measure_is_not_new(run, unmeasured):
     run(unmeasured, "--benchmark-save=main")
     result = run(DEARER, *GATE)
     result.assert_outcomes(passed=1, failed=1)
-    result.stdout.fnmatch_lines(["not comparable: it is not new*0001_main*"])
+    result.stdout.fnmatch_lines(["NOT COMPARABLE *", "  it is not new*0001_main*"])
     run(DEARER, *GATE, *printed_flags(result)).assert_outcomes(passed=2)
 
 
@@ -97,7 +97,7 @@ def test_a_test_under_another_id_is_compared_with_the_one_that_vanished(run, pyt
     same = run(after(1), *GATE)
     same.assert_outcomes(passed=2)
     same.stdout.no_fnmatch_line("Vanished: *")
-    run(after(5), *GATE).stdout.fnmatch_lines(["regressed: *", "*1 failed, 1 passed*"])
+    run(after(5), *GATE).stdout.fnmatch_lines(["REGRESSED *", "*1 failed, 1 passed*"])
     run(after(5), "--benchmark-save=head")
     assert main(["compare", "main", "head", "--fail=energy:40%"]) == 1
 

@@ -53,7 +53,10 @@ def test_an_inconclusive_test_is_measured_for_longer_then_warns_or_fails_when_st
     longer = ("--energybench-max-time=0.5", "--energybench-min-time=0.05", "--energybench-precision=50")
     result = run(at_the_threshold, *GATE, *longer, "--benchmark-autosave")
     result.assert_outcomes(passed=2, warnings=1)
-    result.stdout.fnmatch_lines(["*InconclusiveWarning*either side of the threshold of 40%*"])
+    result.stdout.fnmatch_lines(
+        ["Energy gate passed*1 inconclusive*", "test_it *% inconclusive *", "Inconclusive: test_it: *"]
+    )
+    result.stdout.no_fnmatch_line("*InconclusiveWarning*")
     assert saved()["test_it"]["sampling"]["attempts"] > 1
     strict = ("--benchmark-compare=0001", "--energybench-strict")
     run(at_the_threshold, *GATE, *strict).assert_outcomes(passed=1, failed=1)
@@ -68,7 +71,7 @@ def test_a_baseline_that_may_have_been_near_zero_rules_no_rise_out(run, baseline
 
 def test_a_slowed_machine_is_no_regression_and_hides_no_large_one(run, baseline, monkeypatch):
     monkeypatch.setattr("pytest_energybench.measure.cpu_speed.reference_s", lambda: 2e-9)
-    result = run(DEARER, *GATE)
+    result = run(DEARER, *GATE, "-v")
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(["*machine was much slower*"])
     run("def test_it(energybench): measure(energybench, 4)", *GATE).assert_outcomes(passed=1, failed=1)
@@ -113,7 +116,7 @@ def test_a_run_that_failed_the_gate_does_not_become_the_baseline(run, baseline):
 @pytest.mark.parametrize("body", ["measure(energybench, 2); assert False", "assert False"])
 def test_a_failed_test_keeps_its_older_baseline(run, baseline, body):
     run(f"def test_it(energybench): {body}", "--benchmark-autosave").assert_outcomes(passed=1, failed=1)
-    run(DEARER, *GATE).stdout.fnmatch_lines(["*baseline 0002*", "regressed: *"])
+    run(DEARER, *GATE).stdout.fnmatch_lines(["*baseline 0002*", "REGRESSED *"])
 
 
 def test_a_baseline_from_this_device_is_preferred_to_a_newer_one(run, baseline):
@@ -213,7 +216,7 @@ def test_other_conditions_are_refused_before_measuring(run, baseline, saved, cha
     baseline(change)
     result = run(SAME, *GATE, "--benchmark-autosave")
     result.assert_outcomes(passed=1, failed=1)
-    result.stdout.fnmatch_lines([f"not comparable: {message}"])
+    result.stdout.fnmatch_lines([f"  not comparable: {message}"])
     assert list(saved()) == ["test_steady"]
 
 
@@ -229,7 +232,7 @@ def test_a_module_of_the_baseline_cannot_skip_as_a_whole(run, pytester):
 
 def test_another_card_is_allowed_by_option_and_a_changed_library_is_shown(run, baseline, saved):
     baseline(lambda record: (record["meter"]["devices"][0].update(uuid="X"), record["versions"].update(python="2.7")))
-    result = run(SAME, *GATE, "--energybench-other-card", "--benchmark-autosave")
+    result = run(SAME, *GATE, "--energybench-other-card", "--benchmark-autosave", "-v")
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(["*python changed from 2.7*"])
     change = saved()["test_it"]["verdict"]["changes"]["energy"]
@@ -266,7 +269,7 @@ def test_a_run_of_some_tests_does_not_ungate_the_others(run, baseline, narrowed)
 
 def test_a_test_that_was_removed_vanishes_only_once(run, baseline):
     run("", "test_cost.py", *GATE).stdout.fnmatch_lines(["Vanished: test_cost.py::test_it*"])
-    run("", *GATE, "--benchmark-autosave").stdout.fnmatch_lines(["Energy of 1 test*; 1 vanished."])
+    run("", *GATE, "--benchmark-autosave").stdout.fnmatch_lines(["Energy gate passed*, 1 vanished."])
     run("", *GATE).stdout.no_fnmatch_line("*anished*")
 
 

@@ -125,7 +125,7 @@ def test_against_the_reference_a_card_that_warmed_is_within_noise(celsius, watts
     for name, one in records.items():
         records[name] = one.replaced(subject=Subject(kind="kernel", workload="op", entry="n4", implementation=name))
     row = rows.ordered_rows(Run("", records))[1]
-    assert ("within noise" in phrases.against_reference(row)) == is_noise
+    assert ("within noise" in phrases.against_reference(row, phrases.MeterLegend([row.record]))) == is_noise
 
 
 numbers = st.sampled_from([1e-100, 1e100]) | st.floats(1e-3, 1e3)

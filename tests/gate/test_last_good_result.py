@@ -12,7 +12,7 @@ SHARD = "def pytest_collection_modifyitems(items): del items[1:]"
 
 def assert_regressed_against_the_first_run(result):
     result.assert_outcomes(passed=1, failed=1)
-    result.stdout.fnmatch_lines(["regressed: *", "*result is from 0001_main*"])
+    result.stdout.fnmatch_lines(["REGRESSED *", "*result is from 0001_main*"])
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_results_follow_their_parameters_from_one_position_to_another(run, pytes
 
 def test_other_parameters_at_the_same_position_are_not_comparable(run):
     run(parametrised([4]), "--benchmark-save=main")
-    run(parametrised([1]), *GATE).stdout.fnmatch_lines(["not comparable: *position in a list*"])
+    run(parametrised([1]), *GATE).stdout.fnmatch_lines(["  not comparable: *position in a list*"])
 
 
 def test_last_failed_misses_no_test(run, pytester):

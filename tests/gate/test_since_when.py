@@ -49,7 +49,7 @@ def test_a_branch_is_compared_with_its_ancestor_and_main_never_with_a_branch(run
     git.commit()
     result = run(DEARER, *GATE, "--benchmark-save=topic")
     result.assert_outcomes(passed=2)
-    result.stdout.fnmatch_lines(["Note: 0001_main is the baseline, as the nearest saved ancestor. The newer*"])
+    result.stdout.fnmatch_lines(["0001_main is the baseline, as the nearest saved ancestor. The newer*"])
 
     git("checkout", "-q", "main")
     head = git.commit()
@@ -57,24 +57,27 @@ def test_a_branch_is_compared_with_its_ancestor_and_main_never_with_a_branch(run
     monkeypatch.setenv("CUDA_TOKEN", "s3cret")
     result = run(DEARER, *GATE, "--benchmark-autosave")
     result.assert_outcomes(passed=1, failed=1)
-    why = [f"Commits: from {cheaper[:7]} to {head[:7]}.", "Differs: *env.CUDA_LAUNCH_BLOCKING changed from unset to 1*"]
-    result.stdout.fnmatch_lines([*why, "Where: in *time +*", "*against 0002_main: *"])
+    why = [
+        f"Commits: from {cheaper[:7]} to {head[:7]}.",
+        "  Differs: *env.CUDA_LAUNCH_BLOCKING changed from unset to 1*",
+    ]
+    result.stdout.fnmatch_lines(["*against 0002_main: *", *why, "  Where: in *time +*"])
     assert "s3cret" not in json.dumps(saved.runs())
     run(DEARER, *GATE, "--benchmark-compare=topic").assert_outcomes(passed=2)
 
 
 def test_with_no_git_or_no_ancestor_the_newest_run_serves_and_says_so(run, git, pytester):
     run(SAME, "--benchmark-save=main")
-    run(SAME, *GATE).stdout.fnmatch_lines(["Note: 0001_main is the baseline for being the newest, as there is no git*"])
+    run(SAME, *GATE).stdout.fnmatch_lines(["0001_main is the baseline for being the newest, as there is no git*"])
     git.commit()
-    run(SAME, *GATE).stdout.fnmatch_lines(["Note: 0001_main is the baseline for being the newest, as no saved run is*"])
+    run(SAME, *GATE).stdout.fnmatch_lines(["0001_main is the baseline for being the newest, as no saved run is*"])
 
 
 def test_a_regression_names_settings_phases_and_clocks_in_every_report(tmp_path):
     before = model(settings={"precision": "fp32", "x": "1"}, versions={"torch": "2.6"}, meter=card(sm_clock_mhz=1400))
     after = model(800, 2.01, settings={"precision": "bf16"}, versions={"torch": "2.7"}, meter=card(sm_clock_mhz=1980))
     run = gated(before, after)
-    assert next(iter(run.records.values())).verdict.explanation[1:] == [
+    assert next(iter(run.records.values())).verdict.explanation == [
         "Differs: torch changed from 2.6 to 2.7, precision changed from fp32 to bf16, x changed from 1 to unset.",
         "Where: in power +24.4%, with time +0.5%; prefill +40.0 J and decode +120 J for each pass.",
         "GPU: SM clock from 1,400 MHz to 1,980 MHz.",
@@ -82,7 +85,7 @@ def test_a_regression_names_settings_phases_and_clocks_in_every_report(tmp_path)
     for suffix in ("md", "html", "txt", "csv"):
         write_report(tmp_path / f"report.{suffix}", [run])
         text = (tmp_path / f"report.{suffix}").read_text()
-        assert all(words in text for words in ("Commits:", "fp32 to bf16", "Where: in power", "1,980 MHz"))
+        assert all(words in text for words in ("fp32 to bf16", "Where: in power", "1,980 MHz"))
 
 
 def test_an_operator_that_was_not_replayed_has_not_moved():

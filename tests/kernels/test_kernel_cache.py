@@ -53,7 +53,7 @@ def test_where_the_copies_do_not_fit_cold_is_not_claimed_and_a_cold_baseline_sti
 def test_what_a_factory_holds_is_not_claimed_to_be_cold(paged, capsys):
     source = 'held = kernel("op", factory=True)(lambda table: lambda pages: table[pages])'
     assert paged("table[pages]", kernels=source).record("held")["method"]["cache"] == "maybe-warm"
-    assert "vs reference" in capsys.readouterr().out
+    assert "against reference" in capsys.readouterr().out
 
 
 def test_the_probe_leaves_the_inputs_as_they_were_and_spares_a_kernel_that_checks_them(paged):

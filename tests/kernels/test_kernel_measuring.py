@@ -128,7 +128,7 @@ def test_the_record_says_what_ran_how_and_where_it_was_recorded(repo, capsys):
     assert run.rows[0]["params"].keys() == {"workload", "implementation", "entry", "n"}
     shown = capsys.readouterr().out
     assert "n=4 workload=op" in shown
-    assert re.search(r"% (less|more) energy.*x speed vs reference", shown)
+    assert re.search(r"% (less|more) energy.*x speed", shown)
 
 
 def test_the_fingerprint_follows_the_inputs_and_not_the_implementation(repo):

@@ -49,10 +49,8 @@ def test_the_parts_add_up_are_reported_and_show_what_moved(pytester, saved):
     pytester.makepyfile(MLP.format(16384))
     gate = ("--benchmark-compare", "--energybench-compare-fail=energy:10%", "--energybench-operators")
     reports = [f"--energybench-report=report.{suffix}" for suffix in ("md", "csv", "html")]
-    result = pytester.runpytest(*FLAGS, *gate, *reports)
-    result.stdout.fnmatch_lines(
-        ["Operators that moved: aten.addmm in up est. +*", "*% *aten.addmm*", "By module: up *"]
-    )
+    result = pytester.runpytest(*FLAGS, *gate, *reports, "-v")
+    result.stdout.fnmatch_lines(["  Operators that moved: aten.addmm in up +*", "*% *aten.addmm*", "By module: up *"])
     for suffix in ("md", "html"):
         text = (pytester.path / f"report.{suffix}").read_text()
         assert all(words in text for words in ("Operators that moved: aten.addmm in up", "256x16384", "left over"))
@@ -65,9 +63,7 @@ def test_a_paired_run_shows_what_moved(pytester):
     pytester.makepyfile(**{"base/test_it": MLP.format(256), "change/test_it": MLP.format(8192)})
     flags = ("--energybench-against=base", "--energybench-compare-fail=energy:10%", "--energybench-operators-time=5")
     result = pytester.runpytest_subprocess("change", "--rootdir=change", *FLAGS, *flags)
-    result.stdout.fnmatch_lines(
-        ["*Commits: from base to this tree.", "*Operators that moved: aten.addmm in up est. +*"]
-    )
+    result.stdout.fnmatch_lines(["*Commits: from base to this tree.", "*Operators that moved: aten.addmm in up +*"])
 
 
 def test_the_costliest_are_written_as_datasets_that_run(pytester, saved):

@@ -97,8 +97,11 @@ def test_each_setting_of_a_sweep_gets_its_own_search(project):
     assert value(many, "ttft_p90") <= 0.09
     assert "max_load" not in none["metrics"]
     assert re.match(r"no load keeps to its SLO: at concurrency 1, ttft_p90 was \d{3} ms", none["verdict"]["reason"])
-    run.result.stdout.fnmatch_lines(["  capacity=12 *cheapest in SLO*", "*max load 12 requests (not 13; ? probes)*"])
+    run.result.stdout.fnmatch_lines(
+        ["*capacity=12 *cheapest in SLO *12 requests*", "chat: choose capacity=12, *up to 12 requests*"]
+    )
     page = (project.path / "report.html").read_text()
+    assert "max load 12 requests (not 13; " in page
     figures = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])["figures"]
     assert re.findall(r"<figcaption>([^<]*) against load", page) == ["Energy per token", "ttft_p90"]
     for figure in figures[:2]:

@@ -138,9 +138,11 @@ def test_a_sweep_marks_the_cheapest_good_point_within_the_slo(project):
     rows = [row for row in csv.DictReader((project.path / "report.csv").open()) if row["metric"] == "itl_p50"]
     ranking = {row["test"].partition("::")[2]: row["ranking"].rpartition(", ")[2] for row in rows}
     assert [ranking[name] for name in run.records][1:] == ["cheapest in SLO", "over SLO", "other replies"]
-    for text in (run.output, (project.path / "report.md").read_text(), (project.path / "report.html").read_text()):
-        assert all(phrase in text for phrase in ("cheapest in SLO", "ttft p50/p90/p99", "goodput", "at 100% of words"))
-    assert '"name":"Pareto front"' in (project.path / "report.html").read_text()
+    page = (project.path / "report.html").read_text()
+    for text in (run.output, (project.path / "report.md").read_text(), page):
+        assert all(phrase in text for phrase in ("cheapest in SLO", "the cheapest within the SLO", "at 100% of words"))
+    assert all(phrase in page for phrase in ("ttft p50/p90/p99", "goodput"))
+    assert '"name":"Pareto front"' in page
 
     # The points within the SLO serve as a baseline, and latency can be gated and budgeted.
     limits = ["--energybench-compare-fail=ttft_p90:10000%", "--energybench-budget=goodput:1e6 req/s"]
@@ -258,7 +260,7 @@ def test_a_client_that_is_the_limit_fails_its_test(project, monkeypatch):
     record = project.run(**settings).record
     assert value(record, "steady_energy_per_token") == pytest.approx(value(record, "energy_per_token"), rel=0.5)
     monkeypatch.setattr(ReplyReader, "feed", slow_feed)
-    project.run(**settings).assert_refused("discredited: The client was the limit")
+    project.run(**settings).assert_refused("DISCREDITED", "The client was the limit")
 
 
 @pytest.mark.rig

@@ -149,7 +149,7 @@ def test_a_long_prompt_is_cut_to_fit_and_counted(project, tiny, tokenizer, kind,
     record = project.run(model=tiny[kind], **dataset, batch_size=2).record
     input_tokens = room + len(tokenizer("Why?").input_ids)
     assert record["counts"] == {"prompts": 2, "input_tokens": input_tokens, "output_tokens": 24, "truncated_prompts": 1}
-    assert "1 of 2 prompts were cut to fit 64 tokens." in record["notes"]
+    assert "1 of 2 prompts were cut to fit 64 tokens." in " ".join(record["notes"])
 
 
 def test_a_cut_chat_keeps_its_template(project, tiny, tokenizer, generate_calls):
@@ -286,7 +286,7 @@ def test_settings_reach_generate_and_tokens_are_timed(project, tiny, generate_ca
 
 def test_sampling_is_seeded_and_its_quality_is_taken_greedily(project, tiny):
     sweep = {"generate": [{}, {"do_sample": True, "temperature": 5.0}]}
-    run = project.run(model=tiny["causal"], **project.prompts(*ROWS), sweep=sweep)
+    run = project.run("-v", model=tiny["causal"], **project.prompts(*ROWS), sweep=sweep)
     assert "generate_do_sample_true_temperature_5.0" in list(run.records)[1]
     assert "replies diverge 0% from" in run.output
 

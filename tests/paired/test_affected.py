@@ -49,7 +49,7 @@ def test_the_gate_fails_the_affected_test_and_counts_the_other_apart(two):
     result, left_out = affected(two, "--energybench-strict", "-Werror")
     result.assert_outcomes(failed=1, skipped=1)
     assert (two.statuses(), left_out) == ({"test_it": "regressed"}, {"test_other"})
-    result.stdout.fnmatch_lines(["test_it.py::test_it is affected: *COST (work.py:4) changed*", "*1 not affected*"])
+    result.stdout.fnmatch_lines(["*1 not affected*", "test_it.py::test_it is affected: *COST (work.py:4) changed*"])
     result.stdout.no_fnmatch_line("*unchanged*")
 
 

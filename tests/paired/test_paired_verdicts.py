@@ -52,7 +52,9 @@ def test_each_kind_of_difference_between_the_sides(project, flags):
     assert verdicts["test_dearer"]["pairing"]["turns"] == "blocks"
     assert "on the base, it fails: AssertionError: the old fault" in verdicts["test_mended"]["reason"]
     assert "baseline," not in verdicts["test_other_inputs"]["reason"]
-    result.stdout.fnmatch_lines(["*test_now_skips: it is in the baseline but now*", "Vanished: test_it.py::test_gone*"])
+    result.stdout.fnmatch_lines(
+        ["FAILED *test_now_skips", "  it is in the baseline but now*", "Vanished: test_it.py::test_gone*"]
+    )
     junit = ElementTree.parse(project.path.parent / "junit.xml")
     assert junit.find(".//*[@name='test_dearer']//*[@name='energy_verdict']").attrib["value"] == "regressed"
     assert "against main (" in (project.path.parent / "report.md").read_text()
@@ -119,7 +121,7 @@ def test_parameters_are_followed_and_a_new_test_may_be_named(project):
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        ("def test_renamed(energybench): energybench(work.burn)", "regressed: *"),
+        ("def test_renamed(energybench): energybench(work.burn)", "REGRESSED *"),
         ("def test_it(energybench): assert work.COST == 2; energybench(work.burn)", "*not new*on the base, it fails*"),
         ("def test_it(energybench): pytest.skip('no triton')", "*not new*on the base, it skips: *no triton*"),
         ("def test_it(energybench): pass", "*not new*on the base, it measures nothing*"),
@@ -279,6 +281,4 @@ def test_each_of_a_tests_calls_meets_the_bases_of_that_name(project, reads):
         "test_it#same": "unchanged",
         "test_it#added": "new",
     }
-    result.stdout.fnmatch_lines(
-        ["its call 'dearer': regressed*", "its call 'lost' is in the baseline, but was not made*"]
-    )
+    result.stdout.fnmatch_lines(["REGRESSED *#dearer", "  its call 'lost' is in the baseline, but was not made*"])

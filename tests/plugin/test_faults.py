@@ -40,7 +40,7 @@ def run(pytester, scripted_clock):
 def test_work_that_only_its_first_call_does_fails(run, call):
     result = run(f"def test_it(energybench): {call}")
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["discredited: *later calls *`setup`*"])
+    result.stdout.fnmatch_lines(["DISCREDITED *", "  *later calls *`setup`*"])
 
 
 def test_a_slow_first_call_or_an_endless_iterator_is_no_fault(run):
@@ -57,7 +57,7 @@ def test_counts(energybench): energybench(lambda numbers: burn(0.002) or next(nu
 def test_a_stock_benchmark_whose_work_ran_once_fails(pytester):
     source = "costs = iter([0.1])\ndef test_it(benchmark): benchmark.pedantic(lambda: burn(next(costs, 0)), rounds=1)"
     pytester.makepyfile(BURN + source)
-    pytester.runpytest(*QUICK, "--energybench-all").stdout.fnmatch_lines(["discredited: later calls do not do*"])
+    pytester.runpytest(*QUICK, "--energybench-all").stdout.fnmatch_lines(["DISCREDITED *", "  later calls do not do*"])
 
 
 def test_a_discredited_result_is_not_accepted_ranked_or_a_baseline(run, pytester):
@@ -69,7 +69,7 @@ def test_dear(energybench): energybench(burn, 0.006)
 """
     result = run(source, "--energybench-accept=*")
     result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(["  test_sound *cheapest*"])
+    result.stdout.fnmatch_lines(["* test_sound *cheapest*"])
     saved_run = load_run(next(pytester.path.glob(".benchmarks/*/*.json")))
     assert not saved_run.gate_failed
     assert set(Baseline.of([saved_run]).records) == {"test_it.py::test_sound", "test_it.py::test_dear"}

@@ -43,7 +43,7 @@ def test_it(energybench):
 """
     result = run(source, *QUICK, "--energybench-watts-per-core=20")
     result.assert_outcomes(passed=1, warnings=0)
-    result.stdout.fnmatch_lines(["*estimated at 20 W*", "test_it*est. *mJ/token*±*W*ms*"])
+    result.stdout.fnmatch_lines(["*estimated at 20 W*", "test *est. energy*", "test_it*mJ/token*±*W*ms*"])
     record, (row,) = saved()["test_it"], saved.runs()[0]["benchmarks"]
     assert value(record) == pytest.approx(0.08, rel=0.1)
     assert value(record, "energy_per_token") == pytest.approx(value(record) / 8)

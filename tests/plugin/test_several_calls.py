@@ -50,12 +50,12 @@ def test_each_call_is_gated_on_its_own(run, saved):
     result = run(dearer, *QUICK, *GATE, "--benchmark-autosave")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(
-        ["its call '2': regressed: energy +*--energybench-accept='test_calls.py::test_it?size0?#2'*"]
+        ["REGRESSED *#2", "  energy +*", "*--energybench-accept='test_calls.py::test_it?size0?#2'*"]
     )
     assert [record["outcome"] for record in saved().values()] == ["passed", "failed", "passed"]
     run(dearer, *QUICK, *GATE, "--energybench-accept=test_calls.py::test_it[size0]#2").assert_outcomes(passed=1)
     renamed = run(dearer.replace("test_it", "test_moved"), *QUICK, *GATE)
-    renamed.stdout.fnmatch_lines(["its call '2': regressed: *"])
+    renamed.stdout.fnmatch_lines(["REGRESSED *test_moved*#2"])
 
 
 def test_a_new_call_passes_and_a_lost_one_fails_until_it_is_accepted(run):
@@ -64,7 +64,9 @@ def test_a_new_call_passes_and_a_lost_one_fails_until_it_is_accepted(run):
     run(three, *QUICK, *GATE, "--benchmark-autosave").assert_outcomes(passed=1)
     result = run(three.replace("decode", "renamed"), *QUICK, *GATE)
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["its call 'decode' is in the baseline, but was not made*"])
+    result.stdout.fnmatch_lines(
+        ["FAILED *::test_it?size0?", "  its call 'decode' is in the baseline, but was not made*"]
+    )
     assert run(two, *QUICK, *GATE, "--energybench-accept=*#decode", "--benchmark-autosave").ret == 0
     assert run(two, *QUICK, *GATE).ret == 0
 
@@ -122,7 +124,7 @@ class TestKernels(unittest.TestCase):
     }
     result = run(source.format(2), *QUICK, *GATE, "-k", "test_it")
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["regressed: energy +*"])
+    result.stdout.fnmatch_lines(["REGRESSED *", "  energy +*"])
     run(source.format(1), "-k", "test_it").assert_outcomes(passed=1)
 
 

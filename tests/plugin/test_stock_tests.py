@@ -36,7 +36,7 @@ def test_with_all_they_get_a_record_in_their_own_row_and_are_gated(pytester, sav
     monkeypatch.setenv("N", "400000")
     result = pytester.runpytest("--energybench-all", *gate)
     result.assert_outcomes(passed=1, failed=2)
-    result.stdout.fnmatch_lines(["test_called *REGRESSED*", "test_pedantic *REGRESSED*"])
+    result.stdout.fnmatch_lines_random(["REGRESSED *test_called", "REGRESSED *test_pedantic"])
 
 
 def test_work_that_cannot_be_repeated_is_told_why_it_was(pytester):

@@ -66,6 +66,6 @@ def test_a_benchmark_group_is_ranked_in_the_run_and_from_its_saved_file(pytester
         def test_it(energybench, n): energybench(sum, range(n))
     """)
     result = pytester.runpytest("--energybench", "--energybench-max-time=0.1", "--benchmark-save=main")
-    result.stdout.fnmatch_lines(["sums", "  test_it?1000? *cheapest*", "  test_it?100000? *x *"], consecutive=True)
+    result.stdout.fnmatch_lines(["sums  test_it?1000? *cheapest*", "* test_it?100000? *x *"], consecutive=True)
     main(["report", "-o", "energy.txt"])
     assert "cheapest" in (pytester.path / "energy.txt").read_text()

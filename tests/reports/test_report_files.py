@@ -32,22 +32,21 @@ def markdown_rows(text):
     return page, [[html.unescape(re.sub("</?code>", "", cell)) for cell in row] for row in rows]
 
 
-def test_markdown_leads_with_the_verdict_and_the_regression(written):
+def test_markdown_leads_with_the_verdict_and_the_regression_and_folds_the_rest(written):
     page, rows = markdown_rows(written("md", history()[-1]))
-    assert "<strong>17 tests against 0005_main: 1 regressed, 16 unchanged. The gate failed.</strong>" in page
-    assert dict(zip(rows[0], rows[1], strict=True)) == {
-        "Test": "datasets/rmsnorm.json::rmsnorm[batch_size16-hidden4096-3fa9-fused]",
-        "Change": "+19.3% REGRESSED",
-        "Energy": "2.11 mJ",
-        "95%": "±0.4%",
-        "Ranking": "cheapest",
-        "Power": "456 W",
-        "Time": "4.62 µs",
-        "Against reference": "49% less energy, 3.00x speed",
-        "Launch": "graph",
-        "Meter": "[1]",
-        "Other figures": "",
-    }
+    shown, _, folded = page.partition("<details><summary>16 unchanged</summary>")
+    assert shown.startswith("<h3>Energy gate failed against 0005_main: 1 regressed, 16 unchanged.</h3>")
+    assert re.findall("<code>(.*?)</code>", shown) == [
+        "datasets/rmsnorm.json::rmsnorm[batch_size16-hidden4096-3fa9-fused]"
+    ]
+    assert folded.count("% unchanged") == len([row for row in rows if row[0] != "Test"]) == 16
+
+
+@pytest.mark.parametrize("name", AWKWARD_NAMES)
+def test_markdown_keeps_a_failure_as_text(written, name):
+    page, _ = markdown_rows(written("md", Run("now", {}, unmeasured=[name], causes={name: name}, unaffected=[name])))
+    assert html.unescape(page).count(name) == 3
+    assert not re.search("<(script|img|a |em|s>|b>)", page)
 
 
 @pytest.mark.parametrize("name", AWKWARD_NAMES)
@@ -63,8 +62,15 @@ def test_markdown_of_a_large_run_fits_a_comment_and_keeps_the_regression(written
     text = written("md", gated(before, before | {"t.py::test_case[1999]": record(2)}))
     _, rows = markdown_rows(text)
     assert len(text) < 65_536
-    assert rows[1][0] == "t.py::test_case[1999]"
-    assert f"Left out to fit a comment: {2000 - len(rows[1:]):,} rows." in text
+    assert text.index("**REGRESSED** `t.py::test_case[1999]`") < text.index("|")
+    assert f"Left out to fit a comment: {1999 - len(rows[1:]):,} rows." in text
+
+
+def test_markdown_of_a_run_in_which_everything_failed_fits_a_comment(written):
+    before = {f"t.py::test_case[{n}]": record(1) for n in range(2000)}
+    text = written("md", gated(before, {nodeid: record(2 + n / 100) for n, nodeid in enumerate(before)}))
+    assert len(text) < 65_536
+    assert f"Left out to fit a comment: {2000 - text.count('**REGRESSED**'):,} failures." in text
 
 
 def test_csv_has_each_metric_in_si_units(written):

@@ -89,5 +89,5 @@ def test_a_saved_run_opens_whole_and_is_reported_and_compared(name, tmp_path, ca
         assert dict(leaves(record)).items() <= dict(leaves(now[nodeid].to_json())).items()
     assert main(["compare", str(path), str(path), "--fail=energy:100000%"]) == 0
     assert main(["report", str(path), "-o", str(tmp_path / "run.csv")]) == 0
-    assert f"Energy of {len(then)} tests" in capsys.readouterr().out
+    assert f"{len(then)} unchanged" in capsys.readouterr().out
     assert all(nodeid in (tmp_path / "run.csv").read_text() for nodeid in then)

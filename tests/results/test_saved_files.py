@@ -91,10 +91,8 @@ def test_a_run_with_any_one_change_is_compared_or_refused(tmp_path_factory, plac
         return
     reports = [folder / "report.md", folder / "report.csv"]
     for baseline, current in (paths, paths[::-1]):
-        assert compare(str(baseline), str(current), Path(), Policy.from_flags(["energy:5%"]), reports, Factors()) in (
-            0,
-            1,
-        )
+        policy = Policy.from_flags(["energy:5%"])
+        assert compare(str(baseline), str(current), Path(), policy, reports, Factors(), verbose=True) in (0, 1)
 
 
 @quick

@@ -72,7 +72,7 @@ def test_the_guide_to_serving_word_for_word(pytester, vllm, monkeypatch):
     changes = records(pytester.path / "run.out")[0]["verdict"]["changes"]
     assert changes["energy_per_token"]["status"] == "regressed"
     assert changes["itl_p50"]["share"] > 0.1
-    gated.stdout.fnmatch_lines(["*REGRESSED, latency +*%*"])
+    gated.stdout.fnmatch_lines(["REGRESSED *", "  Latency against the baseline: *latency_p50 +*%*"])
 
 
 def test_a_vllm_that_cannot_start_shows_its_engines_error(pytester, vllm):

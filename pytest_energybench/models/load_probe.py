@@ -23,7 +23,7 @@ from pytest_energybench.models.engines.traffic import Send, Traffic, UnderWay, s
 from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.models.load_search import Finding
-from pytest_energybench.models.metrics import SAMPLES_S
+from pytest_energybench.models.metrics import SAMPLES_S, served_samples_s
 from pytest_energybench.results.intervals import Interval
 from pytest_energybench.results.metrics import PERCENTILES
 from pytest_energybench.system.clock import now_s
@@ -189,7 +189,7 @@ class Probe:
     def _has_stalled(self) -> bool:
         """Whether a request has had no token for far longer than any other took in all, and than the SLO allows."""
         replies = self._under_way.replies.values()
-        longest_s = max((one.done_s - one.due_s for one in replies if _is_done(one)), default=math.inf)
+        longest_s = max((one.latency_s for one in replies if _is_done(one)), default=math.inf)
         silent_since_s = min(
             (max([one.sent_s, *one.token_s[-1:]]) for one in replies if not _is_done(one)), default=math.inf
         )
@@ -242,8 +242,7 @@ def _ended(unfinished: Reply, at_s: float) -> Reply:
 def _samples_s(replies: Sequence[Reply], latency: str) -> np.typing.NDArray[np.float64]:
     """Of every reply, or where there would be very many, of replies that are spread evenly."""
     samples = sum(len(reply.token_s) for reply in replies) if latency == "itl" else len(replies)
-    served = (reply for reply in replies[:: 1 + samples // _MOST_SAMPLES] if reply.output_tokens)
-    return np.array([one for reply in served for one in SAMPLES_S[latency](reply)], dtype=float)
+    return np.array(served_samples_s(replies[:: 1 + samples // _MOST_SAMPLES], latency), dtype=float)
 
 
 def _growth_in_latency(replies: Sequence[Reply]) -> Interval | None:
@@ -251,7 +250,7 @@ def _growth_in_latency(replies: Sequence[Reply]) -> Interval | None:
 
     None until the requests span several latencies, since a batch that is still filling slows down too.
     """
-    due_s, latency_s = np.array([(reply.due_s, reply.done_s - reply.due_s) for reply in replies]).T
+    due_s, latency_s = np.array([(reply.due_s, reply.latency_s) for reply in replies]).T
     if len(replies) < 2 * _GROWTH_GROUPS:
         return None
     groups = [np.array([part.mean() for part in np.array_split(one, _GROWTH_GROUPS)]) for one in (due_s, latency_s)]

@@ -13,7 +13,7 @@ from pytest_energybench.gate.verdicts import untimed_limit
 from pytest_energybench.measure.task import Load
 from pytest_energybench.models import metrics
 from pytest_energybench.models.engines import load_checks
-from pytest_energybench.models.engines.base import Reply
+from pytest_energybench.models.engines.base import Reply, mean_latency_s
 from pytest_energybench.models.engines.server_reply import ServerError
 from pytest_energybench.models.formats.model_config import MAX_CONCURRENCY, ModelConfig
 from pytest_energybench.models.formats.prompt import Prompt
@@ -59,7 +59,7 @@ class MaxLoad:
         self.probes: list[LoadProbe] = []
         self.notes: list[str] = []
         self._one_request()  # the first may hold one-off costs
-        alone_s = self._alone_s = self._latency_s = _mean_latency_s(self._one_request())
+        alone_s = self._alone_s = self._latency_s = mean_latency_s(self._one_request())
         is_rate = self.key == "request_rate"
         self._per_request = 1 / alone_s if is_rate else 1
         """The load that one request in flight stands for."""
@@ -74,7 +74,7 @@ class MaxLoad:
             return Load("concurrency", 1, requests_in_a_pass(at_load(self._config, "concurrency", 1), self._prompts, 0))
         if expected and expected.amount == kept.load:
             return expected
-        return Load(self.key, kept.load, self._requests(kept.load, _mean_latency_s(self._replies[kept.load])))
+        return Load(self.key, kept.load, self._requests(kept.load, mean_latency_s(self._replies[kept.load])))
 
     @property
     def metric(self) -> Metric | None:
@@ -134,7 +134,7 @@ class MaxLoad:
             ceiling = "it queues further requests, and the SLO does not limit their wait. Add a limit on ttft."
             finding = dataclasses.replace(finding, keeps=False, is_sure=True, ceiling=ceiling)
         self._replies[amount] = replies
-        self._latency_s = _mean_latency_s(replies) if finding.keeps else self._latency_s
+        self._latency_s = mean_latency_s(replies) if finding.keeps else self._latency_s
         figures = metrics.percentiles(replies, dict.fromkeys(["latency_p50", *self._config.slo_s]))
         if untimed := [name for name in self._config.slo_s if name not in figures]:
             raise EnergybenchError(untimed_limit(untimed[0]))
@@ -162,7 +162,7 @@ class MaxLoad:
             return False
         waits_s = [wait_s for reply in replies for wait_s in metrics.SAMPLES_S["ttft"](reply)]
         wait_s = statistics.fmean(waits_s or [0])
-        return wait_s > _MOSTLY_WAITING * max(_mean_latency_s(replies) - wait_s, self._alone_s)
+        return wait_s > _MOSTLY_WAITING * max(mean_latency_s(replies) - wait_s, self._alone_s)
 
     def _note(self, finding: Finding, requests: int, figures: dict[str, Metric]) -> None:
         self.probes.append(
@@ -170,7 +170,3 @@ class MaxLoad:
                 load=finding.load, kept=finding.keeps, is_sure=finding.is_sure, requests=requests, metrics=figures
             )
         )
-
-
-def _mean_latency_s(replies: Sequence[Reply]) -> float:
-    return statistics.fmean(reply.done_s - reply.due_s for reply in replies)

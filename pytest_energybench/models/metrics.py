@@ -145,12 +145,10 @@ def add_speeds(
 ) -> None:
     """Add the means of speed and latency. `prefills` are the passes of one token for each prompt, if there were any."""
     streamed_s = [[wait for reply in replies for wait in SAMPLES_S["ttft"](reply)] for replies in passes]
-    prefill_s = [[wait for reply in replies for wait in SAMPLES_S["latency"](reply)] for replies in prefills]
+    prefill_s = [[reply.latency_s for reply in replies] for replies in prefills]
     first_token_s = list(filter(None, streamed_s if is_server or not prefills else ())) or prefill_s
-    time, tokens = whole["time"], added.counts["output_tokens"]
-    added.metrics["tokens_per_second"] = Metric(
-        value=tokens / time.value, low=tokens / time.high, high=tokens / shortest_s(time), unit="token/s"
-    )
+    tokens = added.counts["output_tokens"]
+    added.metrics["tokens_per_second"] = _per_second(Interval(tokens, tokens, tokens), whole["time"], "token/s")
     if first_token_s:
         wait = ratio([sum(waits) for waits in first_token_s], [len(waits) for waits in first_token_s], _WAIT_SCATTER)
         added.metrics["time_to_first_token"] = wait.in_unit("s")
@@ -178,24 +176,36 @@ def _tpot_s(reply: Reply) -> list[float]:
     return [(reply.token_s[-1] - reply.token_s[0]) / (reply.output_tokens - 1)]
 
 
-def _latency_s(reply: Reply) -> list[float]:
-    return [reply.done_s - reply.due_s]
-
-
 SAMPLES_S: dict[str, Callable[[Reply], list[float]]] = {
     "ttft": lambda reply: [at_s - reply.due_s for at_s in reply.token_s[:1]],
     "itl": lambda reply: [later - earlier for earlier, later in itertools.pairwise(reply.token_s)],
     "tpot": _tpot_s,
-    "latency": _latency_s,
+    "latency": lambda reply: [reply.latency_s],
 }
+
+
+def served_samples_s(replies: Iterable[Reply], latency: str) -> list[float]:
+    """The samples of one latency, in the replies' order. An answer of nothing is quick, and no answer, so has none."""
+    return [one for reply in replies if reply.output_tokens for one in SAMPLES_S[latency](reply)]
 
 
 def percentiles(replies: Sequence[Reply], names: Iterable[str]) -> dict[str, Metric]:
     """Those of these percentiles that the replies have samples of."""
-    served = sorted((reply for reply in replies if reply.output_tokens), key=lambda reply: reply.due_s)
-    samples_s = {name: [one for reply in served for one in SAMPLES_S[PERCENTILES[name][0]](reply)] for name in names}
+    in_order = _in_order_due(replies)
+    return _percentiles_of({latency: served_samples_s(in_order, latency) for latency in SAMPLES_S}, names)
+
+
+def _in_order_due(replies: Iterable[Reply]) -> list[Reply]:
+    """A percentile's interval needs its samples in order of time."""
+    return sorted(replies, key=lambda reply: reply.due_s)
+
+
+def _percentiles_of(samples_s: Mapping[str, Sequence[float]], names: Iterable[str]) -> dict[str, Metric]:
+    wanted = ((name, *PERCENTILES[name]) for name in names)
     return {
-        name: percentile(np.array(one), PERCENTILES[name][1]).in_unit("s") for name, one in samples_s.items() if one
+        name: percentile(np.array(samples_s[latency]), percent).in_unit("s")
+        for name, latency, percent in wanted
+        if samples_s[latency]
     }
 
 
@@ -211,21 +221,19 @@ def add_latencies(
 
     The replies by which a search has `probed` this load stand in for the passes'.
     """
-    replies = sorted(probed or (reply for replies in passes for reply in replies), key=lambda reply: reply.due_s)
-    served = [reply for reply in replies if reply.output_tokens]  # an answer of nothing is quick, and no answer
-    samples_s = {name: [one for reply in served for one in of(reply)] for name, of in SAMPLES_S.items()}
+    replies = _in_order_due(probed or itertools.chain.from_iterable(passes))
+    samples_s = {latency: served_samples_s(replies, latency) for latency in SAMPLES_S}
     # A reply of one token has no gaps to time, and is no reason to ask for more requests.
     in_a_pass = {name: max(len(samples) / len(replies), 1) * len(passes[-1]) for name, samples in samples_s.items()}
     if not samples_s["ttft"] and prefills:
-        samples_s["ttft"] = [one for some in prefills for reply in some for one in _latency_s(reply)]
+        samples_s["ttft"] = [reply.latency_s for some in prefills for reply in some]
     too_few = []
-    for metric, (name, percent) in PERCENTILES.items():
-        if samples_s[name]:
-            found = percentile(np.array(samples_s[name]), percent)
-            # The requests of one pass may all agree, and still say nothing of how another pass would differ.
-            least = Interval.around(found.value, time.half_width_share)
-            added.metrics[metric] = found.holding(least).in_unit("s")
-            too_few += [metric] if in_a_pass[name] < fewest_samples(percent) else []
+    for metric, found in _percentiles_of(samples_s, PERCENTILES).items():
+        latency, percent = PERCENTILES[metric]
+        # The requests of one pass may all agree, and still say nothing of how another pass would differ.
+        least = Interval.around(found.value, time.half_width_share)
+        added.metrics[metric] = found.holding(least).in_unit("s")
+        too_few += [metric] if in_a_pass[latency] < fewest_samples(percent) else []
     _say_too_few(added, config, too_few, len(passes[-1]))
     if (pieces := sum(len(one.token_s) for one in replies)) and "itl_p50" in added.metrics:
         bundled = sum(reply.output_tokens for reply in replies) / pieces
@@ -269,23 +277,18 @@ def _add_goodput(
         return
 
     def is_good(reply: Reply, prefill_s: float) -> bool:
-        own_s = {"ttft": SAMPLES_S["ttft"](reply) or [prefill_s], "latency": _latency_s(reply)}
+        own_s = {"ttft": SAMPLES_S["ttft"](reply) or [prefill_s], "latency": [reply.latency_s]}
         in_time = (one <= limit_s for name, limit_s in limits_s.items() for one in own_s.get(name, _tpot_s(reply)))
         return not reply.is_empty and all(in_time)
 
     good = share_in_series(np.array(list(map(is_good, replies, itertools.cycle(prefill_s or [0.0]))), dtype=float))
     added.counts["good_requests"] = round(good.value * requests, 2)
-    added.metrics["goodput"] = Metric(
-        value=good.value * requests / time.value,
-        low=good.low * requests / time.high,
-        high=good.high * requests / shortest_s(time),
-        unit=METRICS["goodput"].unit,
-    )
+    added.metrics["goodput"] = _per_second(good.scaled(requests), time, METRICS["goodput"].unit)
 
 
-def shortest_s(time: Metric) -> float:
-    """The low end of a time's interval, for a rate. An interval that reaches 0 has no reciprocal."""
-    return time.low or time.value**2 / time.high
+def _per_second(count: Interval, time: Metric, unit: str) -> Metric:
+    shortest_s = time.low or time.value**2 / time.high  # an interval that reaches 0 has no reciprocal
+    return Metric(value=count.value / time.value, low=count.low / time.high, high=count.high / shortest_s, unit=unit)
 
 
 def steady_energy_per_token(

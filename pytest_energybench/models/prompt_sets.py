@@ -184,7 +184,7 @@ def sha256_of(values: Iterable[Any]) -> str:
 def fingerprint(prompts: Sequence[Prompt], config: ModelConfig, due_s: Sequence[float] | None) -> str:
     """A hash of the work: what is asked, when, and how long the replies are. Never of what does it.
 
-    Each later addition is left out where it is not used, so that earlier fingerprints stand.
+    What is not in use adds nothing to it, so that a new setting leaves stored fingerprints valid.
     """
     asked = (
         [

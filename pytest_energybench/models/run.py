@@ -230,7 +230,7 @@ class _Item:
             implementation=case.implementation,
             axes=case.point.axes | ({"variant": variant} if variant else {}),
         )
-        # A synthetic prompt's text is the work, as it was before prompts had outlines. A trace's lengths are.
+        # The work is a synthetic prompt's text, but only the lengths of a trace's.
         work_hash = fingerprint(self.prompts if case.config.synthetic else self._asked, case.config, self.due_s)
         parts = {PREFILL: prefill.work} if prefill else {}
         return Task(whole.work, work_hash, subject, parts=parts, recipe=recipe(case.config), load=whole.load)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,11 @@ class Reply:
         return self.sent_s - self.late_s - self.queued_s
 
     @property
+    def latency_s(self) -> float:
+        """From when it was due, so that a wait to be sent counts."""
+        return self.done_s - self.due_s
+
+    @property
     def is_empty(self) -> bool:
         return not self.output_tokens or self.content == ""
 
@@ -46,6 +52,10 @@ class Reply:
 
 
 Pass = Callable[[], list[Reply]]
+
+
+def mean_latency_s(replies: Sequence[Reply]) -> float:
+    return statistics.fmean(reply.latency_s for reply in replies)
 
 
 class Fullest(NamedTuple):

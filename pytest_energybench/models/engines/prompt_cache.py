@@ -13,8 +13,8 @@ from collections.abc import Sequence
 
 from pytest_energybench.models.engines.base import Reply
 from pytest_energybench.models.engines.server_client import Client, RequestOptions
-from pytest_energybench.models.engines.traffic import Sender, Traffic
-from pytest_energybench.models.formats.prompt import Prompt
+from pytest_energybench.models.engines.traffic import Sender
+from pytest_energybench.models.formats.prompt import Prompt, shortest_prompt
 
 # Each is one token under common tokenizers, with or without a space before it, so every opening is as long.
 _WORDS = "the of and to in is it as on be by at or an if do up so we he my no us all out".split()  # noqa: SIM905
@@ -28,24 +28,20 @@ class PromptCache:
         """Find out how the server treats the sample. If `is_shared`, the requests of one pass may use the cache."""
         self._client, self._is_shared = client, is_shared
         sample, salt = dataclasses.replace(sample, max_new_tokens=1), secrets.token_hex(16) if is_shared else None
-
-        def ask(prompt: Prompt, salt: str | None = None) -> Reply:
-            return client.complete([prompt], Traffic(1), RequestOptions(salt=lambda _: salt))[0]
-
         opened = sample.opened_with(new_opening())
-        first, again = ask(opened, salt), ask(opened, salt)
+        first, again = client.ask(opened, salt), client.ask(opened, salt)
         self._reports_hits = again.cached_tokens is not None
         if salt:
-            self.needs_opening = not again.cached_tokens or bool(ask(opened, salt[::-1]).cached_tokens)
+            self.needs_opening = not again.cached_tokens or bool(client.ask(opened, salt[::-1]).cached_tokens)
         else:
             self.needs_opening = again.cached_tokens != 0
         self._opening_tokens = self._most_hits = 0
         if self.needs_opening:
-            self._opening_tokens = max(0, (first.input_tokens or 0) - (ask(sample).input_tokens or 0))
+            self._opening_tokens = max(0, (first.input_tokens or 0) - (client.ask(sample).input_tokens or 0))
         if self.needs_opening and self._reports_hits and not is_shared:
             # What a chat template puts before the opening is the same for all, as by chance its first words may be.
-            word = Prompt("Hello", 1).as_chat() if sample.messages else Prompt("Hello", 1)
-            self._most_hits = max(0, (ask(word).input_tokens or 0) - 1) + max(0, self._opening_tokens - 1)
+            word = shortest_prompt(is_chat=bool(sample.messages))
+            self._most_hits = max(0, (client.ask(word).input_tokens or 0) - 1) + max(0, self._opening_tokens - 1)
 
     def complete(self, prompts: Sequence[Prompt], traffic: Sender, is_measured: bool) -> list[Reply]:
         """The replies, whose counts leave the opening out."""

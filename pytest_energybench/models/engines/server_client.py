@@ -15,9 +15,9 @@ from pytest_energybench.measure.task import MeterTap
 from pytest_energybench.models.engines.base import Reply
 from pytest_energybench.models.engines.server_address import Address
 from pytest_energybench.models.engines.server_reply import ReplyReader, ServerError
-from pytest_energybench.models.engines.traffic import Sender
+from pytest_energybench.models.engines.traffic import Sender, Traffic
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompt import Prompt
+from pytest_energybench.models.formats.prompt import Prompt, shortest_prompt
 from pytest_energybench.system import garbage
 from pytest_energybench.system.clock import now_s
 
@@ -166,12 +166,14 @@ class Client:
         except ServerError as error:
             if self._has_negotiated or error.status not in (400, 404, 405, 422):
                 raise
-            self._session.run(
-                self._negotiate(Prompt("Hello", 1).as_chat() if prompts[0].messages else Prompt("Hello", 1))
-            )
+            self._session.run(self._negotiate(shortest_prompt(is_chat=bool(prompts[0].messages))))
             return self._session.run(self._all(prompts, traffic, options))
         finally:
             self._has_negotiated = True
+
+    def ask(self, prompt: Prompt, salt: str | None = None) -> Reply:
+        """The reply to one request, sent alone. `salt` is as in `RequestOptions`."""
+        return self.complete([prompt], Traffic(1), RequestOptions(salt=lambda _: salt))[0]
 
     async def _negotiate(self, probe: Prompt) -> None:
         async def accepts(name: str) -> bool:

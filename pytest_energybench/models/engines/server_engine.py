@@ -26,7 +26,7 @@ from pytest_energybench.models.engines.server_client import Client, RequestOptio
 from pytest_energybench.models.engines.server_reply import ServerError
 from pytest_energybench.models.engines.traffic import Sender, Traffic
 from pytest_energybench.models.formats.model_config import ModelConfig
-from pytest_energybench.models.formats.prompt import Prompt
+from pytest_energybench.models.formats.prompt import Prompt, shortest_prompt
 from pytest_energybench.models.lengths import CountTokens
 
 _OPEN_LOOP_WARM_UP = 8
@@ -105,7 +105,7 @@ class ServerEngine(Engine):
 
     def _reply_if_it_fits(self, prompt: Prompt) -> Reply | None:
         try:
-            return self._client.complete([prompt], Traffic(1), RequestOptions())[0]
+            return self._client.ask(prompt)
         except ServerError as error:
             if error.is_too_long and self.context_length:
                 return None
@@ -170,11 +170,9 @@ class ServerEngine(Engine):
         def counts(prompt: Prompt) -> tuple[int, int]:
             prompt = dataclasses.replace(prompt, max_new_tokens=1)
             first_turn = next((at for at, one in enumerate(prompt.messages) if one["role"] != "system"), 0)
-            [plain] = self._client.complete([prompt], Traffic(1), RequestOptions())
+            plain = self._client.ask(prompt)
             try:
-                [longer] = self._client.complete(
-                    [prompt.opened_with(new_opening(), first_turn)], Traffic(1), RequestOptions()
-                )
+                longer = self._client.ask(prompt.opened_with(new_opening(), first_turn))
             except ServerError as error:
                 if not error.is_too_long:
                     raise
@@ -183,7 +181,8 @@ class ServerEngine(Engine):
 
         tokens, with_more = counts(prompt)
         self._uncut_tokens = tokens
-        if with_more <= tokens and operator.lt(*counts(Prompt("Hello", 1))):  # or else its counts say nothing
+        # A server whose counts do not grow even for a short prompt says nothing by them.
+        if with_more <= tokens and operator.lt(*counts(shortest_prompt(is_chat=False))):
             raise EnergybenchError(
                 f"The server cuts a long prompt to {tokens:,} tokens without saying so, so it would do less work than "
                 f"was asked. Raise its context (num_ctx in Ollama), or set `context_length: {tokens}` to have the "

@@ -6,12 +6,11 @@ import asyncio
 import dataclasses
 import itertools
 import math
-import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from pytest_energybench.models.conversations import with_answers
-from pytest_energybench.models.engines.base import Reply
+from pytest_energybench.models.engines.base import Reply, mean_latency_s
 from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.system import progress
 from pytest_energybench.system.clock import now_s
@@ -100,7 +99,7 @@ class Traffic:
         """
         if self.due_s:
             dues_s = [reply.due_s for reply in replies]
-            start_s = min(dues_s) + statistics.fmean(reply.done_s - reply.due_s for reply in replies)
+            start_s = min(dues_s) + mean_latency_s(replies)
             end_s = max(dues_s)
         else:
             openings = (replies[session[0]] for session in sessions_of(prompts))

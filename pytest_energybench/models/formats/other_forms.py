@@ -10,10 +10,12 @@ from typing import Any
 from pytest_energybench.errors import InputError
 from pytest_energybench.formats.privacy import shown_name
 from pytest_energybench.formats.validation import Location, place_in
+from pytest_energybench.models.formats.model_config import BUILT_IN_DATASETS
 
 _BESIDE_A_TASK = {"engine", "measurement", "study_name", "study_execution", "runners", "serving_mode"}
 _BESIDE_A_MODEL = {"n", "max_new_tokens", "max_output_tokens", "max_input_tokens", "base_url", "slo", "request_rate"}
-_OF_A_DATASET = {"source", "n_prompts", "synthetic"}
+_OF_THEIR_DATASET = {"source", "n_prompts"}
+_OF_A_DATASET = {*_OF_THEIR_DATASET, "synthetic"}
 _DEEPEST = 3
 
 
@@ -24,9 +26,7 @@ def nested_settings(data: Any, anywhere: bool) -> Location | None:
     """
     for location, parent, settings in _mappings(data, []):
         dataset = settings.get("dataset")
-        has_prompts = dataset in ("aienergyscore", "synthetic") or (
-            isinstance(dataset, dict) and _OF_A_DATASET & set(dataset)
-        )
+        has_prompts = dataset in BUILT_IN_DATASETS or (isinstance(dataset, dict) and _OF_A_DATASET & set(dataset))
         is_task = location[-1] == "task"
         if (
             isinstance(settings.get("model"), str)
@@ -44,7 +44,7 @@ def nested_settings(data: Any, anywhere: bool) -> Location | None:
 def refuse_other_forms(data: Any, path: Path) -> None:
     """Raise for nested settings, or for LLenergyMeasure's `dataset`, with the config that they stand for."""
     dataset = data.get("dataset") if isinstance(data, dict) else None
-    location: Location | None = [] if isinstance(dataset, dict) and {"source", "n_prompts"} & set(dataset) else None
+    location: Location | None = [] if isinstance(dataset, dict) and _OF_THEIR_DATASET & set(dataset) else None
     is_flat = isinstance(data, dict) and not {"model", "server", "base_url", "dataset"}.isdisjoint(data)
     if location is None and (is_flat or (location := nested_settings(data, anywhere=True)) is None):
         return
@@ -52,7 +52,7 @@ def refuse_other_forms(data: Any, path: Path) -> None:
     for step in location:
         settings = settings[step]
     dataset = settings.get("dataset") if isinstance(settings.get("dataset"), dict) else {}
-    if location[-1:] != ["task"] and not {"source", "n_prompts"} & set(dataset):
+    if location[-1:] != ["task"] and not _OF_THEIR_DATASET & set(dataset):
         problem = (
             "a config's keys, such as `model`, belong at the top of its file, and each config in a file of its own."
         )

@@ -106,6 +106,12 @@ class Prompt:
         return dataclasses.replace(self, messages=tuple(messages))
 
 
+def shortest_prompt(is_chat: bool) -> Prompt:
+    """One word, with a reply of one token, to find out how a server behaves."""
+    prompt = Prompt("Hello", 1)
+    return prompt.as_chat() if is_chat else prompt
+
+
 def text_of(message: Message) -> str:
     content = message["content"]
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)

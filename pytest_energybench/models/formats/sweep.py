@@ -27,11 +27,12 @@ MAX_SWEPT_KEYS = 100
 _SYNTHETIC_KEYS = [f"dataset.synthetic.{name}" for name in Synthetic.model_fields]
 _OPEN_MAPPINGS = ("options", "extra_body", "fail", "budget", "generate", "slo", "server", "quality")
 _HASHED_IN_IDS = ("options", "extra_body", "fail", "budget")
-"""The first release put only a hash of these keys' lists and mappings in ids, and baselines are keyed by those."""
+"""Ids hold only a hash of these keys' lists and mappings. Baselines are keyed by ids, so that must stay."""
 _OF_THE_PROMPTS = ("dataset", "max_new_tokens", "ignore_eos", "chat", "context_length")
 _LONGEST_AXIS = 80
 _LABEL = re.compile(r"[a-z]{1,10}([_-][a-z]{1,10})?")
 _SECRET_KEY = re.compile(r"[._](token|key|secret|password)$", re.IGNORECASE)
+"""Narrower than `privacy.names_a_secret`, which decides what is shown. This goes into ids, so it must not grow."""
 Axis = int | float | str | bool
 
 
@@ -118,7 +119,7 @@ def read_config(path: Path) -> tuple[str, list[SweepPoint]]:
     for location, problem in (fault for config in configs for fault in faults(config)):
         raise InputError(path, place_in(path, places.get(".".join(location), location)), problem)
 
-    # That release refused to sweep a server's options, so those have no ids to keep.
+    # No baseline is keyed by a hash of a server's options, so those are spelt out.
     hashed = set(_HASHED_IN_IDS) - ({"options"} if all(one.chosen_backend == "openai" for one in configs) else set())
     points = []
     for config, values in zip(configs, chosen, strict=True):

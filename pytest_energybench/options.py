@@ -99,9 +99,9 @@ def _seconds_or_zero(text: str) -> float:
 
 
 def _precision(text: str) -> float:
-    from pytest_energybench.results.units import parse_share
+    from pytest_energybench.results.units import parse_percent
 
-    return max(parse_share(f"{text.removesuffix('%')}%"), math.ulp(0))
+    return max(parse_percent(text), math.ulp(0))
 
 
 def _price(text: str) -> Price:

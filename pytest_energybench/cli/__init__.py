@@ -73,7 +73,6 @@ def _parser() -> argparse.ArgumentParser:
         reader.add_argument("-v", "--verbose", action="store_true", help="Show every test, figure and note.")
         _add(reader, "--price", metavar="0.15", help="The price of a kWh. Default: the run's own, if any.")
         _add(reader, "--co2", metavar="400", help="The grams of CO2 for a kWh. Default: the run's own, if any.")
-        _add(reader, "--storage", "--benchmark-storage", default=".benchmarks", metavar="DIR", help=_STORAGE)
 
     history = command("history", _history, "Show each test over the saved runs, with its steps and its drift.")
     history.add_argument("tests", nargs="*", metavar="GLOB", help="Tests, by id, name or file. Default: all.")
@@ -83,7 +82,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     history.add_argument("--runs", type=int, metavar="N", help="How many of each test's runs to read. Default: 50.")
     history.add_argument("--all-branches", action="store_true", help="Also the runs that HEAD does not descend from.")
-    _add(history, "--storage", "--benchmark-storage", default=".benchmarks", metavar="DIR", help=_STORAGE)
+    for reader in (compare, report, history):
+        _add(reader, "--storage", "--benchmark-storage", default=".benchmarks", metavar="DIR", help=_STORAGE)
 
     bisect = command("bisect", _bisect, "Find the commit at which a test regressed, by paired comparisons.")
     bisect.add_argument("span", metavar="GOOD..BAD", help="A revision from before the regression, and one from after.")

@@ -9,7 +9,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import platformdirs
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from pytest_energybench.errors import EnergybenchError, first_names, option
@@ -18,11 +17,12 @@ from pytest_energybench.paired.two_commits import TwoCommits
 from pytest_energybench.reports.text import counted, printable
 from pytest_energybench.results.record import Change, Verdict
 from pytest_energybench.results.scope import split_call
-from pytest_energybench.system.git import Repository
+from pytest_energybench.system import host_cache
+from pytest_energybench.system.git import Repository, short_commit
 from pytest_energybench.system.writing import write_whole
 
 _DEFAULT_THRESHOLD = "energy:1%"
-_SHORT_COMMIT, _NAMES_SHOWN = 7, 5
+_NAMES_SHOWN = 5
 _NONE_NAMED = 1
 
 
@@ -74,7 +74,7 @@ def _search(repository: Repository, parents: dict[str, list[str]], good: str, ba
             _say(f"  {test}: {verdict.reason}")
         return _NONE_NAMED
     test, metric, rise = rises[0]
-    _say(f"{_short(good)} to {_short(bad)}: {metric} {_in_words(rise)} in {test}")
+    _say(f"{short_commit(good)} to {short_commit(bad)}: {metric} {rise.in_words()} in {test}")
     if others := list(dict.fromkeys(one for one, *_ in rises if one != test)):
         _say(f"These regressed less, and each needs a bisection of its own: {first_names(others, _NAMES_SHOWN)}.")
 
@@ -82,8 +82,8 @@ def _search(repository: Repository, parents: dict[str, list[str]], good: str, ba
         found = made.of(base, commit, test, f"{metric}:{threshold:.4%}")
         why = found.problem.partition("\n")[0] or "it lacks the call or the metric."
         change = found.verdicts[test].changes.get(metric) if test in found.verdicts else None
-        outcome = _in_words(change) if change else f"stepped over: {why}"
-        _say(f"{_short(base)} to {_short(commit)}: {outcome}")
+        outcome = change.in_words() if change else f"stepped over: {why}"
+        _say(f"{short_commit(base)} to {short_commit(commit)}: {outcome}")
         return change
 
     finding = bisection.bisect(parents, good, metric, rise, compare)
@@ -91,14 +91,19 @@ def _search(repository: Repository, parents: dict[str, list[str]], good: str, ba
     if not finding.step:
         made.forget(parent, last)
         raise EnergybenchError(
-            f"{_short(last)} cannot be compared with {_short(parent)}. Run this again to retry that."
+            f"{short_commit(last)} cannot be compared with {short_commit(parent)}. Run this again to retry that."
         )
     _say("")
     if not finding.explains_the_rise:
-        ranges = [f"{_short(one)}..{_short(other)}" for one, other in ((good, parent), (last, bad)) if one != other]
+        ranges = [
+            f"{short_commit(one)}..{short_commit(other)}"
+            for one, other in ((good, parent), (last, bad))
+            if one != other
+        ]
         _say(
             f"The rise of {rise.share:+.1%} is spread over several commits, so none is named. Half of it is reached "
-            f"at {_short(last)}, whose own step is {_in_words(finding.step)}. The rest is in {' and '.join(ranges)}."
+            f"at {short_commit(last)}, whose own step is {finding.step.in_words()}. "
+            f"The rest is in {' and '.join(ranges)}."
         )
         return _NONE_NAMED
     if len(finding.suspects) > 1:
@@ -108,7 +113,7 @@ def _search(repository: Repository, parents: dict[str, list[str]], good: str, ba
         return _NONE_NAMED
     _say(f"First regressed commit: {last}")
     _say(f"  {repository.run('log', '-1', '--format=%s (%an, %as)', last)}")
-    _say(f"  {test}: {metric} {_in_words(finding.step)} against its parent, of {rise.share:+.1%} in all.")
+    _say(f"  {test}: {metric} {finding.step.in_words()} against its parent, of {rise.share:+.1%} in all.")
     for line in made.of(parent, last, test, None).verdicts[test].explanation:
         _say(f"  {line}")
     return 0
@@ -119,7 +124,7 @@ class _Comparisons:
 
     def __init__(self, arguments: Sequence[str], ends: Sequence[str]) -> None:
         key = hashlib.sha256(json.dumps([os.getcwd(), *ends, *arguments]).encode()).hexdigest()[:16]
-        self._file = platformdirs.user_cache_path("pytest-energybench") / "bisections" / f"{key}.json"
+        self._file = host_cache.folder() / "bisections" / f"{key}.json"
         self._commits = TwoCommits(arguments, _say)
         try:
             self._made = _KEPT.validate_json(self._file.read_bytes())
@@ -161,14 +166,6 @@ class _Comparisons:
         verdicts = {nodeid: record.verdict for nodeid, record in run.records.items() if record.verdict}
         compared = {nodeid: verdict for nodeid, verdict in verdicts.items() if verdict.changes}
         return _Comparison(verdicts=compared, problem="" if compared else next(iter(verdicts.values())).reason)
-
-
-def _in_words(change: Change) -> str:
-    return f"{change.share:+.1%} ({change.low:+.1%} to {change.high:+.1%})"
-
-
-def _short(commit: str) -> str:
-    return commit[:_SHORT_COMMIT]
 
 
 def _say(text: str) -> None:

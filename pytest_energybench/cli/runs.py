@@ -51,7 +51,7 @@ def compare(
     current = load_run(current_path)
     current.factors = current.factors.overridden_by(factors)
     others = [path for path in saved_beside(candidates[-1], storage) if not path.samefile(current_path)]
-    uuids = {device.uuid for record in current.records.values() for device in record.meter.devices}
+    uuids = {uuid for record in current.records.values() for uuid in record.meter.uuids}
     is_one = len(candidates) == 1
     asked = [path for path in candidates if is_one or path != current_path]
     lineage = Lineage(Path.cwd(), current.sha, current.branch)

@@ -15,6 +15,7 @@ from pytest_energybench.errors import EnergybenchError, InputError
 from pytest_energybench.gate.comparability import MEND_THE_BASE, Reason, obstacles
 from pytest_energybench.gate.heat import Trends
 from pytest_energybench.gate.policy import Policy
+from pytest_energybench.gate.verdicts import is_gated
 from pytest_energybench.results.outlines import HISTORY_RUNS, Outline, read_outline
 from pytest_energybench.results.record import ReasonCode, Record
 from pytest_energybench.results.runs import Run, load_run
@@ -113,7 +114,7 @@ class Baseline(BaseModel):
     def gates(self, nodeid: str, policy: Policy) -> bool:
         """Whether a threshold holds this test of its own. A base that is measured in turns has no records to ask."""
         record = self.records.get(nodeid)
-        is_held = any(metric in record.metrics for metric in policy.thresholds) if record else bool(policy.thresholds)
+        is_held = is_gated(record, policy) if record else bool(policy.thresholds)
         return is_held or nodeid in self.with_thresholds
 
     def why_not_new(self, nodeid: str) -> Reason | None:

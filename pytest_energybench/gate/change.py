@@ -43,7 +43,7 @@ def change(
     before, after = baseline.possible(metric), current.possible(metric)
     if before.value <= 0 or after.value <= 0:
         return None
-    is_same_card = {one.uuid for one in baseline.meter.devices} == {one.uuid for one in current.meter.devices}
+    is_same_card = baseline.meter.uuids == current.meter.uuids
     history = history if is_same_card else NO_TRENDS
     ratio = after.value / before.value
     spread = CPU_RUN_TO_RUN_SHARE if in_turns else run_to_run_share(metric, baseline, current)

@@ -37,9 +37,7 @@ def obstacles(baseline: Record, current: Record, other_card: bool = False, in_tu
 
     Two sides that took turns had the same cards to choose from, so using fewer of them is a change in the work.
     """
-    if in_turns and (uuids := {one.uuid for one in current.meter.devices}) < {
-        one.uuid for one in baseline.meter.devices
-    }:
+    if in_turns and (uuids := current.meter.uuids) < baseline.meter.uuids:
         shared = [one for one in baseline.meter.devices if one.uuid in uuids]
         source = "+".join({one.source or "" for one in shared})
         baseline = baseline.replaced(meter=baseline.meter.replaced(devices=shared, source=source))
@@ -100,7 +98,7 @@ def _work_obstacles(baseline: Record, current: Record) -> Iterator[Reason]:
 
 def _device_obstacles(baseline: Record, current: Record, other_card: bool) -> Iterator[Reason]:
     was, now = (sorted(record.meter.devices, key=lambda one: (one.name, one.uuid)) for record in (baseline, current))
-    if (earlier := {one.uuid for one in was}) < {one.uuid for one in now}:  # work that spreads is charged for it all
+    if (earlier := baseline.meter.uuids) < current.meter.uuids:  # work that spreads is charged for it all
         now = [one for one in now if one.uuid in earlier]
     thing = "card" if current.meter.is_gpu else "CPU"
     before, after = (", ".join(f"{one.name} ({one.uuid})" for one in devices) for devices in (was, now))

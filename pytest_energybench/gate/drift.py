@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pytest_energybench.gate.change import change
 from pytest_energybench.gate.comparability import obstacles
-from pytest_energybench.results.metrics import HIGHER_IS_BETTER, status_of
+from pytest_energybench.results.metrics import HIGHER_IS_BETTER
 from pytest_energybench.results.record import Change, Record
 from pytest_energybench.results.runs import Run, stands
 
@@ -29,10 +29,7 @@ class Move(NamedTuple):
     """How many runs later."""
 
     def __str__(self) -> str:
-        found = self.change
-        return f"{found.share:+.1%} ({found.low:+.1%} to {found.high:+.1%})" + (
-            " (estimated)" if self.after.record.meter.estimated else ""
-        )
+        return self.change.in_words() + (" (estimated)" if self.after.record.meter.estimated else "")
 
 
 def series(nodeid: str, metric: str, runs: Sequence[Run]) -> list[SavedResult]:
@@ -61,7 +58,7 @@ def drift(entries: Sequence[SavedResult], metric: str, threshold: float) -> Move
         Move(entry, entries[-1], found, len(entries) - 1 - place)
         for place, entry in enumerate(entries[:-2])
         if place >= since and (found := change(metric, entry.record, entries[-1].record, threshold))
-        if status_of(metric, found.low, found.high, threshold) == "regressed"
+        if found.status == "regressed"
     ]
     return max(rises, key=lambda one: -one.change.high if metric in HIGHER_IS_BETTER else one.change.low, default=None)
 

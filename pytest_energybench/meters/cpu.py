@@ -17,6 +17,7 @@ import psutil
 from pytest_energybench.errors import MeterError
 from pytest_energybench.meters.readings import Identity
 from pytest_energybench.system.clock import HOST_CLOCK, Clock
+from pytest_energybench.system.processes import family_of
 
 DEFAULT_WATTS_PER_CORE = 10.0
 _RESCAN_S = 0.2  # listing processes takes milliseconds
@@ -116,8 +117,7 @@ class CpuTimeEstimate:
             except psutil.Error:
                 raise MeterError(f"the server's process {self._server_pid} has ended. Start it again.") from None
             for pid in self._ranks:
-                with contextlib.suppress(psutil.Error):  # its loss is noticed where the ranks meet
-                    self._others += [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+                self._others += family_of(pid)  # a rank's loss is noticed where the ranks meet
             self._others = list(dict.fromkeys(self._others))
             helping = set(self._helpers)
             for process in self._others:  # parents come before their children

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
 import threading
 from collections.abc import Mapping, Sequence
 
-import psutil
-
 from pytest_energybench.meters.gpu import Gpu, ReadError
 from pytest_energybench.meters.readings import STATUS_INTERVAL_S, Readings, SourceKind, Update
 from pytest_energybench.system.clock import now_s
+from pytest_energybench.system.processes import is_in_family_of
 
 _RING_POLL_PERIODS = 0.65  # out of step with the samples, so that some reads come just after a sample
 _RETRY_S = 0.005
@@ -64,9 +62,7 @@ class Poller:
     def _read_status(self) -> None:
         status = self.gpu.status()
         for pid in set(status.pids or ()) - self.is_own.keys():  # asked at once, as it may soon have ended
-            self.is_own[pid] = False
-            with contextlib.suppress(psutil.Error):
-                self.is_own[pid] = self._owner_pid in (pid, *(one.pid for one in psutil.Process(pid).parents()))
+            self.is_own[pid] = is_in_family_of(pid, [self._owner_pid])
         self.readings.status.append(status)
 
     def _poll(self, source: str, interval_s: float, stopped: threading.Event) -> None:

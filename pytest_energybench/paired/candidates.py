@@ -17,7 +17,7 @@ from pytest_energybench.measure.turns.interleaving import Interleaving
 from pytest_energybench.measure.turns.side import Guest
 from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import Change, Record
-from pytest_energybench.results.units import parse_share, readable
+from pytest_energybench.results.units import parse_percent, readable
 
 __tracebackhide__ = True
 
@@ -97,7 +97,7 @@ class _Candidate:
 def compare(bench: Bench, tasks: Mapping[str, Task], threshold: float | str | None) -> Comparison:
     """Measure the tasks in turns, on the meter of the first."""
     first, *others = tasks
-    thresholds = {} if threshold is None else {"energy": parse_share(f"{str(threshold).removesuffix('%')}%")}
+    thresholds = {} if threshold is None else {"energy": parse_percent(threshold)}
     rule = ChangeRule(thresholds, len(others))
     candidates = {name: _Candidate(name, tasks[name], first, bench) for name in others}
     with bench.warmed_up(tasks[first]):
@@ -123,4 +123,4 @@ def compare(bench: Bench, tasks: Mapping[str, Task], threshold: float | str | No
 
 
 def _described(change: Change) -> str:
-    return f"energy {change.share:+.2%} ({change.low:+.2%} to {change.high:+.2%}), {change.status}"
+    return f"energy {change.in_words(decimals=2)}, {change.status}"

@@ -15,10 +15,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from pytest_energybench.errors import EnergybenchError
-from pytest_energybench.system.git import Repository
+from pytest_energybench.system import host_cache
+from pytest_energybench.system.git import Repository, short_commit
 from pytest_energybench.system.janitor import Scratch
 from pytest_energybench.system.writing import write_whole
 
@@ -74,12 +74,12 @@ def find_checkout(wanted: str, root: Path, cwd: Path) -> Checkout:
         tree = repository.root if (folder / root.relative_to(repository.root)).is_dir() and folder != root else root
         return Checkout(wanted, tree, folder, repository)
     commit = repository.base_commit(wanted)
-    name = commit[:7] if commit.startswith(wanted) else f"{wanted} ({commit[:7]})"
+    name = short_commit(commit) if commit.startswith(wanted) else f"{wanted} ({short_commit(commit)})"
     return Checkout(name, repository.root, None, repository, commit)
 
 
 def kept_bases() -> Path:
-    return platformdirs.user_cache_path("pytest-energybench").resolve() / "bases"
+    return host_cache.folder().resolve() / "bases"
 
 
 class KeptBase:

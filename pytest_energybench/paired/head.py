@@ -10,8 +10,6 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-import psutil
-
 from pytest_energybench.errors import option
 from pytest_energybench.paired.autotuning import Autotuners
 from pytest_energybench.paired.messages import ListedTest, Listing
@@ -20,6 +18,7 @@ from pytest_energybench.paired.side_process import SideLostError, SideProcess
 from pytest_energybench.paired.sides import SideCommand, Sides
 from pytest_energybench.paired.witness import Witness
 from pytest_energybench.results.scope import enclosing
+from pytest_energybench.system.processes import family_of
 
 _REFUSED = re.compile("Permission denied|Read-only file system")
 _PATH = re.compile(r"""(?<=['"])/[^'"\n]+(?=['"])|(?<![\w.'"])/[^\s:'",]+""")
@@ -87,7 +86,7 @@ class Head:
     def unfairness(self, bases_failure: str = "") -> str | None:
         """What the base lacks of this side's files, or has of this side's code, and the way out."""
         bases = {*self.base.family(), *self.second_base.family()}
-        ours = {os.getpid(), *(one.pid for one in psutil.Process().children(recursive=True))} - bases - self._helpers
+        ours = {one.pid for one in family_of(os.getpid())} - bases - self._helpers
         return self.witness.unfairness(ours, bases, bases_failure)
 
     def refusal_in(self, output: str) -> str | None:

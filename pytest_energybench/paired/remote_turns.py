@@ -8,8 +8,6 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from typing import NoReturn
 
-import psutil
-
 from pytest_energybench.estimation.observations import Block, Measurement
 from pytest_energybench.gate.comparability import obstacles
 from pytest_energybench.gate.expectation import Expectation
@@ -24,6 +22,7 @@ from pytest_energybench.paired.side_process import SideLostError, SideProcess
 from pytest_energybench.results.record import MeterInfo, Record
 from pytest_energybench.system import garbage
 from pytest_energybench.system.clock import now_s
+from pytest_energybench.system.processes import is_in_family_of
 
 __tracebackhide__ = True
 
@@ -110,10 +109,7 @@ class RemoteSide:
         return answer
 
     def _is_a_sides_own(self, pid: int) -> bool:
-        with contextlib.suppress(psutil.Error):
-            lineage = {pid, *(one.pid for one in psutil.Process(pid).parents())}
-            return not lineage.isdisjoint((os.getpid(), self._process.pid))
-        return False
+        return is_in_family_of(pid, (os.getpid(), self._process.pid))
 
 
 class ServedTurns:

@@ -109,6 +109,10 @@ class MeterInfo(Stored):
     def is_gpu(self) -> bool:
         return self.kind not in CPU_METERS
 
+    @property
+    def uuids(self) -> set[str]:
+        return {device.uuid for device in self.devices}
+
 
 class Subject(Stored):
     """What was measured, for grouping and plotting."""
@@ -284,6 +288,10 @@ class Change(Stored):
     """None when the metric is shown but not gated."""
     status: Status
     heat: Heat | None = None
+
+    def in_words(self, decimals: int = 1) -> str:
+        """Such as "+5.0% (+4.1% to +5.9%)"."""
+        return f"{self.share:+.{decimals}%} ({self.low:+.{decimals}%} to {self.high:+.{decimals}%})"
 
 
 class Pairing(Stored):

@@ -17,11 +17,12 @@ from pytest_energybench.results.costs import Factors
 from pytest_energybench.results.parameters import parameters_hash
 from pytest_energybench.results.record import INTERPRETED, SCHEMA, ReasonCode, Record
 from pytest_energybench.results.scope import Scope, split_call
+from pytest_energybench.system.git import short_commit
 
 KEY = "energybench"
 """Of a row's `extra_info`, and of the run's own marks at the top of the file."""
 _LARGEST = 1e300  # past this, rounding for display overflows
-_NO_COMMIT, _SHORT_COMMIT = ("unknown", "unversioned"), 7
+_NO_COMMIT = ("unknown", "unversioned")
 _SCHEMA_NUMBER = TypeAdapter(int)
 _ONCE_ONLY_REMARKS = (
     *("another process is using it", "another process came or went", "it was throttled by", "it is split by MIG"),
@@ -88,7 +89,7 @@ class Run:
     @property
     def revision(self) -> str:
         """Its commit in words. Empty if it has none."""
-        return self.sha[:_SHORT_COMMIT] + (" with uncommitted changes" if self.is_dirty else "")
+        return short_commit(self.sha) + (" with uncommitted changes" if self.is_dirty else "")
 
     def note_group(self, nodeid: str, group: object) -> None:
         if group not in (None, ""):

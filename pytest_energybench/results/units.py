@@ -53,6 +53,11 @@ def parse_share(text: object) -> float:
     return float(match[1]) / 100
 
 
+def parse_percent(text: object) -> float:
+    """Parse a percentage whose sign may be left out, as where the option's name says that it is one."""
+    return parse_share(f"{str(text).removesuffix('%')}%")
+
+
 def parse_amount(text: object, unit: str, per: str = "call") -> float:
     """Parse an amount: "40 mJ" is 0.04, for a metric in J. A bare number is in the metric's own unit.
 

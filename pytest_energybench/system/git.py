@@ -15,7 +15,12 @@ from pytest_energybench.errors import EnergybenchError
 
 _SUBMODULE_MODE = "160000"
 _MOST_ANCESTORS = 100_000
+_SHORT_COMMIT_CHARACTERS = 7
 HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+
+
+def short_commit(commit: str) -> str:
+    return commit[:_SHORT_COMMIT_CHARACTERS]
 
 
 class Repository:
@@ -115,8 +120,8 @@ class Repository:
             index = os.path.join(scratch, "index")
             with contextlib.suppress(FileNotFoundError):
                 shutil.copy2(self.git_path("index"), index)
-            names = self.run("diff", "--name-only", "--no-renames", "-z", commit, "--", GIT_INDEX_FILE=index)
-        return [self.root / path for path in names.split("\0")[:-1]]
+            paths = self._listed("diff", "--name-only", "--no-renames", "-z", commit, "--", GIT_INDEX_FILE=index)
+        return [self.root / path for path in paths]
 
     def _has_submodule(self, path: str) -> bool:
         return (self.root / path / ".git").exists()
@@ -129,8 +134,8 @@ class Repository:
             found += Repository(self.root / path).untracked(ignored)
         return found
 
-    def _listed(self, *arguments: str) -> list[str]:
-        return self.run(*arguments).split("\0")[:-1]
+    def _listed(self, *arguments: str, **variables: str) -> list[str]:
+        return self.run(*arguments, **variables).split("\0")[:-1]
 
     def is_shallow(self) -> bool:
         return self.answer("rev-parse", "--is-shallow-repository") == "true"

@@ -11,8 +11,13 @@ import platformdirs
 from pytest_energybench.system.writing import write_whole
 
 
+def folder() -> Path:
+    """This package's own, in the user's cache folder."""
+    return platformdirs.user_cache_path("pytest-energybench")
+
+
 def _file(kind: str, name: str) -> Path:
-    return platformdirs.user_cache_path("pytest-energybench") / kind / re.sub(r"[^\w.-]", "_", name)
+    return folder() / kind / re.sub(r"[^\w.-]", "_", name)
 
 
 def recall(kind: str, name: str) -> str:

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -170,6 +170,13 @@ def family_of(pid: int) -> list[psutil.Process]:
         root = psutil.Process(pid)
         return [root, *root.children(recursive=True)]
     return []
+
+
+def is_in_family_of(pid: int, roots: Collection[int | None]) -> bool:
+    """Whether a process is one of these, or was started by one. False if it has ended."""
+    with contextlib.suppress(psutil.Error):
+        return any(one in roots for one in (pid, *(parent.pid for parent in psutil.Process(pid).parents())))
+    return False
 
 
 def last_lines(output: str, most: int = _LOG_LINES) -> str:

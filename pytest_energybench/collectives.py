@@ -115,7 +115,7 @@ class InStep(Alone):
             raise EnergybenchError("a model's config cannot be measured by several ranks. Run it in one pytest.")
         self._begin((work.cycle, work.batch, work.setup is not None), work)
         self._task = dataclasses.replace(task, work=dataclasses.replace(work, followers=_Followers(self)))
-        self._loop = Loop(work, work.sync or device.synchronize, self.bench.limits.max_s)
+        self._loop = Loop.of(work, self.bench.limits.max_s)
         return _as_measured(self._follow().record) if self._rank else self._lead(self.bench.limits)
 
     def settle(self, record: Record, faults_may_pass: bool) -> Measured | Record:
@@ -228,8 +228,8 @@ class InStep(Alone):
             if isinstance(order, _Run):
                 (loop.of_setups() if order.setups_alone else loop).run(order.calls, order.with_setup)
                 loop.calls_made += order.calls
-                if is_first and loop.work.sync is None:
-                    loop.sync = device.waiter_for_gpus_in_use()
+                if is_first:
+                    loop.keep_to_gpus_in_use()
                 self.step(device.uuids_in_use() if is_first and not loop.work.site else ())
                 is_first = False
             elif isinstance(order, _Meter):

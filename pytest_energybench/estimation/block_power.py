@@ -26,7 +26,7 @@ import numpy as np
 from pytest_energybench.estimation import estimator
 from pytest_energybench.estimation.estimator import done_by
 from pytest_energybench.estimation.integrate import SEES_ALL_SHARE
-from pytest_energybench.estimation.observations import Chunk, Round
+from pytest_energybench.estimation.observations import Chunk, Round, mean_call_s
 from pytest_energybench.estimation.sampling_error import Array
 from pytest_energybench.estimation.steps import Sensor, Steps
 
@@ -140,7 +140,7 @@ def _fitted(
     owns = [size for size in _OWN_PATTERNS if size >= _UNSEEN_PATTERN * has_unseen_phase]
     misfit, fixed = power - shares @ rough - _PACE_PRIOR_MEAN * pace, known + uneven + walk
     commons, common_odds = [size**2 * common for size in _COMMON_PATTERNS], [0.0] * len(_COMMON_PATTERNS)
-    if (call_s := _call_s(chunks)) > _PHASED_CALL_SHARE * np.median(steps.width_s):
+    if (call_s := mean_call_s(chunks)) > _PHASED_CALL_SHARE * np.median(steps.width_s):
         first, last = done_by(steps.start_s, chunks), done_by(steps.end_s, chunks)
         others = fixed + _SMOOTH_PART**2 * common + _NOISES[1] ** 2 * noise + owns[0] ** 2 * own
         commons.append(_SMOOTH_PART**2 * common + jump_covariance(first, last, call_s, pool, misfit, others))
@@ -232,7 +232,7 @@ def _patterns(steps: Steps, sides: Sequence[Sequence[Chunk]]) -> tuple[Array, Ar
     """The common pattern's covariance, that of the sides' own, each step's pace, and whether a phase went unseen."""
     own, pace, has_unseen_phase = np.zeros((len(steps), len(steps))), np.zeros(len(steps)), False
     for side in sides:
-        call_s = _call_s(side)
+        call_s = mean_call_s(side)
         first, last = done_by(steps.start_s, side), done_by(steps.end_s, side)
         share, ran = (last - first) * call_s / steps.width_s, last > first
         pace += share - _share_in(side, steps.start_s, steps.end_s)
@@ -242,11 +242,7 @@ def _patterns(steps: Steps, sides: Sequence[Sequence[Chunk]]) -> tuple[Array, Ar
             has_unseen_phase |= estimator.has_unseen_phase(first[ran], last[ran])
     chunks = sorted(itertools.chain(*sides))
     first, last = done_by(steps.start_s, chunks), done_by(steps.end_s, chunks)
-    return estimator.pattern_covariance(steps, first, last, _call_s(chunks)), own, pace, has_unseen_phase
-
-
-def _call_s(chunks: Sequence[Chunk]) -> float:
-    return sum(chunk.end_s - chunk.start_s for chunk in chunks) / sum(chunk.calls for chunk in chunks)
+    return estimator.pattern_covariance(steps, first, last, mean_call_s(chunks)), own, pace, has_unseen_phase
 
 
 def jump_covariance(first: Array, last: Array, call_s: float, pool: Array, misfit: Array, others: Array) -> Array:

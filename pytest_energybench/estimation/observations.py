@@ -15,6 +15,9 @@ from pytest_energybench.results.intervals import Interval
 if TYPE_CHECKING:
     from pytest_energybench.estimation.energy_curve import EnergyCurve
 
+TRACE_POINTS = 120
+"""How many points of power over time a record keeps."""
+
 
 class Chunk(NamedTuple):
     """Some calls, launched without a break and then waited for."""
@@ -33,6 +36,11 @@ class Chunk(NamedTuple):
     """How long the device still took once the last call had returned."""
     preempted_s: float = 0.0
     """On a CPU: how long the work itself stood still, while other programs had its core."""
+
+    @property
+    def call_s(self) -> float:
+        """The wall time of one call, with its setup and any waits."""
+        return (self.end_s - self.start_s) / self.calls
 
 
 class Block(NamedTuple):
@@ -158,12 +166,16 @@ def without_stalls(chunks: Sequence[Chunk]) -> list[Chunk]:
     That is its lead, and the time by which it was slower than the quick ones as far as its thread was kept waiting.
     """
     chunks = [chunk._replace(start_s=chunk.start_s + chunk.lead_s, lead_s=0.0) for chunk in chunks]
-    paces_s = sorted((chunk.end_s - chunk.start_s) / chunk.calls for chunk in chunks)
+    paces_s = sorted(chunk.call_s for chunk in chunks)
     pace_s = paces_s[len(paces_s) // 8]
     return [
         chunk._replace(end_s=max(chunk.end_s - chunk.starved_s, min(chunk.end_s, chunk.start_s + pace_s * chunk.calls)))
         for chunk in chunks
     ]
+
+
+def mean_call_s(chunks: Sequence[Chunk]) -> float:
+    return sum(chunk.end_s - chunk.start_s for chunk in chunks) / sum(chunk.calls for chunk in chunks)
 
 
 def time_per_call(chunks: Sequence[Chunk], assumed_scatter: float) -> Interval:

@@ -60,7 +60,7 @@ class OneOffs:
     def is_ordinary(self, warm_up: Chunk, next_chunk: Chunk) -> bool:
         """Whether the warm-up was a call like those after it, and so may count as one of them."""
         warm_up_s = warm_up.end_s - warm_up.start_s
-        call_s = (next_chunk.end_s - next_chunk.start_s) / next_chunk.calls
+        call_s = next_chunk.call_s
         return warm_up in self.chunks and (warm_up_s < _BRIEF_S or abs(warm_up_s / call_s - 1) < _SAME_TIME_SHARE)
 
     def suspects(self, since_s: float) -> list[Chunk]:

@@ -185,8 +185,7 @@ class SensorModel(CalibratedSensors):
             if begun.start_s - ended.end_s > _PAUSE_S:
                 clean &= (earliest_s > begun.start_s) | (steps.end_s + _WINDOW_ERROR_S < ended.end_s)
         steps = steps[clean]
-        call_s = (chunks[-1].end_s - chunks[-1].start_s) / chunks[-1].calls
-        if sensor.seen_share > SEES_ALL_SHARE or call_s > _LONG_CALL_PERIODS * sensor.period_s:
+        if sensor.seen_share > SEES_ALL_SHARE or chunks[-1].call_s > _LONG_CALL_PERIODS * sensor.period_s:
             return steps.merged(_MAX_STEPS // 2)
         return steps[-_MAX_STEPS:]  # merging would hide which part of a call each reading saw
 

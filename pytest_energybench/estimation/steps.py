@@ -83,6 +83,11 @@ class Sensor:
         return min(1.0, self.window_s / self.period_s) if self.window_s else _NARROWEST_WINDOW_SHARE
 
     @property
+    def reading_width_s(self) -> float:
+        """How long one reading is taken to be the mean of."""
+        return self.window_s or self.seen_share * self.period_s
+
+    @property
     def scale_error_share(self) -> float:
         """The uncertainty of the source's scale.
 
@@ -240,7 +245,7 @@ def to_steps(sensor: Sensor, updates: Sequence[Update], since_s: float) -> Steps
     if sensor.is_counter:
         return _counter_steps(sensor, after_s, seen_s, at_s, values)
     end_s = (_when_taken_s(at_s, sensor.period_s) if sensor.is_ring else at_s) - sensor.lag_s
-    width_s = np.full(len(end_s), sensor.window_s or sensor.seen_share * sensor.period_s)
+    width_s = np.full(len(end_s), sensor.reading_width_s)
     if sensor.is_ring and sensor.seen_share == 1 and len(end_s):
         gaps_s = np.diff(end_s, prepend=end_s[0] - sensor.period_s)
         width_s = np.where((gaps_s > 0) & (gaps_s < MISSED_PERIODS * sensor.period_s), gaps_s, sensor.period_s)

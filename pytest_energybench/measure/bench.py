@@ -206,7 +206,7 @@ class Bench:
         self, placed: _Placed, name: str, work: Work, limits: Limits, interleaving: Interleaving | None
     ) -> dict[str, Metric] | MeterError:
         loop = self._loop(work)
-        loop.sync = work.sync or device.waiter_for_gpus_in_use()
+        loop.keep_to_gpus_in_use()
         try:
             with self._sampling(placed.work.sampler):
                 warmed_up = placed.work._replace(part=name, loop=loop, warm_up=loop.warm_up())
@@ -235,7 +235,7 @@ class Bench:
             sampler.end()
 
     def _loop(self, work: Work) -> Loop:
-        return Loop(work, work.sync or device.synchronize, self.limits.max_s, self.meters.clock)
+        return Loop.of(work, self.limits.max_s, self.meters.clock)
 
     def _header(self, sampler: Sampler, task: Task) -> Record:
         driver = self.meters.backend.driver if sampler.is_gpu else None

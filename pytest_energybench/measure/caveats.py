@@ -9,7 +9,7 @@ import psutil
 
 from pytest_energybench.errors import option
 from pytest_energybench.estimation import activity, diagnosis
-from pytest_energybench.estimation.observations import Fault, Measurement, Widening
+from pytest_energybench.estimation.observations import Fault, Measurement, Widening, mean_call_s
 from pytest_energybench.measure.loop import Loop
 from pytest_energybench.measure.stopping import Limits
 from pytest_energybench.measure.task import Task
@@ -112,9 +112,8 @@ def allow_for_stolen_time(measurement: Measurement, stolen_share: float) -> None
     if stolen_share < _NEGLIGIBLE_SHARE:
         return
     chunks = measurement.chunks
-    quickest_s = min((chunk.end_s - chunk.start_s) / chunk.calls for chunk in chunks)
-    mean_s = sum(chunk.end_s - chunk.start_s for chunk in chunks) / sum(chunk.calls for chunk in chunks)
-    lost_share = min(stolen_share, 1 - quickest_s / mean_s)
+    quickest_s = min(chunk.call_s for chunk in chunks)
+    lost_share = min(stolen_share, 1 - quickest_s / mean_call_s(chunks))
 
     def widened(figure: Interval) -> Interval:
         return figure.replaced(low=figure.low * (1 - lost_share))

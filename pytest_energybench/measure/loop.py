@@ -11,6 +11,7 @@ from pytest_energybench.estimation.one_offs import OneOffs
 from pytest_energybench.measure.lazy import Finisher, is_lazy
 from pytest_energybench.measure.repeats import FirstCall
 from pytest_energybench.measure.task import Work
+from pytest_energybench.system import device
 from pytest_energybench.system.clock import HOST_CLOCK, Clock
 from pytest_energybench.system.torch_state import graphs_compiled
 
@@ -34,6 +35,15 @@ class Loop:
         self._finish, self._may_be_lazy = Finisher(max_s), True
         self._calls = 1
         self._graphs = graphs_compiled()
+
+    @classmethod
+    def of(cls, work: Work, max_s: float, clock: Clock = HOST_CLOCK) -> Loop:
+        """A loop that waits as the work says, or else for torch's GPUs."""
+        return cls(work, work.sync or device.synchronize, max_s, clock)
+
+    def keep_to_gpus_in_use(self) -> None:
+        """Stop looking for torch's GPUs at each wait, which is too slow once calls are measured."""
+        self.sync = self.work.sync or device.waiter_for_gpus_in_use()
 
     def warm_up(self) -> Chunk:
         if self.work.warm_up is None:
@@ -73,7 +83,7 @@ class Loop:
         return chunk
 
     def note(self, chunk: Chunk) -> None:
-        self._calls, self.call_s = chunk.calls, (chunk.end_s - chunk.start_s) / chunk.calls
+        self._calls, self.call_s = chunk.calls, chunk.call_s
         self.calls_made += chunk.calls
         graphs_before, self._graphs = self._graphs, graphs_compiled()
         self.one_offs.add(chunk, has_compiled=self._graphs != graphs_before)

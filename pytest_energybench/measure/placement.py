@@ -88,8 +88,7 @@ class Placement:
 
     def note_warm_up(self) -> None:
         self.site = self._site_now()
-        if self._loop.work.sync is None:
-            self._loop.sync = device.waiter_for_gpus_in_use()
+        self._loop.keep_to_gpus_in_use()
 
     def after_warm_up(self, likely: Sampler | None, earlier: MeterInfo | None) -> Sampler:
         """The sampler to measure with. Work that ran on other GPUs `earlier` is first tested for where it runs now."""
@@ -99,7 +98,7 @@ class Placement:
             self._was_found_by_waking = self._may_use_gpu and not self.site.gpu_uuids
             sampler = self._sampler_at(self.site, self._may_use_gpu)
         if self.site.external and earlier and earlier.is_gpu and sampler.is_gpu:
-            used_earlier = [gpu for gpu in self._meters.all_gpus if gpu.uuid in {one.uuid for one in earlier.devices}]
+            used_earlier = [gpu for gpu in self._meters.all_gpus if gpu.uuid in earlier.uuids]
             if _uuids(sampler) < {gpu.uuid for gpu in used_earlier}:  # a replica may have had no request yet
                 return self._widened(sampler, used_earlier)
         gpus = len(sampler.identities) if sampler.is_gpu else 0
@@ -158,14 +157,14 @@ class Placement:
     def runs_beyond(self, meter: MeterInfo) -> bool:
         """Whether the work uses a GPU that this meter does not see. One that it sees and leaves idle shows later."""
         if known := self.known_uuids():
-            return not meter.is_gpu or not known <= {one.uuid for one in meter.devices}
+            return not meter.is_gpu or not known <= meter.uuids
         is_unplaced = self._may_use_gpu and device.allocations() == self._allocations
         may_use_gpu = self.site.external or self.site.gpu_uuids or is_unplaced
         return bool(may_use_gpu and not meter.is_gpu and woken_by(self._loop.warm_up, self._meters.visible_gpus()))
 
     def watch_beyond(self, meter: MeterInfo) -> None:
         """Note which other GPUs are active just after a turn."""
-        self._seen_active.update(self._unmetered.active({one.uuid for one in meter.devices}))
+        self._seen_active.update(self._unmetered.active(meter.uuids))
 
     def wakes_watched_gpus(self) -> bool:
         return bool(self._woken_among(list(self._seen_active)))

@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_energybench.errors import EnergybenchError, MeterError
 from pytest_energybench.estimation.energy_curve import EnergyCurve
-from pytest_energybench.estimation.observations import DeviceFigures, Fault, Measurement
+from pytest_energybench.estimation.observations import TRACE_POINTS, DeviceFigures, Fault, Measurement
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.measure.sampler import Sampler
 from pytest_energybench.measure.task import Task, Work
@@ -22,7 +22,6 @@ from pytest_energybench.results.record import Device, LoadSearch, MeterInfo, Qua
 from pytest_energybench.system import torch_state
 
 _VERSION = importlib.metadata.version("pytest-energybench")
-_TRACE_POINTS = 120
 _LIBRARIES = ("torch", "triton", "transformers", "jax")
 
 # Only these are stored, as any other variable may hold a secret.
@@ -184,7 +183,7 @@ def build_record(header: Record, work: Work, measurement: Measurement) -> Record
 
 
 def _trace(measurement: Measurement) -> Trace | None:
-    if not (points := measurement.trace[:: 1 + len(measurement.trace) // (_TRACE_POINTS + 1)]):
+    if not (points := measurement.trace[:: 1 + len(measurement.trace) // (TRACE_POINTS + 1)]):
         return None
     chunks = measurement.chunks
     origin_s = min(points[0][0], chunks[0].start_s)

@@ -53,7 +53,7 @@ class Convergence:
             if self._one_offs.is_ordinary(first, chunk):
                 self._chunks.append(first._replace(end_s=min(chunk.start_s, first.end_s + 0.001)))
             else:  # it may have been compiling, with the GPU idle
-                start_s = max(first.start_s, first.end_s - (chunk.end_s - chunk.start_s) / chunk.calls)
+                start_s = max(first.start_s, first.end_s - chunk.call_s)
                 for card in self._cards:
                     card.note_work([first._replace(start_s=start_s)])
         self._chunks.append(chunk)
@@ -91,7 +91,7 @@ class Convergence:
         last = self._chunks[-1]
         for card in self._cards:
             sensor = card.sensor
-            pause_s = phase_shift_s(sensor, (last.end_s - last.start_s) / last.calls)
+            pause_s = phase_shift_s(sensor, last.call_s)
             spacing_s = max(pause_s / _PAUSED_SHARE, sensor.period_s + _CLEAR_REACHES * sensor.reach_s)
             if pause_s and last.end_s - self._paused_s > spacing_s:
                 self._paused_s = last.end_s
@@ -110,7 +110,7 @@ def phase_shift_s(sensor: Sensor, call_s: float) -> float:
     Unless a sensor's windows tile the time, it can keep giving one part of each call the wrong weight.
     Short pauses walk the calls past it, and the readings that a pause touches are left out.
     """
-    window_s = sensor.window_s or sensor.seen_share * sensor.period_s
+    window_s = sensor.reading_width_s
     if abs(window_s / sensor.period_s - 1) < _TILING_SHARE or sensor.reach_s > _OVERLAPPING_PERIODS * sensor.period_s:
         return 0.0
     pause_s = max(_SHORTEST_PAUSE_S, min(_PAUSE_WINDOWS * window_s, _PAUSE_PHASE_SHARE * call_s))

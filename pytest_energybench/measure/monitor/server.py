@@ -13,7 +13,15 @@ from typing import NamedTuple
 from pytest_energybench.estimation import calibration, diagnosis
 from pytest_energybench.estimation.differences import RoundEnergies, chunks_of, span_s, unstalled
 from pytest_energybench.estimation.energy_curve import EnergyCurve
-from pytest_energybench.estimation.observations import Chunk, DeviceFigures, Measurement, Round, Widening, time_per_call
+from pytest_energybench.estimation.observations import (
+    TRACE_POINTS,
+    Chunk,
+    DeviceFigures,
+    Measurement,
+    Round,
+    Widening,
+    time_per_call,
+)
 from pytest_energybench.estimation.one_offs import OneOffs
 from pytest_energybench.estimation.sensor_model import RERUN_SCATTER, SensorModel
 from pytest_energybench.measure.monitor import blocks
@@ -26,7 +34,6 @@ from pytest_energybench.results.intervals import Interval
 from pytest_energybench.system.clock import now_s
 
 _HISTORY_S = 20.0  # kept between measurements, to sharpen the grid
-_TRACE_POINTS = 120
 _TRACE_BEFORE_S, _TRACE_AFTER_S = 1, 0.2
 _SHORTEST_FIT_PERIODS = 3.5
 _RESERVE_WAIT_PERIODS = 3
@@ -267,7 +274,7 @@ class MonitorServer:
             measurement.notes += [f"{live.gpu}: {text}" for text in notes]
             steps = live.card.steps(device.source, start_s).within(start_s - _TRACE_BEFORE_S, end_s + _TRACE_AFTER_S)
             curves += [EnergyCurve.of(live.card.sensors[device.source], steps)] if len(steps) else []
-            steps = steps.merged(_TRACE_POINTS)
+            steps = steps.merged(TRACE_POINTS)
             trace.append(list(zip(steps.end_s.tolist(), steps.watts.tolist(), strict=True)))
         measurement.trace = _summed(trace)
         measurement.curve = EnergyCurve.total(curves) if len(curves) == len(measurement.devices) else None

@@ -79,14 +79,14 @@ def take_turns(
     Returns the last check at each side but the first, and what stopped the rounds.
     """
     began_s, limit_s = clock.now_s(), turns.sides * limits.max_s
-    budget = CheckSchedule(turns.sides * (limits.min_s or 0), limit_s)
+    schedule = CheckSchedule(turns.sides * (limits.min_s or 0), limit_s)
 
     def checks_at(estimate: Estimate, alpha: float) -> list[InterimCheck]:
         precision_share = limits.precision_share or turns.precision_share
         return [InterimCheck(one, alpha, estimate.rounds, precision_share) for one in estimate.differences]
 
     def if_sure(estimate: Estimate | None) -> list[InterimCheck]:
-        checks = checks_at(estimate, budget.spend(estimate.until_s - began_s)) if estimate else []
+        checks = checks_at(estimate, schedule.spend(estimate.until_s - began_s)) if estimate else []
         return checks if checks and all(check.satisfies(limits) and rule.is_sure(check) for check in checks) else []
 
     pending, round_number = None, 0
@@ -99,8 +99,8 @@ def take_turns(
             pending = None
         round_number += 1
         if turns.is_out_of_time(limit_s):
-            return checks_at(turns.last_estimate(), budget.last_alpha), "max-time"
-        if turns.is_enough() and budget.is_due(clock.now_s() - began_s):
+            return checks_at(turns.last_estimate(), schedule.last_alpha), "max-time"
+        if turns.is_enough() and schedule.is_due(clock.now_s() - began_s):
             pending = turns.early_estimate()
             if turns.are_long():
                 if checks := if_sure(pending()):

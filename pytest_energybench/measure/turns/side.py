@@ -23,7 +23,6 @@ from pytest_energybench.measure.task import Task, Work
 from pytest_energybench.meters.cpu import CpuTimeEstimate
 from pytest_energybench.results.metrics import WHOLE
 from pytest_energybench.results.record import MeterInfo
-from pytest_energybench.system import device
 from pytest_energybench.system.clock import Clock
 
 __tracebackhide__ = True
@@ -125,7 +124,7 @@ class Guest:
         if part not in self._loops:
             loop = self._loops[part] = self._loop(self._task.parts[part])
             loop.warm_up()
-            loop.sync = loop.work.sync or device.waiter_for_gpus_in_use()
+            loop.keep_to_gpus_in_use()
         sampler = None if self._meter.is_gpu else self._meters.cpu_sampler(self.placement.site)
         self._sides[part] = Side(self._loops[part], sampler, shares_its_process)
         if sampler:
@@ -153,7 +152,7 @@ class Guest:
         return Measured(build_record(self.header, task.work, whole), parts, whole.chunks[0].start_s, whole.curve)
 
     def _loop(self, work: Work) -> Loop:
-        return Loop(work, work.sync or device.synchronize, self._limits.max_s, self._meters.clock)
+        return Loop.of(work, self._limits.max_s, self._meters.clock)
 
 
 def _other_threads_s(clock: Clock) -> float:

@@ -12,6 +12,10 @@ _TOKEN = re.compile(
 _MAX_TOKENS = 2000
 
 
+def starts_an_array(text: str) -> bool:
+    return text.lstrip("\ufeff \t\r\n").startswith("[")
+
+
 def top_level_keys(text: str) -> set[str]:
     return {key for key in key_paths(text)[0] if "." not in key}
 

@@ -20,7 +20,6 @@ from safetensors.torch import save_file
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels import tensors
 from pytest_energybench.kernels.formats.definition import Definition, read_definition
-from pytest_energybench.kernels.formats.tensor_files import Header
 from pytest_energybench.kernels.tensors import Values
 from pytest_energybench.system import device as devices
 
@@ -155,9 +154,7 @@ class _Recorder:
         axes = definition.all_axes(_axes_of(definition, shapes))
         for name, spec in definition.inputs.items():
             if isinstance(value := values.get(name), torch.Tensor):
-                problem = Header(shapes[name], tensors.dtype_name(value.dtype), value.element_size()).mismatch(
-                    spec, axes
-                )
+                problem = tensors.as_header(value).mismatch(spec, axes)
             else:
                 problem = "is no tensor" if spec.shape and not (spec.optional and value is None) else None
             if problem:

@@ -84,9 +84,9 @@ class Forward:
             outputs = {name: one for name, one in tensors.tensors_in(self.outputs(call())).items() if one.requires_grad}
         nodes = list(_nodes(outputs.values()))
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-        saved = {one.untyped_storage().data_ptr(): one.nbytes for node in nodes for one in _saved(node)}
+        saved = {tensors.address(one): one.nbytes for node in nodes for one in _saved(node)}
         for given in (*tensors.tensors_in(values).values(), *leaves):
-            saved.pop(given.untyped_storage().data_ptr() if structure.is_dense(given) else 0, None)
+            saved.pop(tensors.address(given) if structure.is_dense(given) else 0, None)
         return Graph(
             {name: output.detach() for name, output in outputs.items()},
             [leaf for leaf in leaves if not any(leaf is one for one in inputs)],
@@ -177,7 +177,7 @@ def _saved(node: Any) -> Iterator[torch.Tensor]:
 
 def differentiated(forward: Harness) -> tuple[Harness, bool]:
     """The harness of the declared mode, and whether one of its bound calls can be made again."""
-    declared, posed = forward.implementation.declaration, forward.problem
+    declared, posed = forward.declared, forward.problem
     ours = Forward(
         forward.caller,
         forward.scalars(forward.caller),
@@ -210,7 +210,7 @@ def differentiated(forward: Harness) -> tuple[Harness, bool]:
 
 def _wrt(forward: Harness) -> list[str]:
     given = tensors.tensors_in(forward.originals)
-    if named := forward.inputs_named("wrt", forward.implementation.declaration.wrt):
+    if named := forward.inputs_named("wrt", forward.declared.wrt):
         for name in named:
             if name not in given or not (given[name].is_floating_point() or given[name].is_complex()):
                 raise EnergybenchError(f"`wrt` names {name!r}, which is no floating-point tensor. Leave it out.")
@@ -228,7 +228,7 @@ def _survives_a_second_call(caller: Backward, values: Values) -> bool:
         if devices.is_fatal(error):
             raise
         return False
-    return all(tensors.distance(a, b) <= tensors.rounding(a) for a, b in zip(first, second, strict=False))
+    return tensors.agree(first, second)
 
 
 def _gradient_of(name: str) -> str:
@@ -241,7 +241,7 @@ class _GradientProblem(Problem):
     def __init__(self, forward: Harness, ours: Forward, graph: Graph) -> None:
         super().__init__()
         self._forward = posed = forward.problem
-        self._wrt, self._is_full = ours.wrt, forward.implementation.declaration.mode == "full"
+        self._wrt, self._is_full = ours.wrt, forward.declared.mode == "full"
         self.parameters = call_problem.named(graph.parameters, ours.held)
         self.incoming = {name: f"incoming {_gradient_of(name)}" for name in graph.outputs}
         self._values = forward.originals | {
@@ -339,12 +339,11 @@ class _GradientProblem(Problem):
         return "If it is meant to have none, name the other inputs in `wrt`" if tensors.is_zero(wrong) else ""
 
     def _gradients(self, found: Mapping[str, torch.Tensor | None], names: Sequence[str]) -> Values:
-        """Differentiate the outputs. None stands for zeros."""
+        """The gradients of these targets, dense and named as outputs. None stands for zeros."""
         gradients = {}
         for name in names:
             if (gradient := found.get(name)) is None:
-                target = self._targets[name]
-                gradient = tensors.zeros(target.shape, target.dtype, target.device, [0] * target.dim())
+                gradient = tensors.broadcast_zeros(self._targets[name])
             gradients[_gradient_of(name)] = gradient.to_dense()
         return gradients
 

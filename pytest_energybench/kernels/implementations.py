@@ -105,8 +105,7 @@ class Implementations:
     def note_solution(self, source: CollectedFile) -> Solution:
         """Validate a Solution's file, which has no tests. A Solution's items are those of the datasets."""
         solution = self._catalog.solution(source.path)
-        named = [solution.definition or solution.workload or ""]
-        self._warn_if_misspelt(source, solution.name, named, self._definition_names(source))
+        self._warn_if_misspelt(source, solution.name, [solution.workload_name], self._definition_names(source))
         if not source.is_named:
             self._solutions_seen[source.path] = solution
         return solution
@@ -115,7 +114,7 @@ class Implementations:
         """The Solutions and declared functions that were seen, and that no test runs."""
         idle = []
         for path, solution in self._solutions_seen.items():
-            workload = solution.definition or solution.workload or ""
+            workload = solution.workload_name
             if path in self._solutions_used:
                 continue
             if self._is_beside_a_copy(path, workload):
@@ -186,7 +185,7 @@ def declared_for(workload: Workload, functions: Mapping[str, Callable[..., objec
                 ImplementationSpec(f"{name}_{one.mode}" if has_backward and declarations[1:] else name, function, one)
             )
             if has_backward and workload.has_reference:
-                alike = declare.Declaration(mode=one.mode, wrt=one.wrt)
+                alike = Declaration(mode=one.mode, wrt=one.wrt)
                 references.setdefault(one.mode, ImplementationSpec(f"{REFERENCE}_{one.mode}", declaration=alike))
     return [*references.values(), *found]
 

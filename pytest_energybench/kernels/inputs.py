@@ -60,7 +60,7 @@ class Inputs:
         """The bytes of one copy of the inputs and outputs."""
         if self._definition:
             return self._definition.bytes_for(self._case.axes)
-        return sum(stored_bytes(path, self._descriptors[name], name) for name, path in self._files.items())
+        return sum(_loaded_bytes(path, self._descriptors[name], name) for name, path in self._files.items())
 
     def load(self) -> Values:
         """Load or draw the inputs, in the Definition's order. An input that the entry leaves out is absent."""
@@ -106,7 +106,7 @@ class Inputs:
                 parts.append((name, list(value.shape), str(value.dtype), self._descriptors[name].seed))
             else:
                 parts.append((name, tensors.digest(value)))
-            # Only where they are not the usual, so that earlier releases' fingerprints still hold.
+            # Only where they are not the usual, so that stored fingerprints stay valid.
             if isinstance(value, torch.Tensor) and not value.is_contiguous():
                 parts.append(value.stride())
             if self._definition and self._descriptors[name].format == "random":
@@ -136,7 +136,7 @@ class Inputs:
     def _conformed(self, name: str, tensor: torch.Tensor, origin: str) -> Any:
         if self._definition:
             spec = self._definition.inputs[name]
-            header = Header(tuple(tensor.shape), tensors.dtype_name(tensor.dtype), tensor.element_size())
+            header = tensors.as_header(tensor)
             is_unchecked = self._definition.is_sol and self._descriptors[name].format == "custom"
             if is_unchecked and (mismatch := header.mismatch(spec, self._case.axes)):
                 self.warnings.append(f"for {name!r}, {origin} {mismatch}. It is used as it is.")
@@ -179,7 +179,7 @@ class Inputs:
         scalars = {name: one.value for name, one in self._descriptors.items() if one.format == "scalar"}
         seed = perturbing.seed_of(sorted((name, one.seed) for name, one in wanted.items()), salt)
         state = random.getstate()
-        with self._state.applied(), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+        with self._state.applied(), tensors.forked_rng(self._device):
             torch.manual_seed(seed)
             random.seed(seed)
             try:
@@ -270,7 +270,7 @@ def header_of(path: Path, descriptor: Descriptor, name: str) -> Header | None:
     return headers[choose_key(headers, descriptor.tensor_key, name, path)] if headers else None
 
 
-def stored_bytes(path: Path, descriptor: Descriptor, name: str) -> int:
+def _loaded_bytes(path: Path, descriptor: Descriptor, name: str) -> int:
     """What the tensor will take once it is loaded, which a compressed file's size does not tell."""
     return header.bytes if (header := header_of(path, descriptor, name)) else path.stat().st_size
 

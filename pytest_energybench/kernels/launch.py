@@ -97,12 +97,10 @@ class Rotation:
 
     def affordable_copies(self) -> int:
         """How many of the copies to take in turn. For a backward pass, each costs a forward pass first."""
-        if self._harness.implementation.declaration.mode != "backward":
+        if self._harness.declared.mode != "backward":
             return len(self.sets)
-        began_s = now_s()
-        self._harness.bound()
-        self._harness.wait()
-        return min(len(self.sets), math.ceil(_MAX_FORWARDS_S / (now_s() - began_s)))
+        forward_s = self._harness.duration_s(self._harness.bound)
+        return min(len(self.sets), math.ceil(_MAX_FORWARDS_S / forward_s))
 
     def cache_state(self, copies: int) -> tuple[str, list[str]]:
         """What the cache is like when that many copies are taken in turn, and if it is not cold as asked, why."""
@@ -250,7 +248,7 @@ def _check_graph_is_whole(checks: Checks, replay: Callable[[], Any]) -> float:
     if all(_is_stale(harness, replay, harness.new_values(f"for a graph, {attempt}")) for attempt in range(_ATTEMPTS)):
         raise devices.CaptureError(f"work escaped the capture, as a replay ignores new input values. {_WAY_OUT}")
     harness.reset()
-    replay_s = min(_seconds(lambda: (replay(), harness.wait())) for _ in range(2))
+    replay_s = min(harness.duration_s(replay) for _ in range(2))
     if _mostly(lambda: _outlasts(harness, _SLOWER * replay_s + _LEAST_GAP_S)):
         raise devices.CaptureError(
             f"work escaped the capture, as a plain call keeps the GPU busy for longer. {_WAY_OUT}"
@@ -292,9 +290,3 @@ def _is_stale(harness: Harness, replay: Callable[[], Any], values: Values) -> bo
         return harness.kept_outputs(harness.bound(), values)
 
     return tensors.differ(harness.kept_outputs(replay, values), called(), called)
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    start_s = now_s()
-    call()
-    return now_s() - start_s

@@ -151,7 +151,7 @@ def _measure(
     is_in_step = test.has_other_ranks  # then no call may depend on a clock, as the checks of a graph do
     plan = launch.plan(checks, rotation, "loop" if is_in_step else options.launch, restores)
     rotation.reset()
-    mode, drawn_scalars = harness.implementation.declaration.mode, forward.problem.drawn_scalars.items()
+    mode, drawn_scalars = harness.declared.mode, forward.problem.drawn_scalars.items()
 
     def annotations() -> Annotations:
         added = Annotations(warnings=list(dict.fromkeys(harness.warnings)), notes=[*plan.notes, *harness.notes])

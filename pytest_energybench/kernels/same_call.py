@@ -46,7 +46,7 @@ class Comparison:
         own, others = self._own, self._copies
 
         def outputs(harness: Harness) -> list[torch.Tensor]:
-            with torch.random.fork_rng([harness.device] if harness.device.type == "cuda" else []):
+            with tensors.forked_rng(harness.device):
                 try:
                     return harness.kept_outputs(harness.call)
                 finally:
@@ -99,7 +99,7 @@ class Comparison:
 
     def _seconds(self, harness: Harness) -> float:
         with self._afresh(harness) as buffers:
-            return harness.seconds_of_a_call(buffers)
+            return harness.duration_s(harness.bound(buffers))
 
 
 def require_no_growth(harness: Harness) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from pytest_energybench.formats import dtypes
+from pytest_energybench.kernels.formats.tensor_files import Header
 
 PIECE_ELEMENTS = 2**19
 NOISE_MULTIPLE = 4
@@ -26,6 +28,16 @@ Values = dict[str, Any]
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def as_header(tensor: torch.Tensor) -> Header:
+    """What a file that held it would say of it."""
+    return Header(tuple(tensor.shape), dtype_name(tensor.dtype), tensor.element_size())
+
+
+def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """A context after which torch's random state is as before, on the host and on this device."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def is_opaque(dtype: torch.dtype) -> bool:
@@ -137,6 +149,11 @@ def rounding(tensor: torch.Tensor) -> float:
     return max(2 * torch.finfo(tensor.dtype).eps, _LEAST_ROUNDING) * norm(tensor) if is_real(tensor) else 0.0
 
 
+def agree(ones: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> bool:
+    """Whether the outputs of two calls are the same, but for the first's `rounding`."""
+    return all(distance(one, other) <= rounding(one) for one, other in zip(ones, others, strict=False))
+
+
 def differ(
     ones: Sequence[torch.Tensor], others: Sequence[torch.Tensor], others_again: Callable[[], Sequence[torch.Tensor]]
 ) -> bool:
@@ -203,6 +220,11 @@ def zeros(
     zero = torch.zeros(dtype.itemsize, dtype=torch.uint8, device=device).view(dtype)
     dense = torch.empty(shape, device="meta").stride()
     return copy_of(zero.as_strided(shape, [0] * len(shape)), strides or dense)
+
+
+def broadcast_zeros(like: torch.Tensor) -> torch.Tensor:
+    """Zeros of its shape and dtype, which take no memory."""
+    return zeros(like.shape, like.dtype, like.device, [0] * like.dim())
 
 
 def is_poison(tensor: torch.Tensor) -> bool:

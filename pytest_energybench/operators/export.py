@@ -46,7 +46,7 @@ def _write(call: Call, folder: Path) -> str | None:
     if not inputs or call.operator.namespace != "aten" or not (expression := _expression(call, list(inputs))):
         return None
     outputs, again = _outputs(call), _outputs(call)
-    if not outputs or any(tensors.distance(outputs[at], again[at]) > tensors.rounding(again[at]) for at in outputs):
+    if not outputs or not tensors.agree((again[at] for at in outputs), outputs.values()):
         return None
     specs = {name: _spec(tensor) for name, tensor in inputs.items()}
     tag = hashlib.sha256(

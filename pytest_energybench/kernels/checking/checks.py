@@ -193,7 +193,7 @@ class Checks:
 
     def _seconds(self, values: Values) -> float:
         self.harness.reset(values)
-        return self.harness.seconds_of_a_call()
+        return self.harness.duration_s(self.harness.bound())
 
     def _note_changed_inputs(self, values: Values) -> None:
         harness, known = self.harness, set(self.harness.mutates)

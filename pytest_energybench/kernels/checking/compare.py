@@ -320,7 +320,7 @@ def _allowed(
 
 
 def _overall_error(tally: _Tally, want: torch.Tensor, tolerance: Tolerance) -> float | None:
-    """Describe the root mean square error, if it is too large. A tolerance that the user set is the whole test."""
+    """The root mean square error, if it is too large. A tolerance that the user set is the whole test."""
     if tolerance.model_dump(exclude_none=True) or want.numel() < ENOUGH_TO_AVERAGE or not tally.reference_squares:
         return None
     overall = math.sqrt(tally.relative_squares / tally.reference_squares)

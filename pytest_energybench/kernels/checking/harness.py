@@ -214,8 +214,9 @@ class Harness:
         self.reset(values)
         return [tensors.copy_of(tensor.detach()) for tensor in self.written_by(call)]
 
-    def seconds_of_a_call(self, buffers: Values | None = None) -> float:
-        call, start_s = self.bound(buffers), now_s()
+    def duration_s(self, call: Callable[[], object]) -> float:
+        """How long the call takes, until the device has finished."""
+        start_s = now_s()
         call()
         self.wait()
         return now_s() - start_s

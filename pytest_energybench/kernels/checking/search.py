@@ -106,7 +106,7 @@ class _Attempts:
         try:
             harness.prepare()
             Checks(harness).first_call()
-            if harness.implementation.declaration.mode != "forward":
+            if harness.declared.mode != "forward":
                 with contextlib.closing(differentiated(harness)[0]) as backward:
                     backward.prepare()
                     Checks(backward).first_call()

@@ -221,7 +221,7 @@ class Variations:
                     return False
                 varied = set(map(tensors.address, buffers.values()))
                 outputs.append([tensors.copy_of(each) for each in written if tensors.address(each) not in varied])
-        return all(tensors.distance(a, b) <= tensors.rounding(a) for a, b in zip(*outputs, strict=False))
+        return tensors.agree(*outputs)
 
     def _buffers_for(self, new: New) -> New:
         """New tensors, so that nothing which a kernel has cached by their addresses is in the way."""

@@ -192,9 +192,7 @@ class Answer:
 
     def zeroed(self) -> Answer:
         def zero(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return type(value)()
-            return tensors.zeros(value.shape, value.dtype, value.device, [0] * value.dim())
+            return tensors.broadcast_zeros(value) if isinstance(value, torch.Tensor) else type(value)()
 
         return Answer(
             *({name: zero(one) for name, one in each.items()} for each in (self.outputs, self.changed_inputs))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from pytest_energybench.errors import InputError
-from pytest_energybench.formats.json_keys import key_paths
+from pytest_energybench.formats.json_keys import key_paths, starts_an_array
 from pytest_energybench.formats.text import HEAD_BYTES, head, read_json
 from pytest_energybench.kernels.formats.definition import read_definition
 from pytest_energybench.kernels.formats.solution import read_solution
@@ -58,7 +58,7 @@ def file_kind(path: Path) -> FileKind | None:
     if not signs:
         return None
     text = head(path)
-    if text.lstrip("\ufeff \t\r\n").startswith("[") and (listed := _recognised(text, _SIGNS[".jsonl"])):
+    if starts_an_array(text) and (listed := _recognised(text, _SIGNS[".jsonl"])):
         return listed  # lines, saved as one array
     seen = _recognised(text, signs)
     if seen is None and _LONG_VALUE_KEY.search(text):

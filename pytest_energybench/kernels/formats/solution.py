@@ -83,6 +83,11 @@ class Solution(OpenModel):
         return self._path
 
     @property
+    def workload_name(self) -> str:
+        """Its Definition's name, under whichever key the file gives it."""
+        return self.definition or self.workload or ""
+
+    @property
     def files(self) -> dict[str, str]:
         """The sources' contents, by path."""
         return {source.path: source.content for source in self.sources}
@@ -103,7 +108,7 @@ class Solution(OpenModel):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not (self.definition or self.workload):
+        if not self.workload_name:
             raise ValueError("the required key 'definition' is missing. Add it, with the Definition's name.")
         paths = [source.path for source in self.sources]
         folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents}

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, Field, JsonValue, RootModel, ValidationInfo, field_validator, model_validator
 
 from pytest_energybench.errors import InputError, suggestion
+from pytest_energybench.formats.json_keys import starts_an_array
 from pytest_energybench.formats.text import head, read_json, read_json_lines
 from pytest_energybench.formats.validation import Location, place_in, validate
 from pytest_energybench.kernels.formats.fields import Name, OpenModel, Size, Tolerance
@@ -163,7 +164,7 @@ def read_dataset(path: Path) -> list[PlacedEntry]:
 
 def read_lines(path: Path) -> list[PlacedEntry]:
     """The entries of a file that has one on each line, or all in one JSON array."""
-    if head(path).lstrip("\ufeff \t\r\n").startswith("["):
+    if starts_an_array(head(path)):
         items = read_json(path)
         _check_count(len(items), path)
         if items and isinstance(items[0], dict) and _is_trace(items[0]):

@@ -18,11 +18,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.kernels.building import builder, sources
 from pytest_energybench.kernels.building.build_plan import BuildPlan
+from pytest_energybench.system import host_cache
 from pytest_energybench.system.clock import now_s
 
 _LIBRARY = f"{builder.MODULE}.so"
@@ -41,7 +41,7 @@ class BuildCache:
 
     def library(self, name: str, plan: BuildPlan, search_path: str) -> Path:
         """The library of the Solution `name`. It is built unless it is there, or has failed to build in this run."""
-        folder = platformdirs.user_cache_path("pytest-energybench") / "builds" / plan.key
+        folder = host_cache.folder() / "builds" / plan.key
         log = folder / "failure.log"
         try:
             if library := _built_in(folder):

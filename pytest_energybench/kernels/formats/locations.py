@@ -105,13 +105,14 @@ def _download(uri: str) -> Path | str:
     import urllib.request
 
     import filelock
-    import platformdirs
+
+    from pytest_energybench.system import host_cache
 
     shown = without_secrets(uri)
     if not uri.lower().startswith(("http://", "https://")):
         return f"{shown} cannot be fetched: only http, https and file URIs can"
     name = re.sub(r"[^\w.-]", "_", PurePosixPath(shown).name)[-100:]
-    folder = platformdirs.user_cache_path("pytest-energybench") / "tensors"
+    folder = host_cache.folder() / "tensors"
     target = folder / f"{hashlib.sha256(ascii(uri).encode()).hexdigest()[:16]}-{name}"
     if target.exists():
         return target

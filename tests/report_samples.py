@@ -102,7 +102,7 @@ def one_regression_in_200():
 
 def mixed_gate():
     """One of each thing that a gate can find."""
-    names = ("same", "better", "doubtful", "wrong", "worse", "intended", "gone")
+    names = ("same", "better", "doubtful", "wrong", "worse", "intended")
     before = {f"t.py::test_{name}": record(0.00099) for name in names}
     costs_j = {"same": 0.00099, "better": 0.0005, "doubtful": 0.00104, "worse": 0.0012, "intended": 0.002}
     after = {f"t.py::test_{name}": record(joules) for name, joules in costs_j.items()}
@@ -112,7 +112,7 @@ def mixed_gate():
     after |= model(768.0, 2.4, settings={"server.command": "vllm serve {model} --max-num-seqs 8"})
     run = gated(before, after, accept=("test_intended",))
     run.causes["t.py::test_wrong"] = "AssertionError: 12 of 4,096 elements differ."
-    run.unaffected = ["u.py::test_far", "u.py::test_away"]
+    run.unaffected, run.vanished = ["u.py::test_far", "u.py::test_away"], ["t.py::test_gone"]
     return run
 
 

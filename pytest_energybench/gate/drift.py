@@ -24,12 +24,13 @@ class SavedResult(NamedTuple):
 class Move(NamedTuple):
     before: SavedResult
     after: SavedResult
+    metric: str
     change: Change
     runs: int = 1
     """How many runs later."""
 
     def __str__(self) -> str:
-        return self.change.in_words() + (" (estimated)" if self.after.record.meter.estimated else "")
+        return self.change.in_words() + self.after.record.mark_of(self.metric)
 
 
 def series(nodeid: str, metric: str, runs: Sequence[Run]) -> list[SavedResult]:
@@ -43,7 +44,9 @@ def moves(entries: Sequence[SavedResult], metric: str) -> list[Move]:
     """The changes from each result to the next. One beyond noise and heat is regressed or improved."""
     pairs = itertools.pairwise(entries)
     return [
-        Move(one, other, found) for one, other in pairs if (found := change(metric, one.record, other.record, None))
+        Move(one, other, metric, found)
+        for one, other in pairs
+        if (found := change(metric, one.record, other.record, None))
     ]
 
 
@@ -55,7 +58,7 @@ def drift(entries: Sequence[SavedResult], metric: str, threshold: float) -> Move
         if not step or step.status in ("regressed", "improved") or (verdict and verdict.accepted):
             since = place
     rises = [
-        Move(entry, entries[-1], found, len(entries) - 1 - place)
+        Move(entry, entries[-1], metric, found, len(entries) - 1 - place)
         for place, entry in enumerate(entries[:-2])
         if place >= since and (found := change(metric, entry.record, entries[-1].record, threshold))
         if found.status == "regressed"

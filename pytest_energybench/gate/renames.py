@@ -27,7 +27,7 @@ class Renames(NamedTuple):
         if not self.unclaimed:
             return None
         gone = first_names(sorted(self.unclaimed), _NAMES_SHOWN)
-        text = f"it appeared as {gone} vanished, and the ids do not show which test stands for which."
+        text = f"it is new, and {gone} vanished, but the ids do not show which test stands for which."
         return Reason(ReasonCode.RENAMED, text, IF_INTENDED)
 
 

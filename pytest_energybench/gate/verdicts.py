@@ -133,7 +133,7 @@ def obstacles_in(nodeid: str, evidence: Evidence, policy: Policy) -> list[Reason
     baseline = renames.as_renamed(baseline, nodeid, earlier_id) if earlier_id else baseline
     found = obstacles(baseline, record, policy.other_card, in_turns=bool(evidence.paired))
     if earlier_id and not found and renames.has_other_numbers(nodeid, earlier_id, record):
-        text = f"it appeared as {earlier_id} vanished, and other numbers in its parameters may mean other work."
+        text = f"it is taken for {earlier_id}, which vanished, but other numbers in its parameters may mean other work."
         found.append(Reason(ReasonCode.RENAMED, text, IF_INTENDED))
     if evidence.paired and (server := record.details.get("server_id")) and server == baseline.details.get("server_id"):
         found.append(_SAME_SERVER)
@@ -218,12 +218,12 @@ def _of_a_change(metric: str, changes: Mapping[str, Change], evidence: Evidence,
 
 
 def _moved(metric: str, changes: Mapping[str, Change], record: Record) -> str:
-    found, now = changes[metric], record.metrics[metric]
+    found = changes[metric]
     has_heat = found.heat and found.heat.matters
     interval = f"{found.low:+.1%} to {found.high:+.1%}{' without heat' if has_heat else ''}"
     amounts = "from {} to {}".format(*explanation.amounts(metric, changes, record))
     load = f" at {load_in_words(record)}" if record.load_search and metric != MAX_LOAD else ""
-    return f"{metric} {found.share:+.1%} ({interval}), {amounts}{_mark(record, now.unit)}{load}"
+    return f"{metric} {found.share:+.1%} ({interval}), {amounts}{record.mark_of(metric)}{load}"
 
 
 def load_in_words(record: Record) -> str:
@@ -327,7 +327,7 @@ def _against_limits(record: Record, limits: Mapping[str, float], code: ReasonCod
         if metric in record.metrics:
             now, unit = record.possible(metric), explanation.unit_in_words(metric, record)
             value, low, high, allowed = (readable(one, unit, now.value) for one in (now.value, now.low, now.high, most))
-            text, limit = f"{metric} of {value}{_mark(record, now.unit)} ({low} to {high})", f"its {name} of {allowed}"
+            text, limit = f"{metric} of {value}{record.mark_of(metric)} ({low} to {high})", f"its {name} of {allowed}"
             sign = -1 if metric in HIGHER_IS_BETTER else 1
             best, worst = sorted((sign * (now.low - most), sign * (now.high - most)))
             # An SLO is about the requests that were served, so it needs no proof that other ones would break it too.
@@ -353,10 +353,6 @@ def _of_remarks(evidence: Evidence, policy: Policy) -> Iterator[_Finding]:
         yield _Finding("inconclusive", True, Reason(ReasonCode.WARNING, problem))
 
 
-def _mark(record: Record, unit: str) -> str:
-    return " (estimated)" if record.is_estimate(unit) else ""
-
-
 def _explained(
     evidence: Evidence, status: Status, changes: Mapping[str, Change], found: Divergence | quality.NotCompared | None
 ) -> tuple[list[str], list[str]]:
@@ -377,7 +373,7 @@ def _explained(
     if changes and (moved := explanation.moved_operators(baseline, record)):
         (why or notes).append(moved)
     # A model's earlier id may hold a swept secret. Its settings say what differs.
-    if evidence.baseline_id and record.subject.kind != "model":
+    if evidence.baseline_id and record.subject.kind != "model" and status != "not comparable":
         notes.append(f"in the baseline, this was {evidence.baseline_id}.")
     return why, [*notes, *evidence.notes]
 

@@ -22,9 +22,9 @@ from pytest_energybench.models.formats.model_config import ModelConfig
 from pytest_energybench.models.formats.prompt import Prompt
 from pytest_energybench.models.passes import PassLog, output_tokens
 from pytest_energybench.models.prompt_sets import NOTES, sha256_of
-from pytest_energybench.results.costs import JOULES_PER_WH
 from pytest_energybench.results.intervals import Z95, Interval, Metric
 from pytest_energybench.results.metrics import METRICS, PERCENTILES
+from pytest_energybench.results.units import JOULES_PER_WH
 
 __tracebackhide__ = True
 

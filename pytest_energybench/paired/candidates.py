@@ -58,7 +58,7 @@ class Comparison:
     def __repr__(self) -> str:
         width, lines = max(map(len, self.records)), []
         for name, record in self.records.items():
-            energy = readable(record.metrics["energy"].value, "J") + (" (estimated)" if record.meter.estimated else "")
+            energy = readable(record.metrics["energy"].value, "J") + record.mark_of("energy")
             change = self.changes.get(name)
             remark = (_described(change) if change else "") + (", dropped early" if name in self.dropped else "")
             lines.append(f"{name:{width}}  {energy:>9}  {remark}".rstrip())

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_energybench.errors import first_line
 from pytest_energybench.paired.affected.trees import Trees
 from pytest_energybench.paired.head import Head
 from pytest_energybench.paired.messages import Finished, Listing, RunTest
@@ -70,7 +71,7 @@ class AffectedTests:
                 return "a second process does not find it"
             answer = scout.ask(RunTest(item.nodeid, self._next.nodeid if self._next else None))
         except SideLostError as error:
-            return str(error).partition("\n")[0].rstrip(".")
+            return first_line(error)
         assert isinstance(answer, Finished)
         self._reason_for_all = answer.problem if answer.holds_for_all else None
         if answer.stored is not None:

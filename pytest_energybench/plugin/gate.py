@@ -20,6 +20,7 @@ from pytest_energybench.measure.bench import Bench
 from pytest_energybench.measure.meter_pool import MeterPool
 from pytest_energybench.meters.lock import SensorLocks
 from pytest_energybench.options import Options
+from pytest_energybench.plugin.messages import cause_of
 from pytest_energybench.plugin.recorder import Recorder, Recorders
 from pytest_energybench.plugin.selection import (
     Selection,
@@ -122,8 +123,9 @@ class Gate:
         verdict = judge(recorder.expected.nodeid, evidence, recorder.expected.policy)
         record = recorder.record = evidence.record.replaced(verdict=verdict)
         for name, metric in () if record.faults else record.metrics.items():
-            mark = " (estimated)" if record.is_estimate(metric.unit) else ""
-            item.user_properties.append((call_id(name, call), f"{metric.value:.6g} {metric.unit}{mark}"))
+            item.user_properties.append(
+                (call_id(name, call), f"{metric.value:.6g} {metric.unit}{record.mark_of(name)}")
+            )
         if verdict is None:
             return None
         item.user_properties.append((call_id("energy_verdict", call), verdict.word))
@@ -183,6 +185,6 @@ class Gate:
 
 
 def now_skips(report: pytest.TestReport | pytest.CollectReport) -> str:
-    why = report.longrepr[2] if isinstance(report.longrepr, tuple) else "an expected failure"
+    why = cause_of(report) if isinstance(report.longrepr, tuple) else "an expected failure"
     way_out = f"Run it, or pass {accept_flag(report.nodeid)}."
     return f"it is in the baseline but now skips ({why}), so it was not compared. {way_out}"

@@ -244,7 +244,7 @@ def _attachment(item: pytest.Item, report: pytest.TestReport, is_ours: bool) -> 
             sent.cause = cause_of(report)
     sent.why_measured = item.stash.get(WHY_MEASURED, None) if report.when == "setup" else None
     if report.skipped and isinstance(report.longrepr, tuple) and isinstance(item.parent, DataModule):
-        sent.skip_reason = report.longrepr[2].removeprefix("Skipped: ")  # it is often a misspelt name
+        sent.skip_reason = cause_of(report)  # it is often a misspelt name
     return sent
 
 

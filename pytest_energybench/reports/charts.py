@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import html
 import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_energybench.gate.comparability import comparable_sets
 from pytest_energybench.reports import operators, phrases
-from pytest_energybench.reports.rows import Row, short_values
+from pytest_energybench.reports.rows import Group, Row, short_values
 from pytest_energybench.reports.text import printable
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import MAX_LOAD, headline, shown_unit
@@ -105,22 +106,34 @@ def amount_axis(title: str, unit: str, values: Sequence[float]) -> Json:
     axis: Json = {"title": {"text": title}, "tickformat": "~s", "ticksuffix": unit}
     if not _spans_decades(values):
         return axis | {"rangemode": "tozero"}
-    # plotly's own ticks between the decades would have no unit.
+    return axis | _logarithmic(values)
+
+
+def _logarithmic(values: Sequence[float]) -> Json:
+    """plotly's own ticks between the decades would be bare digits."""
     decades = range(math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 2)
     ticks = [digit * 10.0**decade for decade in decades for digit in ((1, 2, 5) if len(decades) < 5 else (1,))]
-    return axis | {"type": "log", "tickvals": ticks}
+    return {"type": "log", "tickvals": ticks}
 
 
-def key_axis(title: str, values: Sequence[float | str]) -> Json:
-    """The axis of a chart for an entry's axis or a swept key."""
+def key_axis(title: str, values: Sequence[float | str], most_ticks: int = _MOST_TICKS) -> Json:
+    """The axis of a chart for an entry's axis or a swept key. Each value has a tick, if there are few enough."""
     axis: Json = {"title": {"text": plain(title)}}
     distinct = list(dict.fromkeys(values))
     numbers = [value for value in distinct if not isinstance(value, str)]
     if len(numbers) < len(distinct):
         return axis | {"type": "category", "categoryarray": [plain(str(value)) for value in distinct]}
-    if len(numbers) <= _MOST_TICKS:
+    axis |= _logarithmic(numbers) if _spans_decades(numbers) else {"type": "linear"}
+    if len(numbers) <= most_ticks:
         axis |= {"tickvals": numbers, "ticktext": [f"{number:.10g}" for number in numbers]}
-    return axis | {"type": "log" if _spans_decades(numbers) else "linear"}
+    return axis
+
+
+def _in_reading_order(point: Point) -> list[float | str]:
+    """A key by which "batch 8" comes before "batch 64"."""
+    if not isinstance(point.x, str):
+        return [point.x]
+    return [float(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", point.x))]
 
 
 def _spans_decades(values: Sequence[float]) -> bool:
@@ -153,7 +166,8 @@ def workload_charts(rows: Sequence[Row], meters: phrases.MeterLegend) -> Iterato
 
 def _against_load(rows: Sequence[Row]) -> Iterator[tuple[str, Json]]:
     """By caption, what the searches' probes showed. Each setting is a line, on which its answer has a ring."""
-    searches = {row.name: (row.record, row.record.load_search) for row in rows if row.record.load_search}
+    named = zip(Group("", list(rows)).labels(), (row.record for row in rows), strict=True)
+    searches = {label: (record, record.load_search) for label, record in named if record.load_search}
     for key, own in _split(searches, lambda name: searches[name][1].key).items():
         limits_s = {(name, limit_s) for one in own for name, limit_s in (searches[one][0].slo or {}).items()}
         for metric in ("energy_per_token", *(sorted({name for name, _ in limits_s}) or ["latency_p50"])):
@@ -175,7 +189,7 @@ def _against_load(rows: Sequence[Row]) -> Iterator[tuple[str, Json]]:
                 else metric
             )
             layout = {
-                "xaxis": key_axis(key, sorted(point.x for point in points)) | {"tickvals": None, "ticktext": None},
+                "xaxis": key_axis(key, sorted(point.x for point in points), most_ticks=0),
                 "yaxis": amount_axis(title, "J" if is_energy else "s", values),
                 "shapes": [limit_line("SLO", limit_s, axis="y") for limit_s in own_limits_s],
             }
@@ -254,7 +268,7 @@ def _against_axis(named: dict[str, list[Row]], axis: str) -> Json:
     alone, data = len(named) == 1, []
     for colour, (name, some) in enumerate(named.items()):
         parts = _split((row for row in some if axis in row.record.subject.axes), held)
-        lines = {setting: sorted(map(point, part), key=lambda one: one.x) for setting, part in parts.items()}
+        lines = {setting: sorted(map(point, part), key=_in_reading_order) for setting, part in parts.items()}
         if len(settings) > (len(COLOURS) if alone else SHAPE_COUNT):
             data.append(series(name, list(lines.values()), colour))
             continue
@@ -262,7 +276,7 @@ def _against_axis(named: dict[str, list[Row]], axis: str) -> Json:
             if setting in lines:
                 label = (setting or name) if alone else ", ".join(filter(None, (name, setting)))
                 data.append(series(label, [lines[setting]], place if alone else colour, place))
-    xaxis = key_axis(axis, sorted(point(row).x for row in rows))
+    xaxis = key_axis(axis, [one.x for one in sorted(map(point, rows), key=_in_reading_order)])
     return {"data": data, "layout": {"xaxis": xaxis, "yaxis": _energy_axis([row.record for row in rows])}}
 
 
@@ -321,7 +335,7 @@ def power_chart(record: Record) -> Json | None:
     span |= {"name": "measured span", "showlegend": True, "fillcolor": "rgba(0,158,115,0.13)", "line": {"width": 0}}
     layout = {
         "xaxis": amount_axis("time since the warm-up began", "s", []),
-        "yaxis": amount_axis("power" + (" (estimated)" if record.meter.estimated else ""), "W", []),
+        "yaxis": amount_axis("power" + record.mark_of("power"), "W", []),
         "shapes": [span],
     }
     return {"data": [{"type": "scatter", "mode": "lines", **line} for line in (readings, mean)], "layout": layout}
@@ -358,7 +372,7 @@ def operators_chart(record: Record) -> Json | None:
         "autorange": "reversed",
         "zeroline": False,
     }
-    xaxis = amount_axis("energy" + (" (estimated)" if record.meter.estimated else ""), "J", [])
+    xaxis = amount_axis("energy" + record.mark_of("energy"), "J", [])
     return {"data": [bars], "layout": {"xaxis": xaxis, "yaxis": yaxis, "showlegend": False}}
 
 
@@ -387,5 +401,5 @@ def history_chart(nodeid: str, runs: Sequence[Run]) -> Json | None:
 
 
 def describe(run: Run) -> str:
-    parts = (run.name, run.datetime[:16].replace("T", " "), f"commit {run.commit[:10]}" if run.sha else "")
+    parts = (run.name, run.datetime[:16].replace("T", " "), f"commit {run.revision}" if run.sha else "")
     return ", ".join(filter(None, parts))

@@ -103,7 +103,7 @@ def as_github_action_benchmark(run: Run) -> str:
     """The JSON of `tool: customSmallerIsBetter`, so metrics where more is better are left out."""
     entries = [
         {
-            "name": printable(f"{nodeid} {name}") + (" (estimated)" if record.is_estimate(metric.unit) else ""),
+            "name": printable(f"{nodeid} {name}") + record.mark_of(name),
             "unit": shown_unit(name, metric),
             "value": metric.value,
             "range": f"± {metric.longer_side:.3g}",

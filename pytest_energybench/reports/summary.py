@@ -39,12 +39,19 @@ class Failure(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    verdict: str
+    outcome: str
+    """Such as "Energy gate failed against 0001_main"."""
+    tally: str
+    """Such as "1 regressed, 2 unchanged". Empty where no test has a verdict."""
     context: list[str]
     """Lines that hold for the whole run, such as its commits."""
     failures: list[Failure]
     is_gate_on_a_baseline: bool
     """Whether the tests that did not change need only be counted."""
+
+    @property
+    def verdict(self) -> str:
+        return f"{self.outcome}: {self.tally}." if self.tally else f"{self.outcome}."
 
 
 def summarise(run: Run, rows: Sequence[Row]) -> Summary:
@@ -59,7 +66,8 @@ def summarise(run: Run, rows: Sequence[Row]) -> Summary:
         context.append(f"Prompts: {first_names(datasets, _DATASETS_SHOWN)}")
     if run.partial:
         context.append("The run stopped early, so some tests were never measured.")
-    return Summary(_verdict(run, rows, is_gate, bool(failures)), context, failures, is_gate and bool(run.baseline))
+    outcome = _outcome(run, is_gate, bool(failures))
+    return Summary(outcome, _tally(run, rows), context, failures, is_gate and bool(run.baseline))
 
 
 def _is_gate(run: Run) -> bool:
@@ -75,23 +83,22 @@ def _was_held(record: Record) -> bool:
     return has_threshold or has_limit or verdict.failed or verdict.accepted
 
 
-def _verdict(run: Run, rows: Sequence[Row], is_gate: bool, has_failures: bool) -> str:
-    """Such as "Energy gate failed against 0001_main: 1 regressed, 2 unchanged."."""
-    unmeasured = len(set(run.unmeasured))
+def _outcome(run: Run, is_gate: bool, has_failures: bool) -> str:
+    against = f" against {run.baseline}" if run.baseline else ""
     if is_gate and (has_failures or run.gate_failed):
-        subject = "Energy gate failed"
-    elif is_gate and not run.partial:
-        subject = "Energy gate passed"
-    else:
-        subject = f"Energy of {counted(len(rows) + unmeasured, 'test')}"
+        return f"Energy gate failed{against}"
+    if is_gate and not run.partial:
+        return f"Energy gate passed{against}"
+    return f"Energy of {counted(len({*run.records, *run.unmeasured}), 'test')}{against}"
+
+
+def _tally(run: Run, rows: Sequence[Row]) -> str:
     by_severity = sorted(rows, key=lambda row: (row.severity, row.status == "unchanged"))
-    tally = collections.Counter({"regressed": 0, _FAILED: unmeasured})
+    tally = collections.Counter({"regressed": 0, _FAILED: len(set(run.unmeasured))})
     tally.update(row.status for row in by_severity if row.status)
     tally.update({"vanished": len(run.vanished), "not affected": len(run.unaffected)})
     counts = [f"{counted(len(run.uncollected), 'file')} not collected"] if run.uncollected else []
-    counts += [f"{number:,} {status}" for status, number in tally.items() if number]
-    against = f" against {run.baseline}" if run.baseline else ""
-    return f"{subject}{against}: {', '.join(counts)}." if counts else f"{subject}{against}."
+    return ", ".join([*counts, *(f"{number:,} {status}" for status, number in tally.items() if number)])
 
 
 def _failures(run: Run, rows: Sequence[Row]) -> list[Failure]:

@@ -9,8 +9,8 @@ from pytest_energybench.errors import EnergybenchError
 from pytest_energybench.results.intervals import Metric
 from pytest_energybench.results.metrics import counted_for, headline
 from pytest_energybench.results.record import Record, Stored
+from pytest_energybench.results.units import JOULES_PER_WH
 
-JOULES_PER_WH = 3600
 _FOR_EACH_KWH = r"\s*(?:(?:/|per)\s*kWh)?"
 _NUMBER = r"\d{1,9}(?:\.\d*)?|\.\d+"
 _CURRENCY = r"[A-Z]{3}|[A-Z]{0,2}[^\w\s.,/+-]"

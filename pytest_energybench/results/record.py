@@ -423,6 +423,10 @@ class Record(Stored):
         """Whether this record's figures in that unit are estimates."""
         return self.meter.estimated and is_metered(unit)
 
+    def mark_of(self, metric: str) -> str:
+        """What follows the metric's figure in a sentence, to say whether it is an estimate."""
+        return " (estimated)" if self.is_estimate(self.metrics[metric].unit) else ""
+
     def __str__(self) -> str:
         """The figures with their intervals, then the meter, faults, warnings and notes."""
         width, lines = max(map(len, self.metrics), default=0), []

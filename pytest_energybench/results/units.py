@@ -8,9 +8,10 @@ import re
 from pytest_energybench.errors import EnergybenchError
 
 _PREFIXES = {"f": 1e-15, "p": 1e-12, "n": 1e-9, "µ": 1e-6, "m": 1e-3, "": 1.0, "k": 1e3, "M": 1e6}
+JOULES_PER_WH = 3600.0
 _FARTHEST_RATIO = 100
 _TYPED_PREFIXES = _PREFIXES | {"u": 1e-6, "μ": 1e-6, "K": 1e3}
-_TYPED_UNITS = {"j": ("J", 1.0), "wh": ("J", 3600.0), "w": ("W", 1.0), "s": ("s", 1.0)}
+_TYPED_UNITS = {"j": ("J", 1.0), "wh": ("J", JOULES_PER_WH), "w": ("W", 1.0), "s": ("s", 1.0)}
 _RATES = {"1/s": "token", "request/s": "request"}
 _NUMBER = r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
 _GROUPED = r"\+?(?:[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?|\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"

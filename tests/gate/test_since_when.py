@@ -5,9 +5,10 @@ import subprocess
 
 import pytest
 from burning import DEARER, GATE, SAME
-from report_samples import card, gated, model, record, save
+from report_samples import card, cpu_estimate, gated, model, record, save
 
 from pytest_energybench.cli import main
+from pytest_energybench.gate import drift
 from pytest_energybench.gate.drift import with_drifts
 from pytest_energybench.gate.explanation import moved_operators
 from pytest_energybench.reports.files import write_report
@@ -86,6 +87,12 @@ def test_a_regression_names_settings_phases_and_clocks_in_every_report(tmp_path)
         write_report(tmp_path / f"report.{suffix}", [run])
         text = (tmp_path / f"report.{suffix}").read_text()
         assert all(words in text for words in ("fp32 to bf16", "Where: in power", "1,980 MHz"))
+
+
+def test_a_step_is_marked_as_an_estimate_only_if_its_metric_is_one():
+    runs = [Run(str(size), {"t.py::test_a": record(size, size, cpu_estimate())}) for size in (1, 2)]
+    steps = {name: drift.moves(drift.series("t.py::test_a", name, runs), name)[0] for name in ("energy", "time")}
+    assert [name for name, step in steps.items() if "(estimated)" in str(step)] == ["energy"]
 
 
 def test_an_operator_that_was_not_replayed_has_not_moved():

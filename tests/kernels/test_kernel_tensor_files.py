@@ -147,7 +147,7 @@ def test_uris_are_fetched_once_and_before_any_item_runs(repo, server, tmp_path):
     assert asked == ["/first", "/absent", "/cut", "/the%20last", "/absent", "/cut"]
 
 
-def test_a_download_has_a_limit_and_its_url_is_shown_without_secrets(repo, server, tmp_path, monkeypatch):
+def test_a_download_has_a_limit_and_its_url_is_shown_shown_location(repo, server, tmp_path, monkeypatch):
     monkeypatch.setattr("pytest_energybench.kernels.formats.locations.MOST_DOWNLOAD_BYTES", 50)
     url, _ = server
     save(tmp_path / "large")

@@ -5,19 +5,20 @@ import shlex
 from pathlib import Path
 
 import pytest
-from report_samples import gated, kernel, save
+from report_samples import kernel, save
 
 from pytest_energybench.cli import main
-from pytest_energybench.reports.terminal import render
 from pytest_energybench.results.runs import Run
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
 BEFORE = kernel("reference", 0.01, 4e-5) | kernel("fused", 0.004, 1.5e-5)
 
 
-def test_the_table_is_what_is_printed():
-    lines = render(gated(BEFORE, BEFORE | kernel("fused", 0.0048, 1.5e-5)), 80, colour=False)
-    assert "\n".join(lines).startswith(re.search(r"```text\n(.*?)```", MANUAL, re.DOTALL)[1])
+def test_the_samples_are_what_is_printed():
+    snapshots = [path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("snapshots/*.txt")]
+    samples = re.findall(r"```text\n(.*?)```", MANUAL, re.DOTALL)
+    assert samples
+    assert [sample for sample in samples if not any(one.endswith(sample) for one in snapshots)] == []
 
 
 @pytest.mark.parametrize("command", re.findall(r"^energybench (.*)", MANUAL, re.MULTILINE))

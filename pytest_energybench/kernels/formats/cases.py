@@ -17,7 +17,7 @@ from pytest_energybench.formats.validation import MAX_SWEEP_POINTS, place_in
 from pytest_energybench.kernels.formats.catalog import Catalog
 from pytest_energybench.kernels.formats.definition import Definition, TensorSpec
 from pytest_energybench.kernels.formats.expressions import ExpressionError
-from pytest_energybench.kernels.formats.locations import Locator, without_secrets
+from pytest_energybench.kernels.formats.locations import Locator, shown_location
 from pytest_energybench.kernels.formats.tensor_files import Header, choose_key, read_headers
 from pytest_energybench.kernels.formats.workloads import Descriptor, Entry, PlacedEntry, tag
 
@@ -250,10 +250,10 @@ def _scalar_problem(spec: TensorSpec, value: Any) -> str | None:
 def _check_header(case: Case, name: str, headers: dict[str | None, Header]) -> None:
     descriptor, definition = case.entry.inputs[name], case.workload.definition
     try:
-        header = headers[choose_key(headers, descriptor.tensor_key, name, without_secrets(descriptor.path or ""))]
+        header = headers[choose_key(headers, descriptor.tensor_key, name, shown_location(descriptor.path or ""))]
     except InputError:
         return  # as with a missing file
     if definition and (mismatch := header.mismatch(definition.inputs[name], case.axes)):
         raise case.listed.error(
-            f"{without_secrets(descriptor.path or '')} {mismatch}. Correct the entry or the file.", "inputs", name
+            f"{shown_location(descriptor.path or '')} {mismatch}. Correct the entry or the file.", "inputs", name
         )

@@ -24,7 +24,7 @@ def is_remote(written: str) -> bool:
     return bool(_URI.match(written)) and not written.lower().startswith("file://")
 
 
-def without_secrets(written: str) -> str:
+def shown_location(written: str) -> str:
     """A tensor file's path or URI as it may be shown."""
     if is_remote(written):
         return shown_url(written)
@@ -48,7 +48,7 @@ class Locator:
         candidates = self._candidates(written, folders)
         if found := self.local(written, folders) or next(filter(None, map(_in_any_case, candidates)), None):
             return Path(found)
-        written = without_secrets(written)
+        written = shown_location(written)
         try:
             without_escapes(written)
         except ValueError as error:
@@ -68,7 +68,7 @@ class Locator:
     def _candidates(self, written: str, folders: Sequence[Path]) -> list[str]:
         path = written.replace("\\", "/")
         if _URI.match(path):
-            path = urllib.parse.unquote(without_secrets(path).split("://", 1)[1].removeprefix("localhost"))
+            path = urllib.parse.unquote(shown_location(path).split("://", 1)[1].removeprefix("localhost"))
         if is_remote(written):
             candidates = []
         elif path.startswith(("/", "~/")) or _DRIVE.match(path):
@@ -108,7 +108,7 @@ def _download(uri: str) -> Path | str:
 
     from pytest_energybench.system import host_cache
 
-    shown = without_secrets(uri)
+    shown = shown_location(uri)
     if not uri.lower().startswith(("http://", "https://")):
         return f"{shown} cannot be fetched: only http, https and file URIs can"
     name = re.sub(r"[^\w.-]", "_", PurePosixPath(shown).name)[-100:]

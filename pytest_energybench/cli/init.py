@@ -21,7 +21,7 @@ Measure the kernel, the function and the model, and save a baseline. The model i
 Change a kernel in {folder}/conftest.py, and gate the change:
   pytest {folder} --energybench --benchmark-compare --energybench-compare-fail=energy:10%
 To gate a branch, commit the example to main, and put --energybench-against=main in place of --benchmark-compare.
-On a CPU that gate can spend many minutes on the model. To leave the model out, add -k "not distilgpt2"."""
+On a CPU that gate spends minutes on the model. To leave the model out, add -k "not distilgpt2"."""
 _NO_TRANSFORMERS = "The model needs the `models` extra: pip install transformers accelerate. Or delete its config."
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 
-from pytest_energybench.errors import suggestion
+from pytest_energybench.errors import first_names, suggestion
 from pytest_energybench.gate.baseline import Baseline
 from pytest_energybench.gate.drift import with_drifts
 from pytest_energybench.gate.expectation import Expectation
@@ -116,8 +116,8 @@ def _not_compared(run: Run, baseline: Baseline, policy: Policy) -> Iterator[str]
     gated = {one for one in baseline.expected if baseline.gates(one, policy) and not policy.accepts(one)}
     if run.partial and (policy.thresholds or any(one.thresholds for one in baseline.records.values())):
         lost = sorted(gated & _absent(run, baseline))
-        which = f"{len(lost)} gated tests, such as {lost[0]}" if lost else "all its tests were measured"
-        yield f"{run.name} is partial: the run ended before {which}. Run it to its end."
+        which = f"it reached {first_names(lost, 1)}" if lost else "all its tests were measured"
+        yield f"the run is partial: it ended before {which}. Run it to its end."
     judged = {nodeid for nodeid, record in run.records.items() if failed_its_gate(record)}
     for place, why in run.without_result().items() if policy.thresholds else ():
         if place in judged or any(problem.startswith((f"{place}:", f"{place} ")) for problem in run.problems):

@@ -270,6 +270,8 @@ def _how_to_narrow(metric: str, record: Record) -> str:
         )
     if metric in PERCENTILES:
         return "Raise n, or gate a lower percentile."
+    if record.subject.kind != "function":
+        return "Raise --energybench-max-time."
     return "Raise --energybench-max-time, or give `cycle=` if the calls differ and come round again."
 
 

@@ -128,6 +128,9 @@ class AgainstBase:
             return Evidence(record, is_compared=True, why_not_new=Reason(ReasonCode.SHARED_CODE, unfairness))
         if evidence is None:
             return Evidence(record, is_compared=True, why_not_new=self._why_not_new(bases_failure))
+        if stale := self._head.stale_build():
+            warned = evidence.record.replaced(warnings=[*evidence.record.warnings, stale])
+            evidence = dataclasses.replace(evidence, record=warned)
         return self._with_base_operators(evidence) if record.operators else evidence
 
     def is_missed(self) -> bool:
@@ -340,13 +343,12 @@ class AgainstBase:
         if MAX_LOAD in changes and (found := change(MAX_LOAD, base, record, threshold, in_turns=True)):
             changes[MAX_LOAD] = found
         return Evidence(
-            record,
+            record.with_notes(*notes),
             is_compared=True,
             baseline=base,
             baseline_id=id_in_base if id_in_base != self.expected.nodeid else None,
             paired=PairedDifferences(changes, pairing),
             revisions=self._head.revisions,
-            notes=notes,
         )
 
     def _with_base_operators(self, evidence: Evidence) -> Evidence:

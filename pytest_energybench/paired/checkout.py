@@ -23,6 +23,7 @@ from pytest_energybench.system.janitor import Scratch
 from pytest_energybench.system.writing import write_whole
 
 KEPT_BASES = 8
+_COMPILED_SUFFIXES = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".rs"}
 _TOOLS_FOLDERS = {".git", "__pycache__", ".pytest_cache", ".benchmarks", ".hypothesis", ".mypy_cache", ".ruff_cache"}
 
 
@@ -50,6 +51,12 @@ class Checkout:
             return time.time()
         changed = self.repository.changed_since(self.commit)
         return min((path.stat().st_mtime for path in changed if path.exists()), default=math.inf)
+
+    def last_changed_source(self) -> Path | None:
+        """Of the compiled languages' sources that differ from the base's, the one that was edited last."""
+        changed = self.repository.changed_since(self.commit) if self.repository and self.commit else ()
+        sources = (path for path in changed if path.suffix in _COMPILED_SUFFIXES and path.exists())
+        return max(sources, key=os.path.getmtime, default=None)
 
     def identity(self) -> object:
         """Differs between any two bases whose files differ."""

@@ -16,9 +16,10 @@ from pytest_energybench.paired.messages import ListedTest, Listing
 from pytest_energybench.paired.seal import WRITABLE
 from pytest_energybench.paired.side_process import SideLostError, SideProcess
 from pytest_energybench.paired.sides import SideCommand, Sides
+from pytest_energybench.paired.view import is_installed
 from pytest_energybench.paired.witness import Witness
 from pytest_energybench.results.scope import enclosing
-from pytest_energybench.system.processes import family_of
+from pytest_energybench.system.processes import family_of, libraries_in
 
 _REFUSED = re.compile("Permission denied|Read-only file system")
 _PATH = re.compile(r"""(?<=['"])/[^'"\n]+(?=['"])|(?<![\w.'"])/[^\s:'",]+""")
@@ -37,6 +38,7 @@ class Head:
         self.tests: dict[str, ListedTest] = {}
         """The base's."""
         self.revisions = (sides.name, sides.own_revision)
+        self._last_changed_source = sides.last_changed_source
         self.comparisons = 1
         """How many the whole run makes."""
 
@@ -88,6 +90,19 @@ class Head:
         bases = {*self.base.family(), *self.second_base.family()}
         ours = {one.pid for one in family_of(os.getpid())} - bases - self._helpers
         return self.witness.unfairness(ours, bases, bases_failure)
+
+    def stale_build(self) -> str | None:
+        """A warning if this side was last built before its source was edited. Only the base is built for the user."""
+        if not (source := self._last_changed_source) or not source.exists():
+            return None
+        built = [one for one in libraries_in([os.getpid()]) if one.is_relative_to(self._view.tree)]
+        built = [one for one in built if one.exists() and not is_installed(one) and self._view.is_untracked(one)]
+        if not built or (newest := max(built, key=os.path.getmtime)).stat().st_mtime >= source.stat().st_mtime:
+            return None
+        return (
+            f"{newest.name} was built before {os.path.relpath(source, self._view.tree)} was changed, so this may be "
+            "your old code. Build your own tree, and run again."
+        )
 
     def refusal_in(self, output: str) -> str | None:
         """The file that the seal refused, if the base's output names one, and the way out."""

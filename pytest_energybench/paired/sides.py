@@ -83,6 +83,8 @@ class Sides:
     change: SideCommand
     view: View
     changed_at_s: float
+    last_changed_source: Path | None
+    """Of compiled code, in a project that has a build command."""
     timeout_s: float | None
 
 
@@ -132,6 +134,7 @@ def prepare_sides(
         change=dataclasses.replace(change, variables={**seeded, **change.variables}),
         view=view,
         changed_at_s=checkout.changed_at_s(),
+        last_changed_source=checkout.last_changed_source() if build else None,
         timeout_s=options.against_timeout,
     )
 

@@ -72,7 +72,12 @@ class TwoCommits:
             seed = {"PYTHONHASHSEED": earlier.base.variables["PYTHONHASHSEED"]}
             leader = dataclasses.replace(later.base, variables={**later.base.variables, **seed})
             sides = dataclasses.replace(
-                earlier, change=leader, own_revision=later.name, is_same_code=False, changed_at_s=math.inf
+                earlier,
+                change=leader,
+                own_revision=later.name,
+                is_same_code=False,
+                changed_at_s=math.inf,
+                last_changed_source=None,
             )
             plan, saved = (scratch := Scratch()).path / "plan", scratch.path / RUN_FILE
             plan.write_bytes(pickle.dumps(Plan(sides, only)))

@@ -166,7 +166,7 @@ def workload_charts(rows: Sequence[Row], meters: phrases.MeterLegend) -> Iterato
 
 def _against_load(rows: Sequence[Row]) -> Iterator[tuple[str, Json]]:
     """By caption, what the searches' probes showed. Each setting is a line, on which its answer has a ring."""
-    named = zip(Group("", list(rows)).labels(), (row.record for row in rows), strict=True)
+    named = zip(Group("settings", list(rows)).labels(), (row.record for row in rows), strict=True)
     searches = {label: (record, record.load_search) for label, record in named if record.load_search}
     for key, own in _split(searches, lambda name: searches[name][1].key).items():
         limits_s = {(name, limit_s) for one in own for name, limit_s in (searches[one][0].slo or {}).items()}

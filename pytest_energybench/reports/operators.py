@@ -49,7 +49,9 @@ def table(record: Record) -> list[list[str]]:
 
 
 def _figures(energy_j: Interval, record: Record) -> list[str]:
-    share, reach_j = energy_j.value / record.metrics["energy"].value, energy_j.longer_side
+    # A paired run may measure the whole again after its parts, so their own total is what they are shares of.
+    whole_j = sum(part.energy_j.value for part in parts(record)) if record.left_over else 0
+    share, reach_j = energy_j.value / (whole_j or record.metrics["energy"].value), energy_j.longer_side
     is_sure = reach_j < abs(energy_j.value)
     interval = phrases.interval(energy_j.in_unit("J")) if is_sure else f"±{readable(reach_j, 'J')}"
     return [f"{share:.1%}" if abs(share) >= 0.01 else f"{share:.3%}", readable(energy_j.value, "J"), interval]

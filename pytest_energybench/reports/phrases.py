@@ -109,7 +109,7 @@ def money(row: Row, meters: MeterLegend) -> str:
     if not (row.costs and row.costs.money):
         return ""
     amount, currency = readable(row.costs.money.value, "").strip(), row.costs.money.unit
-    text = f"{amount} {currency}" if currency.isalpha() else f"{currency or 'cost '}{amount}"
+    text = f"{amount} {currency}" if currency.isalpha() else f"{currency}{amount}"
     return meters.marked(row.record, f"{text}/million {row.costs.of}")
 
 
@@ -181,7 +181,7 @@ def other_figures(row: Row, meters: MeterLegend) -> list[str]:
     found += per_unit(record, meters)
     if row.costs:
         found.append(meters.marked(record, f"{readable(row.costs.wh.value, 'Wh')}/million {row.costs.of}"))
-        found += filter(None, [money(row, meters), co2(row, meters)])
+        found += filter(None, [(amount := money(row, meters)) and f"cost {amount}", co2(row, meters)])
     if isinstance(wh := details.get("wh_per_1000_queries"), int | float):
         found.append(meters.marked(record, f"{readable(wh, 'Wh')}/1,000 queries"))
     if speed := tokens_per_second(record):

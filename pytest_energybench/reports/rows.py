@@ -170,7 +170,7 @@ class Group:
             )
             for one, own in zip(subjects, settings, strict=True)
         ]
-        if all(one.entry for one in subjects) and all(labels) and len(set(labels)) == len(self.rows):
+        if self.title and all(one.entry for one in subjects) and all(labels) and len(set(labels)) == len(self.rows):
             return labels
         return [row.name for row in self.rows]
 

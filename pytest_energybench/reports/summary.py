@@ -64,7 +64,7 @@ def summarise(run: Run, rows: Sequence[Row]) -> Summary:
     models = (row.record for row in rows if row.record.subject.kind == "model")
     if datasets := list(dict.fromkeys(str(one.details["dataset"]) for one in models if "dataset" in one.details)):
         context.append(f"Prompts: {first_names(datasets, _DATASETS_SHOWN)}")
-    if run.partial:
+    if run.partial and not (is_gate and run.baseline):  # where it is among the failures
         context.append("The run stopped early, so some tests were never measured.")
     outcome = _outcome(run, is_gate, bool(failures))
     return Summary(outcome, _tally(run, rows), context, failures, is_gate and bool(run.baseline))

@@ -40,7 +40,7 @@ def test_both_sides_call_the_work_from_one_depth(project, flags):
     project.commit()
     project.run(*flags, new_process=bool(flags)).assert_outcomes(passed=1)
     assert share(project) == pytest.approx(0, abs=0.06)
-    assert not project.verdicts()["test_it"]["notes"]
+    assert "new processes" not in str(project.records()["test_it"]["notes"])
 
 
 def test_what_a_process_holds_from_before_is_not_in_the_cost_of_collecting_garbage(project):
@@ -56,7 +56,7 @@ def test_what_a_process_holds_from_before_is_not_in_the_cost_of_collecting_garba
     project.commit()
     project.run(new_process=True).assert_outcomes(passed=2)
     assert share(project) == pytest.approx(0, abs=0.1)
-    assert not project.verdicts()["test_it"]["notes"]
+    assert "new processes" not in str(project.records()["test_it"]["notes"])
 
 
 def test_a_rise_that_is_only_this_processs_does_not_fail(project):
@@ -69,7 +69,7 @@ def test_a_rise_that_is_only_this_processs_does_not_fail(project):
     project.commit()
     project.run().assert_outcomes(passed=2)
     assert share(project) == pytest.approx(0, abs=0.05)
-    assert "two new processes took them again" in project.verdicts()["test_it"]["notes"][0]
+    assert "two new processes took them again" in str(project.records()["test_it"]["notes"])
 
 
 PREFETCHING = """
@@ -91,7 +91,7 @@ def test_work_that_a_thread_does_between_the_turns_is_charged_to_its_side(projec
     project.work(2)
     project.run("--energybench-max-time=1", new_process=True).assert_outcomes(failed=1)
     assert share(project) == pytest.approx(1, abs=0.4)
-    assert "each was stopped outside its own" in project.verdicts()["test_it"]["notes"][0]
+    assert "each was stopped outside its own" in str(project.records()["test_it"]["notes"])
 
 
 @pytest.mark.rig

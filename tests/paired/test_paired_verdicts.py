@@ -77,7 +77,7 @@ def test_a_window_alternates_in_whole_runs(project):
         project.run("--energybench-max-time=4").assert_outcomes(failed=1)
     (verdict,) = project.verdicts().values()
     assert (verdict["status"], verdict["pairing"]["turns"]) == ("regressed", "runs")
-    assert "whole runs" in verdict["notes"][0]
+    assert "whole runs" in str([record["notes"] for record in project.records().values()])
     assert change(verdict)["share"] == pytest.approx(2, abs=0.2)
     assert order.read_text().startswith("3" + "1331")
 
@@ -101,7 +101,7 @@ def test_what_cannot_be_held_twice_alternates_in_whole_runs(project, monkeypatch
     project.run().assert_outcomes(passed=1, failed=1)
     (verdict,) = project.verdicts().values()
     assert verdict["status"] == "regressed"
-    assert "could not be held at once" in verdict["notes"][0]
+    assert "could not be held at once" in str([record["notes"] for record in project.records().values()])
 
 
 def test_parameters_are_followed_and_a_new_test_may_be_named(project):

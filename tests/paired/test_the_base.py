@@ -307,6 +307,25 @@ def compiled(project, monkeypatch, tmp_path_factory):
     return builds
 
 
+@needs_cc
+@pytest.mark.thorough
+def test_a_change_that_was_not_built_is_warned_of(project):
+    build = "cc -shared -fPIC fast.c -o _fast.so"
+    project.write(".gitignore", "*.so")
+    project.write("fast.c", "int fast;")
+    project.work(1)
+    loading = "ctypes.CDLL(pathlib.Path(__file__).with_name('_fast.so'))"
+    project.tests(f"{loading}\ndef test_it(energybench): energybench(work.burn)", imports="ctypes, pathlib, work")
+    project.commit()
+    subprocess.run(build.split(), check=True)
+    os.utime("_fast.so", (0, 0))
+    project.write("fast.c", "int faster;")
+    flag = f"--energybench-against-build={build}"
+    assert "_fast.so was built before fast.c was changed" in project.run(flag, new_process=True).stdout.str()
+    subprocess.run(build.split(), check=True)
+    assert "was built before" not in project.run(flag, new_process=True).stdout.str()
+
+
 @pytest.mark.thorough
 def test_the_base_is_built_once_for_each_commit_and_command(project, compiled):
     def run(command=BUILD):

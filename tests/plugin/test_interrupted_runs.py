@@ -125,7 +125,7 @@ def test_a_run_that_exits_early_with_0_is_partial_and_fails_its_gate(pytester, s
     monkeypatch.setenv("LEAVE", "")
     result = pytester.runpytest(*QUICK, *GATE, "--benchmark-autosave")
     assert result.ret == pytest.ExitCode.TESTS_FAILED
-    result.stdout.fnmatch_lines(["*ended before 1 gated tests, such as *test_later*"])
+    result.stdout.fnmatch_lines(["*ended before it reached *test_later*"])
     assert [run["energybench"]["partial"] for run in saved.runs()] == [False, True]
 
 

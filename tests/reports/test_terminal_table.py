@@ -86,6 +86,12 @@ def test_an_accepted_change_is_shown_as_accepted():
     assert "test_a 1.00 J 2.00 J +100.0% accepted" in text
 
 
+def test_a_gates_table_of_changes_names_each_entry():
+    before, after = (kernel("fused", joules, 1, 4) | kernel("fused", joules, 1, 8) for joules in (2, 1))
+    text = shown(gated(before, after), 120)
+    assert re.findall(r"^rmsnorm\[batch_size(\d)\S+fused\] .*improved", text, re.M) == ["4", "8"]
+
+
 def test_a_comparison_with_no_threshold_lists_every_test_and_passes_nothing():
     before = {"t.py::test_a": record(1), "t.py::test_b": record(1)}
     after = Run("now", before | {"t.py::test_b": record(2)})
@@ -188,7 +194,6 @@ def test_each_remark_is_made_once():
     text = flat(run, verbose=True)
     for remark in (
         "a cause.",
-        "The run stopped early",
         "FAILED t.py::test_broken the test failed.",
         "8 new",
         "Vanished: t.py::test_gone:",

@@ -52,7 +52,9 @@ def test_the_guide_to_serving_word_for_word(pytester, vllm, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "--benchmark-json=run.out --energybench-max-time=3", prepend=" ")
     found = pytester.runpytest_subprocess(*search)
     found.assert_outcomes(passed=2)
-    found.stdout.fnmatch_lines(["  max_num_seqs=*cheapest in SLO*", "*max load * requests*", "*Wh/million tokens*"])
+    found.stdout.fnmatch_lines(
+        ["*max_num_seqs=*cheapest in SLO* requests */million tokens*", "chat: choose max_num_seqs=*"]
+    )
     few, many = records(pytester.path / "run.out")
     assert few["versions"]["server"].startswith("0.28")
     assert few["meter"]["kind"] == "nvml"

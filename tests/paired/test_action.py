@@ -104,7 +104,7 @@ def test_each_event_is_compared_with_its_base(hub, event, payload, base):
     passed, said = act(hub, event, payload(hub))
     assert not passed
     assert re.search(
-        rf"Summary.*1 test against \S* ?\(?{hub.git('rev-parse', base)[:7]}\)?: 1 regressed", said, re.S
+        rf"Summary.*Energy gate failed against \S* ?\(?{hub.git('rev-parse', base)[:7]}\)?: 1 regressed", said, re.S
     ), said
 
 

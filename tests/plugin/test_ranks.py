@@ -130,7 +130,7 @@ def test_every_ranks_exit_status_follows_the_one_verdict(job, monkeypatch):
     monkeypatch.setenv("COST", "1.5")
     statuses, (_, followers) = job.by_hand(*GATE)
     assert statuses == [1, 1]
-    assert "it failed on rank 0: Failed: regressed: energy +" in followers
+    assert "it failed on rank 0: regressed: energy +" in followers
 
 
 def test_ranks_on_other_hosts_add_their_own_cards(job, saved, rig_library, tmp_path):

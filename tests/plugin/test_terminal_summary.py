@@ -1,12 +1,14 @@
 """The whole of pytest's output, and what the other reports say of a test that has no figure."""
 
 import csv
+import importlib.util
 import json
 
 import pytest
 
 QUICK = ("--energybench", "--energybench-meter=estimate", "--energybench-max-time=0.02", "--energybench-min-time=0")
 GATE = ("--benchmark-compare=main", "--energybench-compare-fail=energy:50%")
+LONG_ENOUGH = "--energybench-max-time=1"  # of scripted time, beside which a real stall is small
 SUITE = """
 import time, pytest
 
@@ -18,18 +20,18 @@ def burn(seconds):
 @pytest.mark.parametrize("size", range({tests}))
 def test_fused_linear_cross_entropy(energybench, size):
     print("chatter")
-    energybench(burn, 0.001 * ({dearer} if size == 1 else 1))
+    energybench(burn, 0.1 * ({dearer} if size == 1 else 1))
 """
-REPORTS = [f"energy.{suffix}" for suffix in ("md", "txt", "csv", "html")]
+REPORTS = ["energy.md", "energy.txt", "energy.csv", *(["energy.html"] if importlib.util.find_spec("plotly") else [])]
 
 
 @pytest.fixture
 def regressed(pytester, scripted_clock):
     def regressed(tests, *flags):
         pytester.makepyfile(test_ops=SUITE.format(tests=tests, dearer=1))
-        pytester.runpytest(*QUICK, "--benchmark-save=main").assert_outcomes(passed=tests)
+        pytester.runpytest(*QUICK, LONG_ENOUGH, "--benchmark-save=main").assert_outcomes(passed=tests)
         pytester.makepyfile(test_ops=SUITE.format(tests=tests, dearer=10))
-        result = pytester.runpytest(*QUICK, *GATE, *flags)
+        result = pytester.runpytest(*QUICK, LONG_ENOUGH, *GATE, *flags)
         result.assert_outcomes(passed=tests - 1, failed=1)
         return result
 
@@ -61,9 +63,9 @@ def test_v_gives_every_test_and_a_failures_output(regressed):
 def test_a_failure_of_the_tests_own_keeps_its_traceback_beside_the_gates(regressed, pytester):
     pytester.makeconftest("def pytest_runtest_teardown(item):\n    assert '[1]' not in item.name, 'left a mess'")
     pytester.makepyfile(test_ops=SUITE.format(tests=2, dearer=1))
-    pytester.runpytest(*QUICK, "--benchmark-save=main", "--noconftest")
+    pytester.runpytest(*QUICK, LONG_ENOUGH, "--benchmark-save=main", "--noconftest")
     pytester.makepyfile(test_ops=SUITE.format(tests=2, dearer=10))
-    result = pytester.runpytest(*QUICK, *GATE)
+    result = pytester.runpytest(*QUICK, LONG_ENOUGH, *GATE)
     result.assert_outcomes(passed=1, failed=1, errors=1)
     result.stdout.fnmatch_lines(["E *left a mess", "REGRESSED *", "  energy +*", "  AssertionError: left a mess"])
 

@@ -41,6 +41,8 @@ _FEWEST_PULSE_STEPS = 6
 _CANDIDATE_WINDOW_PERIODS = np.concatenate([np.arange(0.1, 1.3, 0.01), [2, 5, 10]])
 _CANDIDATE_LAGS_S = np.arange(-2, 21) / 1e3
 _LEAST_SCATTER_SHARE = 0.002
+_FEWEST_TO_SHOW_LEVEL = 4
+_LEVEL_NOISES = 5  # times the usual difference between two readings, by which one may be off and still be level
 
 VISIBLE_SWING_SHARE, PROVING_SWING_SHARE = 0.06, 0.25  # of idle power
 _LAST_WORK_S, _SLOWEST_MEAN_S = 0.3, 1.0
@@ -89,6 +91,9 @@ class CalibratedSensors:
                 self.sensors[source] = sensor
         if power := power_source(self.sensors):
             steps = {source: self._quiet_steps(source, start_s, end_s) for source in self.sensors}
+            level_s = level_span_s(steps[power])
+            level = {source: each.within(*level_s) for source, each in steps.items() if len(each)}
+            steps |= level if all(map(len, level.values())) else {}
             found = {
                 source: disagreement(sensor, steps[source], steps[power])
                 for source, sensor in self.sensors.items()
@@ -232,6 +237,21 @@ def steady_watts(steps: Steps) -> Interval:
         return Interval.around(mean_w, Z95 * float(edges_s / seconds))
     scatter_share = max(np.std(steps.watts) / mean_w, _LEAST_SCATTER_SHARE)
     return Interval.around(mean_w, Z95 * float(scatter_share / np.sqrt(len(steps))))
+
+
+def level_span_s(power: Steps) -> tuple[float, float]:
+    """When the power reading kept longest to its usual level. Unbounded on a side where it never left that.
+
+    An idle card soon lowers its clocks. That step in power would pass for scatter, and hide any disagreement.
+    """
+    if len(power) < _FEWEST_TO_SHOW_LEVEL:
+        return -math.inf, math.inf
+    level_w = np.sort(power.watts)[len(power) // 2]
+    allowed_w = max(VISIBLE_SWING_SHARE * level_w, _LEVEL_NOISES * np.median(np.abs(np.diff(power.watts))))
+    away = np.concatenate([[-1], np.flatnonzero(np.abs(power.watts - level_w) > allowed_w), [len(power)]])
+    longest = np.argmax(np.diff(away))
+    first, last = away[longest] + 1, away[longest + 1] - 1
+    return power.start_s[first] if first else -math.inf, power.end_s[last] if last < len(power) - 1 else math.inf
 
 
 def disagreement(sensor: Sensor, steps: Steps, power: Steps) -> Interval | None:

@@ -144,6 +144,14 @@ def test_sources_that_disagree_are_reported(gpus, run, saved):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("clocks_fall_after_s", [0.5, 1.4])
+def test_a_counter_that_reads_low_is_found_though_idle_power_falls(gpus, run, saved, clocks_fall_after_s):
+    gpus("v100", counter_gain=0.96, tail_w=40, tail_s=clocks_fall_after_s)
+    run("", "--energybench-max-time=0.2").assert_outcomes(passed=1)
+    assert saved()["test_first"]["meter"]["source"] == "instant"
+
+
+@pytest.mark.thorough
 def test_another_monitor_that_polls_the_card_does_not_spoil_the_figure(gpus, run, saved):
     gpus("rtx4090", leak_w_per_k=0)
     poll = "import pynvml as n, time\nn.nvmlInit()\nwhile time.sleep(0.02) or n.nvmlDeviceGetTotalEnergyConsumption(n.nvmlDeviceGetHandleByIndex(0)): pass"  # noqa: E501

@@ -81,7 +81,7 @@ def report(names: Sequence[str], storage: Path, reports: Sequence[Path], factors
     if not names:
         outlines.sort(key=lambda one: one.run.datetime)
     # A run of plain pytest-benchmark has no energy to report, or to draw.
-    outlines = [one for one in outlines if one.tests] or outlines
+    outlines = [one for one in outlines if one.tests or one.run.causes] or outlines
     earlier = max(HISTORY_RUNS, len(names)) if any(map(wants_history, reports)) else 0
     runs = [load_run(one.path) for one in outlines[-1 - earlier :]]
     runs[-1].factors = runs[-1].factors.overridden_by(factors)

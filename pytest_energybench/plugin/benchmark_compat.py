@@ -175,6 +175,18 @@ class Session:
             path = self._config.invocation_params.dir / self._session.json
             self._session.save_json = save_json
 
+    def write_json_without_rows(self) -> None:
+        """With no row, the stock --benchmark-json writes nothing, and an earlier run's file passes for this one's."""
+        if self._session.json and not self._session.benchmarks:
+            header, hook = self.header(), self._config.hook
+            about = {name: header[name] for name in ("machine_info", "commit_info")}
+            document = hook.pytest_benchmark_generate_json(
+                config=self._config, benchmarks=[], include_data=True, **about
+            )
+            hook.pytest_benchmark_update_json(config=self._config, benchmarks=[], output_json=document)
+            self._session.save_json(document)
+            self._session.json = None  # so that it does not warn that nothing was written
+
     def preload(self, path: Path) -> None:
         """Read a saved run for pytest-benchmark, whose own reader takes only plain UTF-8 and checks nothing."""
         # Not at the top: the fixtures import this file without --energybench too.

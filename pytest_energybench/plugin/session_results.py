@@ -137,6 +137,8 @@ class SessionResults:
         run = self._run
         self._benchmarks.add(_with_record(row, run.records[nodeid]) for nodeid, row in self._rows.items())
         self._benchmarks.hide_table_unless_wanted(self._rows)
+        if not self._config.getoption("collectonly"):
+            self._benchmarks.write_json_without_rows()
         yield
         if self._journal:
             self._journal.close(keep=bool(self._faults))

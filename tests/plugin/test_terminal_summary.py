@@ -3,6 +3,7 @@
 import csv
 import importlib.util
 import json
+import sys
 
 import pytest
 
@@ -94,6 +95,17 @@ def test_every_report_has_the_cause(pytester, test):
     assert all("no room left" in text and "not ours" not in text for text in texts)
     assert "Energy of 1 test: 1 failed." in texts[0]
     assert {line["outcome"] for line in csv.DictReader(texts[3].splitlines())} == {"failed"}
+
+
+def test_a_run_with_no_figure_replaces_an_earlier_runs_json(pytester):
+    pytester.makepyfile("def test_it(energybench): energybench(sum, range(1000))")
+    pytester.runpytest(*QUICK, "--benchmark-json=run.out", "--benchmark-save=main").assert_outcomes(passed=1)
+    pytester.makepyfile("def test_it(energybench): raise MemoryError('no room left')")
+    pytester.runpytest(*QUICK, "--benchmark-json=run.out").assert_outcomes(failed=1)
+    command = (sys.executable, "-m", "pytest_energybench")
+    report = pytester.run(*command, "report", "main", "run.out")
+    report.stdout.fnmatch_lines(["Energy of 1 test: 1 failed.", "*no room left"])
+    assert pytester.run(*command, "compare", "main", "run.out", "--fail=energy:5%").ret == 1
 
 
 def test_a_file_that_cannot_be_collected_has_its_cause_in_the_files(pytester):

@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from pytest_energybench.errors import EnergybenchError
+from pytest_energybench.errors import EnergybenchError, suggestion
 
 _SUBMODULE_MODE = "160000"
 _MOST_ANCESTORS = 100_000
@@ -145,7 +145,10 @@ class Repository:
         fetch = ["git", "fetch", *(["--unshallow"] if self.is_shallow() else [])]
         remote, _, branch = revision.removeprefix("refs/remotes/").partition("/")
         if not remotes:
-            return "Check its spelling. This clone has no remote to `git fetch` it from."
+            branches = self.run("for-each-ref", "--format=%(refname:short)", "refs/heads").split()
+            if not branches and not self.commit_of("HEAD"):
+                return "It has no commit yet. Commit the code that you want to compare with."
+            return f"This clone has no remote to `git fetch` it from. {suggestion(revision, branches or ['HEAD'])}"
         usual = "origin" if "origin" in remotes else remotes[0]
         if remote in remotes and branch:
             fetch += [remote, f"{branch}:refs/remotes/{remote}/{branch}"]

@@ -70,7 +70,8 @@ def test_the_command_for_a_shallow_clone_fetches_what_is_missing(project, wanted
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        (["--energybench-against=nowhere"], "=nowhere: it is no folder, and no revision*git fetch"),
+        (["--energybench-against=nowhere"], "=nowhere: it is no folder, and no revision*Choose from: *main*"),
+        (["--energybench-against=mian"], "no revision*Did you mean 'main'?"),
         (["--energybench-against=--all"], "it is no folder, and no revision"),
         (["--energybench-against="], "it is empty, perhaps because a variable is not set"),
         (["--energybench-against=work"], "both a folder and a revision"),
@@ -89,6 +90,10 @@ def test_usage_errors(dearer, flags, said):
     result = dearer.run(*flags)
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines([f"ERROR: *{said}*"])
+
+
+def test_a_repository_with_no_commit_is_told_to_commit(project):
+    project.run().stderr.fnmatch_lines(["ERROR: *It has no commit yet. Commit the code*"])
 
 
 def test_it_is_refused_with_measuring_off(dearer):

@@ -86,6 +86,6 @@ def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def first_names(names: list[str], most: int) -> str:
-    """Such as "a, b and 3 more"."""
+def first_names(names: list[str], most: int = 3) -> str:
+    """Such as "a, b, c and 2 more"."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

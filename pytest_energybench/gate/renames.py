@@ -13,7 +13,6 @@ from pytest_energybench.gate.comparability import IF_INTENDED, Reason
 from pytest_energybench.results.record import ReasonCode, Record
 
 _FOLDERS = re.compile(r"(?<![\w.])/(?:[^/\[\]]+/)+")  # of an absolute path
-_NAMES_SHOWN = 3
 
 
 class Renames(NamedTuple):
@@ -26,7 +25,7 @@ class Renames(NamedTuple):
         """Why a test that has appeared, and was paired with none, cannot be taken for a new one, if so."""
         if not self.unclaimed:
             return None
-        gone = first_names(sorted(self.unclaimed), _NAMES_SHOWN)
+        gone = first_names(sorted(self.unclaimed))
         text = f"it is new, and {gone} vanished, but the ids do not show which test stands for which."
         return Reason(ReasonCode.RENAMED, text, IF_INTENDED)
 

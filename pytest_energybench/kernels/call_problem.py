@@ -19,8 +19,6 @@ from pytest_energybench.kernels.python_call import Named, PythonCaller, captured
 from pytest_energybench.kernels.snapshot import Snapshot
 from pytest_energybench.kernels.tensors import Values
 
-_NAMES_SHOWN = 4
-
 
 def named(parameters: Sequence[torch.Tensor], held: Named) -> dict[str, torch.Tensor]:
     """The parameters by name: first those that the function was seen to hold, in its order."""
@@ -102,8 +100,8 @@ class CallProblem(Problem):
         self.may_change = self.held_names = list(kernel.held)
         self.may_be_packed = [name for name, one in arguments.tensors.items() if vars(one)]
         if opaque := [name for name, one in arguments.leaves.items() if _cannot_be_copied(one)]:
-            self.cache_caveats = [f"{_some(opaque)} cannot be copied"]
-            kept = f"{_some(opaque)} cannot be copied, and so kept its values in every check."
+            self.cache_caveats = [f"{first_names(opaque)} cannot be copied"]
+            kept = f"{first_names(opaque)} cannot be copied, and so kept its values in every check."
             if reference and not any(one.is_floating_point() for one in self._passed.values()):
                 # With nothing else to vary, a kernel that keeps its first answer would pass.
                 self.unchecked.append(f"{kept} Pass it detached, or pass its parts as plain tensors.")
@@ -165,7 +163,7 @@ class CallProblem(Problem):
     def hint(self, wrong: torch.Tensor) -> str:
         held, weights = self.kernel.held, _parameters_in(self._reference.held if self._reference else {})
         if held and (lone := sorted(weights.keys() - (self._reference.follows if self._reference else {}).keys())):
-            return f"The kernel holds nothing equal to the reference's {_some(lone)}. Give both the same weights"
+            return f"The kernel holds nothing equal to the reference's {first_names(lone)}. Give both the same weights"
         return ""
 
     def reference_outputs(self, result: Any, inputs: Values) -> Values:
@@ -187,7 +185,9 @@ class CallProblem(Problem):
             found = {name: tensor for name, tensor in changed_inputs.items() if name in self._passed}
         if len(found) == len(expected) and (result is None or len(found) == 1):
             return dict(zip(expected, found.values(), strict=True))
-        raise WrongAnswerError(f"it returns {_some(list(found)) or 'nothing'}, and the reference {_some(expected)}")
+        raise WrongAnswerError(
+            f"it returns {first_names(list(found)) or 'nothing'}, and the reference {first_names(expected)}"
+        )
 
     def _warn_of_lone_weights(self, reference: PythonCaller) -> None:
         """A kernel that has no such weight at all passes for as long as the reference's does nothing."""
@@ -195,8 +195,8 @@ class CallProblem(Problem):
         neutral = [name for name in lone if perturbing.is_neutral(reference.memory[name])]
         if neutral and not self.unshared_weights()[0]:
             self.unchecked.append(
-                f"the reference's {_some(neutral)} kept its first values, which may hide a mistake, as the kernel "
-                "holds nothing equal to it. Give both the same weights, or give the reference none."
+                f"the reference's {first_names(neutral)} kept its first values, which may hide a mistake, as the "
+                "kernel holds nothing equal to it. Give both the same weights, or give the reference none."
             )
 
     def _note_size(self, outputs: Values) -> None:
@@ -229,7 +229,3 @@ def _densified(result: Any) -> Any:
     """Sparse tensors are equal if their dense forms are, whatever the order of their elements."""
     sparse = structure.found_in(result, "", lambda one: type(one) is torch.Tensor and one.layout != torch.strided)
     return structure.rebuilt(result, "", {name: tensor.to_dense() for name, tensor in sparse.items()})
-
-
-def _some(names: list[str]) -> str:
-    return first_names(names, _NAMES_SHOWN)

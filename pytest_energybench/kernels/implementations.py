@@ -23,7 +23,6 @@ from pytest_energybench.kernels.formats.solution import Solution
 from pytest_energybench.results.record import REFERENCE
 
 _MISSPELT_LIKENESS = 0.85
-_NAMES_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +126,7 @@ class Implementations:
             else:
                 idle.append(f"{solution.name} ({workload})")
         if idle:
-            yield PassedOver(f"no dataset was collected for the Solutions {first_names(idle, _NAMES_SHOWN)}.")
+            yield PassedOver(f"no dataset was collected for the Solutions {first_names(idle)}.")
         for name, function in declared.items():
             fitting = [one for one in self._functions_used if declare.declarations_for(function, one)]
             if fitting and not any(name in self._functions_used[one] for one in fitting):

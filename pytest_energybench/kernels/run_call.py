@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _UNNAMED = "the kernel"
-_NAMES_SHOWN = 2
 _IN_A_GROUP = "every rank must make the same calls"
 _JAX = ("JAX", "energybench.pedantic(lambda: jax.block_until_ready(function(*args)), sync=jax.effects_barrier)")
 _CUPY = ("CuPy", "energybench.pedantic(function, args, sync=cupy.cuda.Device().synchronize)")
@@ -144,9 +143,7 @@ class _Run:
         ]
         changing = [*state.changing_arguments, *counters]
         if changing:
-            harness.notes.append(
-                f"a call changes {first_names(changing, _NAMES_SHOWN)}, which is put back before each one."
-            )
+            harness.notes.append(f"a call changes {first_names(changing)}, which is put back before each one.")
         if self.has_other_ranks and harness.mutates:
             return "every rank must put its inputs back alike"
         return f"{changing[0]} is put back between calls" if counters or state.is_bulky else None

@@ -28,7 +28,6 @@ _ATTEMPTS = 4  # so many must show a difference, since a kernel may draw random 
 _FEWEST_TIMINGS, _MOST_TIMINGS, _LONG_CALL_S = 2, 12, 0.2
 _SLOWER, _LEAST_GAP_S = 1.5, 1e-4
 _COLD_BYTES_PER_S = {"cuda": 1e11, "cpu": 2e9}  # below what any card or core gets from its memory
-_NAMES_SHOWN = 3
 _OF_POINTING = "aten._has_compatible_shallow_copy_type"  # our own, as a tensor is pointed at other memory
 
 
@@ -66,7 +65,7 @@ class Comparison:
         if own == others or any([one.counts for one in launches()] != [own, others] for _ in range(_ATTEMPTS - 1)):
             return
         names = sorted({*(own - others), *(others - own)})
-        raise OtherCallError(f"it makes other launches for them: {first_names(names, _NAMES_SHOWN)}")
+        raise OtherCallError(f"it makes other launches for them: {first_names(names)}")
 
     def require_same_time(self) -> None:
         """The quickest of each is compared, as a stall only adds time."""

@@ -23,7 +23,6 @@ from pytest_energybench.system.opened_files import OpenedFiles
 from pytest_energybench.system.processes import libraries_in, module_files
 
 _SNIFFED = (".json", ".jsonl", ".yaml", ".yml", ".toml")  # collection opens these, to see whether they hold tests
-_NAMES_SHOWN = 3
 
 
 class Witness:
@@ -162,15 +161,13 @@ class Witness:
         if not view.is_revision:
             sharing = f"copy or link it into {view.base}"
         if code:
-            names = first_names(
-                [f"{modules.get(one) or one.name.partition('.')[0]} ({shown(one)})" for one in code], _NAMES_SHOWN
-            )
+            names = first_names([f"{modules.get(one) or one.name.partition('.')[0]} ({shown(one)})" for one in code])
             return (
                 f"the base cannot run its own code: it needs {names}, which only this side has built. "
                 f"To have the base build its own, {building}. If the change cannot affect it, {sharing}."
             )
         return (
-            f"the base lacks {first_names(list(map(shown, lacking)), _NAMES_SHOWN)}, which git does not track. "
+            f"the base lacks {first_names(list(map(shown, lacking)))}, which git does not track. "
             f"If it is data, {sharing}. If it is made from your code, {building}."
         )
 

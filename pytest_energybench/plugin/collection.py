@@ -12,17 +12,16 @@ from typing import Any
 
 import pytest
 
-from pytest_energybench.errors import EnergybenchError, first_names
+from pytest_energybench.errors import first_names
 from pytest_energybench.items import DataFile, ItemKind, PassedOver
 from pytest_energybench.plugin.data_tests import DataModule, collected_item, declared_functions, items_in, warn_of
-from pytest_energybench.plugin.options import BEGAN
+from pytest_energybench.plugin.options import BEGAN, usage_errors
 from pytest_energybench.plugin.problem_item import ProblemItem
 from pytest_energybench.plugin.runner import say
 from pytest_energybench.reports.text import printable
 
 _BY_CONTENT = (".json", ".jsonl")
 _BY_NAME = (".yaml", ".yml", ".toml")
-_NAMES_SHOWN = 3
 _NAMED: pytest.StashKey[set[Path]] = pytest.StashKey()
 
 
@@ -70,7 +69,7 @@ class Collection:
             names = [printable(os.path.relpath(path, self._config.invocation_params.dir)) for path in self._uncollected]
             say(
                 self._config,
-                f"not collected, though it looks like a model config: {first_names(names, _NAMES_SHOWN)}. Name it "
+                f"not collected, though it looks like a model config: {first_names(names)}. Name it "
                 "like chat.energy.yaml or on the command line, or leave it out with --ignore.",
             )
 
@@ -120,12 +119,10 @@ class Collection:
             items.append(ProblemItem.of(session, nodeid, "\n".join(problems)))
         ours = {item: found for item in items if (found := collected_item(item))}
         unwanted: set[object] = set()
-        try:
+        with usage_errors():
             for kind in self._kinds:
                 own = [found.spec for found in ours.values() if found.kind is kind]
                 unwanted.update(kind.deselected(own, collection_failed=bool(session.testsfailed)))
-        except EnergybenchError as error:
-            raise pytest.UsageError(str(error)) from None
         if deselected := {item: None for item, found in ours.items() if found.spec in unwanted}:
             self._config.hook.pytest_deselected(items=list(deselected))
         groups: dict[Hashable, list[pytest.Item]] = {}  # each item moves up behind the first of its group

@@ -13,13 +13,13 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_energybench.errors import option
+from pytest_energybench.errors import EnergybenchError, option
 from pytest_energybench.options import TABLE, Invocation, Options
 
 PINNED_GPU, BEGAN = "energybench_gpu", "energybench_began"
@@ -29,6 +29,15 @@ _PAIRING = ("against", "against_python")
 DEFAULT_FILES = ["datasets/*", "*.energy.*"]
 STOCK_FIELDS = ("min", "max", "mean", "median", "stddev", "iqr")
 """What pytest-benchmark's own --benchmark-compare-fail can gate."""
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    """Have pytest stop with the message of an error that the user can act on."""
+    try:
+        yield
+    except EnergybenchError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def add_options(parser: pytest.Parser) -> None:

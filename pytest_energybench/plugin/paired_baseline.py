@@ -29,7 +29,7 @@ from pytest_energybench.paired.sides import PytestCommand, Sides, prepare_sides,
 from pytest_energybench.plugin.affected import AffectedTests
 from pytest_energybench.plugin.data_tests import collected_item
 from pytest_energybench.plugin.messages import BASE
-from pytest_energybench.plugin.options import is_comparing
+from pytest_energybench.plugin.options import is_comparing, usage_errors
 from pytest_energybench.plugin.runner import say
 from pytest_energybench.plugin.selection import Selection, is_energy_test, will_measure
 from pytest_energybench.plugin.serving_side import release_everything
@@ -74,10 +74,8 @@ class PairedBaseline:
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if collector is collector.session and not self._config.getoption("collectonly") and not self._head.base.pid:
-            try:
+            with usage_errors():
                 self._head.witness.start()
-            except EnergybenchError as error:
-                raise pytest.UsageError(str(error)) from None
             self._head.base.start()  # it collects while we do
 
     @pytest.hookimpl(wrapper=True)

@@ -23,6 +23,7 @@ from pytest_energybench.options import Options
 from pytest_energybench.paired.candidates import Comparison
 from pytest_energybench.plugin.measured_call import IS_IN_CALL
 from pytest_energybench.plugin.messages import cause_of
+from pytest_energybench.plugin.options import usage_errors
 from pytest_energybench.plugin.recorder import Recorder
 from pytest_energybench.plugin.runner import fail, say
 from pytest_energybench.plugin.selection import is_energy_test
@@ -58,12 +59,10 @@ class Ranks:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         """Start only if all have the same tests. One that waited for another in a collective would hang."""
-        try:
+        with usage_errors():
             self._channel = None if self._config.getoption("collectonly") else Channel.through_torchrun(self._place)
             ours = [item.nodeid for item in session.items if is_energy_test(item) and not session.testsfailed]
             theirs = self._channel.exchange(ours) if self._channel else []
-        except RankLostError as error:
-            raise pytest.UsageError(str(error)) from None
         if others := [rank for rank, one in enumerate(theirs) if one != ours]:
             say(self._config, f"no energy test is run, as rank {others[0]} has other ones. See its output.")
             session.items[:], self._has_failed = [item for item in session.items if not is_energy_test(item)], True

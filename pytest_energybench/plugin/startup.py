@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import pytest
@@ -17,7 +16,14 @@ from pytest_energybench.plugin.fixtures import StockTests
 from pytest_energybench.plugin.gate import BaselineSource, Gate
 from pytest_energybench.plugin.isolation import TorchSettings
 from pytest_energybench.plugin.messages import GROUPS
-from pytest_energybench.plugin.options import gate_flag, is_pairing, read_options, sign_of_a_gate, switched_off_by
+from pytest_energybench.plugin.options import (
+    gate_flag,
+    is_pairing,
+    read_options,
+    sign_of_a_gate,
+    switched_off_by,
+    usage_errors,
+)
 from pytest_energybench.plugin.problem_item import UnmeasuredLimits
 from pytest_energybench.plugin.runner import WHY_NO_FORK, RecorderSource, Runner
 from pytest_energybench.plugin.saved_baseline import SavedBaseline
@@ -33,14 +39,6 @@ if TYPE_CHECKING:
 
 CLOCK: pytest.StashKey[Clock] = pytest.StashKey()
 """In a config's stash, before it is configured: the clock by which work is timed, if not the host's."""
-
-
-@contextlib.contextmanager
-def usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except EnergybenchError as error:
-        raise pytest.UsageError(str(error)) from None
 
 
 @usage_errors()

@@ -22,7 +22,6 @@ _STALE = "Does it keep an answer from an earlier call?"
 IF_CONSTANT = "If an input must keep its values, name it in `constants`."
 # Every attempt must show it, so that a busy machine fails no honest kernel.
 _MEMO_ATTEMPTS, _MEMO_SLOWDOWN, _MEMO_LEAST_GAP_S = 8, 3, 2e-4
-_NAMES_SHOWN = 4
 
 
 class Checks:
@@ -74,7 +73,7 @@ class Checks:
             if not (packed := self._packed_inputs(values, when)):
                 raise
             harness.constants |= set(packed)
-            names = first_names(packed, _NAMES_SHOWN)
+            names = first_names(packed)
             harness.notes.append(f"it does not follow new values of {names}, and is taken to read a packed form.")
             expected = self._on_values(values := harness.new_values(when), when)
         if expected and not self._has_tried_other_inputs:

@@ -26,7 +26,6 @@ _GRADIENT_FACTORS = (-16.0, -1024.0)
 _GROSS_SHARE = 0.1  # of the move. A smaller error may come from the conditioning of values that nobody chose.
 _TRIED_ALONE = 8  # more neutral inputs than this are varied together
 _HUGE = 1e30  # stands for a move to or from infinity
-_NAMES_SHOWN = 3
 
 Tied = Sequence[str]
 """The names of inputs that must stay equal. Most are one name."""
@@ -124,10 +123,10 @@ class Variations:
         return not isinstance(answer, str) and self._is_comparable(answer) and not self._has_moved(answer, values)
 
     def _fail_unless_packed(self, error: WrongAnswerError, tied: Tied, is_ignored: bool) -> None:
-        names, problem = first_names(list(tied), _NAMES_SHOWN), self._problem
+        names, problem = first_names(list(tied)), self._problem
         packed = problem.unshared_weights()[0] if is_ignored and tied in problem.weights else []
         if packed or (is_ignored and tied[0] in problem.may_be_packed):
-            source = first_names(packed, _NAMES_SHOWN) if packed else "a packed form of it"
+            source = first_names(packed) if packed else "a packed form of it"
             self._harness.unchecked.append(
                 f"it ignores other values of {names}, whose own could hide a mistake. It may be reading {source} "
                 "instead. Give it random values before it is packed, or name it in `constants`."

@@ -185,7 +185,10 @@ def trials(name: str, seed: int) -> list[Trial]:
                 return f"status {done.returncode}: {done.stderr.strip()}"
             if side == "planted":  # a false alarm beside it would be no catch
                 failures = [one for one in failures if "test_beside_it" not in one]
-            return failures[0] if failures and done.returncode else None
+            if not (failures and done.returncode):
+                return None
+            reason = re.search(rf"^[A-Z ]+ {re.escape(failures[0])}\n  (.*)", done.stdout, re.MULTILINE)
+            return f"{failures[0]}: {reason[1]}" if reason else failures[0]
 
         costs, storage = {"base": 1.0, "unchanged": 1.0, "planted": planted}, f"--benchmark-storage={root / 'runs'}"
         for side, cost in costs.items():

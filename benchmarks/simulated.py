@@ -33,6 +33,6 @@ def measure(folder: Path, env: Mapping[str, str], *flags: str, output: str = "ru
     (folder / output).unlink(missing_ok=True)
     command = [sys.executable, "-m", "pytest", "-q", "--energybench", f"--benchmark-json={output}", *flags]
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-    if not (folder / output).exists():
+    if not (folder / output).exists() or not (rows := json.loads((folder / output).read_text())["benchmarks"]):
         sys.exit(done.stdout + done.stderr)
-    return [row["extra_info"] for row in json.loads((folder / output).read_text())["benchmarks"]]
+    return [row["extra_info"] for row in rows]

@@ -21,7 +21,7 @@ from pytest_energybench.results.record import ReasonCode, Record
 from pytest_energybench.results.runs import Run, stands
 from pytest_energybench.results.scope import split_call
 
-_DATASETS_SHOWN = 10
+_DATASETS_SHOWN, _FLAGS_SHOWN = 10, 8
 _FAILED = "failed"
 _NO_STORED_CAUSE = "the test failed. pytest's own output has the cause."
 
@@ -34,7 +34,7 @@ class Failure(NamedTuple):
     lines: list[str]
     """What happened, and then why."""
     way_out: str = ""
-    """The sentence with the flag that accepts the change, to be copied whole."""
+    """The sentence with the flags that accept the change, to be copied whole."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _of_the_verdict(record: Record) -> list[str]:
 
 def _with_way_out(status: str, tests: list[str], lines: Sequence[str]) -> Failure:
     """Move the sentences that name the accepting flag to the end."""
-    flag = accept_flag(tests[0]) if len(tests) == 1 else f"{option('accept')} with each id, or with a glob"
+    flags = " ".join(map(accept_flag, tests)) if len(tests) <= _FLAGS_SHOWN else f"{option('accept')} with a glob"
     kept, ways_out = [], []
     for line in lines:
         if ACCEPT_FLAG not in line:
@@ -144,7 +144,7 @@ def _with_way_out(status: str, tests: list[str], lines: Sequence[str]) -> Failur
             continue
         before, stop, _ = line.partition(ACCEPT_FLAG)[0].rpartition(". ")
         kept += [f"{before}."] if stop else []
-        ways_out.append(line.removeprefix(before + stop).replace(ACCEPT_FLAG, flag))
+        ways_out.append(line.removeprefix(before + stop).replace(ACCEPT_FLAG, flags))
     return Failure(status, tests, kept, " ".join(dict.fromkeys(ways_out)))
 
 

@@ -26,10 +26,8 @@ def test_it(energybench):
 
 
 def printed_flags(result):
-    return [
-        shlex.split(flag)[0]
-        for flag in re.findall(r"^  \w.*pass (--energybench-accept=.+)\.$", result.stdout.str(), re.M)
-    ]
+    ways_out = re.findall(r"^  \w.*pass (--energybench-accept=.+)\.$", result.stdout.str(), re.M)
+    return [word for word in shlex.split(" ".join(ways_out)) if word.startswith("--")]
 
 
 def test_long_uneven_calls_are_measured_until_a_large_rise_shows(run, saved):
@@ -136,6 +134,15 @@ def test_the_printed_flag_accepts_no_other_test(run, pytester):
     assert len(set(flags)) == 6
     for flag in sorted(set(flags))[:3]:
         run(source.format(3), *GATE, flag).assert_outcomes(passed=3, failed=5)
+
+
+def test_tests_that_fail_alike_keep_a_flag_each(run):
+    source = "@pytest.mark.parametrize('p', ['*', 'a b'])\ndef test_it(energybench, p): {}"
+    run(source.format("pytest.skip()"), "--benchmark-save=main")
+    result = run(measured := source.format("measure(energybench)"), *GATE)
+    assert result.stdout.str().count("pass --energybench-accept") == 1
+    assert len(printed_flags(result)) == 2
+    run(measured, *GATE, *printed_flags(result)).assert_outcomes(passed=3)
 
 
 NAMES = st.text("ab*?\\[]. '", min_size=1, max_size=4)

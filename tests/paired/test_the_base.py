@@ -70,7 +70,7 @@ def test_the_command_for_a_shallow_clone_fetches_what_is_missing(project, wanted
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        (["--energybench-against=nowhere"], "=nowhere: it is no folder, and no revision*Choose from: *main*"),
+        (["--energybench-against=nowhere"], "=nowhere: it is no folder, and no revision*git fetch*Choose from: *main*"),
         (["--energybench-against=mian"], "no revision*Did you mean 'main'?"),
         (["--energybench-against=--all"], "it is no folder, and no revision"),
         (["--energybench-against="], "it is empty, perhaps because a variable is not set"),
